@@ -1,0 +1,37 @@
+# Each target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint peers benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/jaxrobust demo
+
+# The tests against PyTorch, ART and Foolbox are skipped until `make peers` has run.
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+peers: $(VENV)/.demo $(VENV)/.peers
+	$(PIP) $(TORCH)
+	$(PIP) --no-deps -r benchmarks/peers.txt
+
+# Uses a GPU if JAX and PyTorch both see one.
+benchmark: peers
+	$(if $(DATA),,$(error Give the folder of checkpoints and images, as DATA=path))
+	$(BIN)/python -m benchmarks.pgd_speed $(DATA)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(PIP) --editable ".[$*]"
+	touch $@

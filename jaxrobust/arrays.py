@@ -1,0 +1,102 @@
+"""Small helpers for arrays that may be concrete or traced, and for pytrees of rows."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
+
+from jaxrobust.errors import InputError
+
+T = TypeVar("T")
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf has no value yet, because a JAX transformation is running."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(value: Any, name: str) -> Any:
+    """Read a list, NumPy array or PyTorch tensor as an array, and leave a JAX array as it is."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    if isinstance(value, list | tuple) and is_traced(value):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be read as one array: {error}") from error
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise InputError(
+            f"{name} must hold numbers, but is a {type(value).__name__} of dtype {array.dtype}."
+        )
+    return array
+
+
+def float_leaf(value: Any, name: str) -> Array:
+    """A pytree leaf with an explicit float dtype, so that a new value never compiles again."""
+    return as_array(value, name).astype(jax.dtypes.canonicalize_dtype(float))
+
+
+def setting(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> Array:
+    """A finite scalar leaf from `low` to `high`."""
+    leaf = float_leaf(value, name)
+    if leaf.ndim or not (is_traced(leaf) or (np.isfinite(leaf) and low <= leaf <= high)):
+        raise InputError(f"{name} must be one finite number from {low:g} to {high:g}: got {value}.")
+    return leaf
+
+
+def count(value: Any, name: str, low: int = 1) -> Array:
+    """A whole-number leaf of at least `low`."""
+    leaf = as_array(value, name)
+    if leaf.ndim or not (is_traced(leaf) or (low <= leaf.item() < 2**31 and leaf % 1 == 0)):
+        raise InputError(f"{name} must be one whole number of at least {low}: got {value}.")
+    return leaf.astype(np.int32)
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """Accept a typed key or a legacy `PRNGKey`."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not shape:
+        return key
+    if dtype == np.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise InputError(f"key must be one JAX random key, such as jax.random.key(0): got {key!r}.")
+
+
+def widen(x: ArrayLike) -> Array:
+    """Cast to float32 unless the array is already wider."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Give `values` trailing axes, so that it broadcasts over the features of `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def where_rows(condition: Bool[Array, "..."], chosen: T, other: T) -> T:
+    """Choose between two pytrees row by row."""
+    return jax.tree.map(lambda a, b: jnp.where(per_row(condition, a), a, b), chosen, other)
+
+
+def take_rows(tree: T, index: Any) -> T:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def put_rows(tree: T, index: Array, rows: T) -> T:
+    """Write `rows` into every leaf. An index past the end writes nothing."""
+    return jax.tree.map(lambda leaf, new: leaf.at[index].set(new, mode="drop"), tree, rows)
+
+
+def unit_l2(v: Array) -> Array:
+    """Scale to length one, however small `v` is. Zero stays zero."""
+    # Dividing by the largest entry first keeps the squares from underflowing.
+    largest = jnp.max(jnp.abs(v))
+    v = v / jnp.where(largest > 0, largest, 1)
+    return v / jnp.maximum(jnp.sqrt(jnp.sum(v * v)), 0.5)

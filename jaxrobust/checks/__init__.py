@@ -1,0 +1,1 @@
+"""Checks. Each gives a verdict with its evidence."""

@@ -1,0 +1,88 @@
+"""The demo: a sound evaluation, beside one whose gradient is hidden by rounding."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.attacks.pgd import PGD
+from jaxrobust.engine.run import run
+from jaxrobust.errors import InputError
+from jaxrobust.gradients.bpda import bpda
+from jaxrobust.models.model import from_function
+from jaxrobust.objectives.losses import cross_entropy
+from jaxrobust.protocols.evaluate import evaluate
+from jaxrobust.threats.linf import Linf
+
+Layers = list[tuple[Array, Array]]
+
+_TEST_ROWS = 360
+
+
+def load_digits() -> tuple[np.ndarray, np.ndarray]:
+    """The 8x8 digits that come with scikit-learn (Alpaydin and Kaynak 1998), shuffled, in [0, 1]."""
+    try:
+        from sklearn import datasets
+    except ImportError as error:
+        raise InputError(
+            'The demo needs scikit-learn. In the checkout, run: pip install ".[demo]"'
+        ) from error
+    x, y = datasets.load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    return x[order].astype(np.float32) / 16, y[order]
+
+
+def network(layers: Layers, x: Array) -> Array:
+    """A small ReLU network."""
+    for weight, bias in layers[:-1]:
+        x = jax.nn.relu(x @ weight + bias)
+    return x @ layers[-1][0] + layers[-1][1]
+
+
+def train(x: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> Layers:
+    """Fit the network with full-batch Adam."""
+    shapes = list(itertools.pairwise((x.shape[1], 64, 10)))
+    layers = [
+        (jax.nn.initializers.he_normal()(part, shape), jnp.zeros(shape[1]))
+        for part, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
+    ]
+    optimiser = optax.adamw(1e-2, weight_decay=0.1)
+
+    def step(_: int, carry: tuple[Layers, optax.OptState]) -> tuple[Layers, optax.OptState]:
+        layers, state = carry
+        gradient = jax.grad(lambda w: cross_entropy(network(w, jnp.asarray(x)), y).mean())(layers)
+        updates, state = optimiser.update(gradient, state, layers)
+        return optax.apply_updates(layers, updates), state
+
+    return jax.lax.fori_loop(0, 300, step, (layers, optimiser.init(layers)))[0]
+
+
+def round_pixels(x: Array) -> Array:
+    """The "defence": keep 9 grey levels."""
+    return jnp.round(x * 8) / 8
+
+
+def run_demo() -> None:
+    """Train, evaluate with and without the rounding, and print both reports."""
+    x, y = load_digits()
+    training, attacking = jax.random.split(jax.random.key(0))
+    layers = train(x[_TEST_ROWS:], y[_TEST_ROWS:], training)
+    x, y, threat = x[:_TEST_ROWS], y[:_TEST_ROWS], Linf(0.1)
+
+    print("1. A small network on scikit-learn's digits\n")
+    print(evaluate(from_function(network, layers), threat, x, y, key=attacking))
+
+    print("\n\n2. The same network behind a step that rounds its input\n")
+    rounded = from_function(lambda w, x: network(w, round_pixels(x)), layers)
+    masked = evaluate(rounded, threat, x, y, key=attacking, adapt=False)
+    print(masked)
+
+    mended = from_function(lambda w, x: network(w, bpda(round_pixels)(x)), layers)
+    flips = run(PGD(), mended, threat, x, y, key=attacking).success.sum()
+    print(
+        f"\nThe rounding only hid the gradient. That search flipped {masked.counts.n_flipped} rows. "
+        f"With jrb.bpda around the step, PGD flips {flips}."
+    )

@@ -1,0 +1,78 @@
+"""What an attack found for each example."""
+
+import enum
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Status(enum.IntEnum):
+    """How one example's attack ended."""
+
+    SURVIVED = 0
+    SUCCESS = 1
+    CLEAN_ERROR = 2
+    ZERO_GRADIENT = 3
+    NON_FINITE = 4
+    UNVERIFIED = 5
+    INVALID_INPUT = 6
+
+    @property
+    def message(self) -> str:
+        """What the status means, and what to do next."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.SURVIVED: "It survived this search, which is not a proof that it would survive another.",
+    Status.SUCCESS: "The goal was met within the threat, and confirmed on the model as given.",
+    Status.CLEAN_ERROR: "The model was already wrong on the clean input.",
+    Status.ZERO_GRADIENT: (
+        "It survived, but the gradient was zero at most steps, so little was searched. "
+        "Try loss=jrb.margin, and jrb.bpda around any step that rounds or compares."
+    ),
+    Status.NON_FINITE: (
+        "It survived, but the loss or the gradient was NaN or infinite on the way. "
+        "Look for a sqrt, log or norm at zero."
+    ),
+    Status.UNVERIFIED: (
+        "The search saw a success that did not hold when scored again. "
+        "Check that the model is deterministic, and that rows do not affect each other."
+    ),
+    Status.INVALID_INPUT: (
+        "The input is not finite or is outside the bounds, or its label or target is not valid. "
+        "Call run outside jit for the details."
+    ),
+}
+
+
+class AttackResult(eqx.Module):
+    """One entry for each example, in the order of `x`.
+
+    Attributes:
+        x_adv: The example found, or for a survivor the best point tried, in the dtype of `x`.
+        clean_correct: Whether the model was right on the clean input.
+        success: Whether it was right when clean, and `x_adv` is verified to meet the goal.
+        distance: The norm of `x_adv - x`.
+        status: A `Status`.
+        loss: The attack's objective at `x_adv`, on the model as given.
+        points: How many points were scored. This and the next two count every restart of a
+            survivor, and the winning restart of a row that was retired.
+        zero_gradients: At how many of them the gradient was zero.
+        non_finite: At how many the loss or the gradient was NaN or infinite.
+        failure_probability: For a stochastic model, the share of fresh draws on which `x_adv`
+            meets the goal. `success` means more than half, as does `clean_correct`.
+        history: If asked for, the loss at every point, and NaN where a row had been retired.
+    """
+
+    x_adv: Float[Array, "rows *features"]
+    clean_correct: Bool[Array, " rows"]
+    success: Bool[Array, " rows"]
+    distance: Float[Array, " rows"]
+    status: Int[Array, " rows"]
+    loss: Float[Array, " rows"]
+    points: Int[Array, " rows"]
+    zero_gradients: Int[Array, " rows"]
+    non_finite: Int[Array, " rows"]
+    failure_probability: Float[Array, " rows"] | None = None
+    history: Float[Array, "rows restarts points"] | None = None

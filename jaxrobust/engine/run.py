@@ -1,0 +1,172 @@
+"""`run`: one attack on one batch, as a pure function."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import count, take_rows
+from jaxrobust.attacks.base import Attack
+from jaxrobust.engine.devices import make_launcher
+from jaxrobust.engine.judge import Judgement, judge
+from jaxrobust.engine.pool import Found, search
+from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.engine.screening import (
+    SOFTMAX_MESSAGE,
+    looks_like_probabilities,
+    screen,
+)
+from jaxrobust.engine.task import read_task
+from jaxrobust.errors import InputError
+from jaxrobust.gradients.interpreter import interpret_without_gradient
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Rule
+from jaxrobust.threats.base import Threat
+
+T = TypeVar("T")
+Until = Literal["success", "budget"]
+
+
+def run(
+    attack: Attack,
+    model: Model,
+    threat: Threat,
+    x: ArrayLike,
+    y: Any,
+    *,
+    key: PRNGKeyArray,
+    goal: Rule | None = None,
+    until: Until = "success",
+    search_model: Model | None = None,
+    row_ids: ArrayLike | None = None,
+    draws: int = 32,
+    devices: Sequence[jax.Device] | int | None = None,
+    tile: int | None = None,
+    fast_gradient: bool = True,
+) -> AttackResult:
+    """Attack each row of `x`, and verify what was found on the model as given.
+
+    It is pure, so it works under `jit` and `vmap`, and no gradient flows through it. It compiles
+    once for any weights, eps, key and numeric settings. Beyond the attack's own cost, it makes two
+    forward passes a row. Under a trace it cannot refuse bad values, and marks their rows
+    `Status.INVALID_INPUT`.
+
+    Args:
+        attack: Such as `PGD()`.
+        model: From one of the `from_` functions.
+        threat: Such as `Linf(8 / 255)`.
+        x: A float batch.
+        y: Labels, or whatever a custom goal takes.
+        key: Decides every random draw, together with each row's id.
+        goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
+        until: `"success"` retires a row at its first flip, and leaves clean errors untouched.
+            `"budget"` attacks every row for all its steps and returns the highest-loss point, as
+            adversarial training and transfer need.
+        search_model: Gives the gradients in place of `model`, which still scores every point.
+        row_ids: Each row's id, by default its position. With its id, a row gets the same result
+            in any batch.
+        draws: How many fresh draws judge a stochastic model.
+        devices: The devices to spread rows over, or how many. The default is all local ones.
+            Under a trace it is ignored, and rows follow the sharding of `x`.
+        tile: The rows that a device takes through the model at once.
+        fast_gradient: Whether to rewrite convolutions and pooling into faster forms on a CPU.
+
+    Example:
+        >>> import jaxrobust as jrb
+        >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
+        >>> x, y = jnp.array([[0.55], [0.9], [0.2]]), jnp.array([1, 1, 1])
+        >>> result = jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, y, key=jax.random.key(0))
+        >>> [jrb.Status(code).name for code in result.status.tolist()]
+        ['SUCCESS', 'SURVIVED', 'CLEAN_ERROR']
+    """
+    require_attack(attack)
+    if until not in get_args(Until):
+        raise InputError(f"until must be one of {get_args(Until)}: got {until!r}.")
+    task, rows = read_task(
+        model,
+        threat,
+        x,
+        y,
+        key=key,
+        goal=goal,
+        loss=attack.loss,
+        default_loss=attack.default_loss,
+        search_model=search_model,
+        row_ids=row_ids,
+    )
+    launch = make_launcher(task, (attack, rows), rows.x, devices, tile, fast_gradient)
+    n, repeats, retire = len(rows.x), int(count(draws, "draws")), np.asarray(until == "success")
+    rows = launch.pad(rows)
+    real = np.arange(len(rows.x)) < n
+
+    def attack_and_verify() -> AttackResult:
+        clean, _ = judge(launch, task, rows, rows.x, repeats)
+        if not launch.traced:
+            screen(launch, task, rows, clean)
+            if looks_like_probabilities(task, clean.outputs):
+                warnings.warn(SOFTMAX_MESSAGE, stacklevel=3)
+        judged = rows._replace(lead=clean.lead)
+        attacked = judged._replace(active=real & clean.valid & (clean.correct | ~retire))
+        found = launch(search, task, (attack, retire), attacked)
+        if not launch.traced:
+            found = jax.device_get(found)
+        final, _ = judge(launch, task, judged, found.best.x, repeats)
+        return take_rows(assemble(clean, found, final, model.stochastic), slice(n))
+
+    if launch.traced:
+        return interpret_without_gradient(attack_and_verify)
+    return _placed_like(x, attack_and_verify())
+
+
+def require_attack(attack: Any) -> Attack:
+    """Refuse anything but an attack, and say so if it only lacks its parentheses."""
+    if not isinstance(attack, Attack):
+        hint = f"{attack.__name__}()" if isinstance(attack, type) else "jrb.PGD()"
+        raise InputError(f"An attack must be an instance, such as {hint}: got {attack!r}.")
+    return attack
+
+
+def assemble(clean: Judgement, found: Found, final: Judgement, stochastic: bool) -> AttackResult:
+    """Combine the clean pass, the search and the verification. NumPy arrays stay on the host."""
+    xp: Any = np if isinstance(final.loss, np.ndarray) else jnp
+    points, zero_gradients, non_finite = found.best.tally.T
+    success = clean.correct & final.met
+    endings = {
+        Status.INVALID_INPUT: ~clean.valid,
+        Status.CLEAN_ERROR: ~clean.correct,
+        Status.SUCCESS: success,
+        Status.UNVERIFIED: found.best.hit,
+        Status.NON_FINITE: non_finite > 0,
+        Status.ZERO_GRADIENT: 2 * zero_gradients > points,
+    }
+    status = xp.full(success.shape, int(Status.SURVIVED), np.int32)
+    for ending, applies in reversed(endings.items()):
+        status = xp.where(applies, np.int32(ending), status)
+    return AttackResult(
+        x_adv=found.best.x,
+        clean_correct=clean.correct,
+        success=success,
+        distance=final.distance,
+        status=status,
+        loss=final.loss,
+        points=points,
+        zero_gradients=zero_gradients,
+        non_finite=non_finite,
+        failure_probability=final.failure if stochastic else None,
+        history=found.history,
+    )
+
+
+def _placed_like(x: Any, result: T) -> T:
+    """Put the result where `x` lives, so that the two can be used together."""
+    place: Callable[..., T] = jax.device_put
+    if not (isinstance(x, jax.Array) and x.committed):
+        return place(result)
+    if isinstance(x.sharding, jax.sharding.NamedSharding):
+        by_rows = jax.sharding.PartitionSpec(*x.sharding.spec[:1])
+        return place(result, x.sharding.update(spec=by_rows))
+    return place(result, x.sharding)

@@ -1,0 +1,119 @@
+"""Adapters for Flax NNX and Flax linen."""
+
+import inspect
+from typing import Any
+
+import jax
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, Output, Static
+
+_INFERENCE_FLAGS = {
+    "train": False,
+    "training": False,
+    "is_training": False,
+    "deterministic": True,
+    "use_running_average": True,
+}
+
+
+def from_nnx(
+    module: Any, *, stochastic: bool = False, output: Output = "logits", **kwargs: Any
+) -> Model:
+    """Wrap a copy of a Flax NNX module, as it is now, in evaluation mode.
+
+    BatchNorm uses its running statistics. Dropout is off unless `stochastic`, in which case every
+    random stream is seeded from the key of each call.
+
+    Args:
+        module: Takes a batch. It is not changed.
+        stochastic: Whether the model is random at inference.
+        output: As in `from_function`.
+        **kwargs: Passed to every call. Flags such as `train` default to inference.
+    """
+    from flax import nnx
+
+    if not isinstance(module, nnx.Module):
+        raise InputError(f"from_nnx needs an nnx.Module: got a {type(module).__name__}.")
+    module = nnx.clone(module)
+    module.eval()
+    if stochastic:
+        module.set_attributes(nnx.Dropout, deterministic=False, raise_if_not_found=False)
+    graph, state = nnx.split(module)
+    leaves, structure = jax.tree.flatten(state)
+    kwargs = _inference_flags(module.__call__, stochastic) | kwargs
+    params = (Static(graph), structure, leaves, kwargs)
+    return Model(_apply_nnx, params, stochastic=stochastic, output=output)
+
+
+def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
+    from flax import nnx
+
+    graph, structure, leaves, kwargs = params
+    module = nnx.merge(graph.value, jax.tree.unflatten(structure, leaves), copy=True)
+    if key is not None:
+        # `nnx.reseed` goes by tag, and misses the streams forked from `nnx.Rngs(0)`.
+        streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
+        for stream, fresh in zip(streams, jax.random.split(key, len(streams)), strict=True):
+            shape = stream.key[...].shape
+            stream.key[...] = jax.random.split(fresh, shape) if shape else fresh
+    return module(x, **kwargs)
+
+
+def from_linen(
+    module: Any,
+    variables: PyTree,
+    *,
+    stochastic: bool = False,
+    output: Output = "logits",
+    **kwargs: Any,
+) -> Model:
+    """Wrap a Flax linen module and its variables, in evaluation mode.
+
+    Args:
+        module: Takes a batch.
+        variables: Every collection, as from `module.init`, with `batch_stats` if it has any.
+        stochastic: Whether the model is random at inference. Every random stream then follows
+            the key of each call.
+        output: As in `from_function`.
+        **kwargs: Passed to `module.apply`. Flags such as `train` default to inference.
+    """
+    from flax import linen
+
+    if not isinstance(module, linen.Module):
+        raise InputError(f"from_linen needs a linen.Module: got a {type(module).__name__}.")
+    if "method" not in kwargs:
+        kwargs = _inference_flags(module.__call__, stochastic) | kwargs
+    params = (Static(module), variables, kwargs)
+    return Model(_apply_linen, params, stochastic=stochastic, output=output)
+
+
+def _apply_linen(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
+    from flax import errors
+
+    module, variables, kwargs = params
+    try:
+        # A stream that has no key of its own falls back on "params".
+        rngs = None if key is None else {"params": key}
+        return module.value.apply(variables, x, rngs=rngs, **kwargs)
+    except errors.ModifyScopeVariableError as error:
+        raise InputError(
+            "The module updates its variables, as BatchNorm does in training mode. Give "
+            "from_linen the flag that switches it to inference, such as train=False."
+        ) from error
+    except errors.InvalidRngError as error:
+        raise InputError(
+            "The module draws random numbers, as Dropout does in training mode. Give from_linen "
+            "the flag that turns that off, or stochastic=True if it is part of the defence."
+        ) from error
+    except errors.ScopeCollectionNotFound as error:
+        raise InputError(
+            'variables lacks a collection. Pass them all, as {"params": ..., "batch_stats": ...}: '
+            f"{error}"
+        ) from error
+
+
+def _inference_flags(call: Any, stochastic: bool) -> dict[str, bool]:
+    flags = _INFERENCE_FLAGS | {"deterministic": not stochastic}
+    return {name: flags[name] for name in inspect.signature(call).parameters if name in flags}

@@ -1,0 +1,172 @@
+"""The model pytree: a function that is static, and weights that are traced."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxrobust.arrays import float_leaf, widen
+from jaxrobust.errors import InputError
+
+Output = Literal["logits", "probabilities", "binary_logit"]
+
+
+class Static:
+    """Holds any object as part of a pytree's structure. An unhashable one compares by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        leaves, structure = jax.tree.flatten(value)
+        self._key = (structure, tuple(_comparable(leaf) for leaf in leaves))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return getattr(self.value, "__name__", type(self.value).__name__)
+
+
+def _comparable(leaf: Any) -> Any:
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)
+    return type(leaf), leaf
+
+
+class Model(eqx.Module):
+    """A batched model whose weights are pytree leaves. Build one with a `from_` function.
+
+    Attributes:
+        weights: The arrays among the parameters.
+        stochastic: Whether a call needs a key.
+        output: What the wrapped function returns. A call always gives logits.
+        on_host: Whether it runs outside JAX, through a callback.
+    """
+
+    weights: PyTree
+    function: Static = eqx.field(static=True)
+    settings: Static | None = eqx.field(static=True)
+    stochastic: bool = eqx.field(static=True)
+    output: Output = eqx.field(static=True)
+    on_host: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        params: PyTree = None,
+        *,
+        stochastic: bool = False,
+        output: Output = "logits",
+        on_host: bool = False,
+    ) -> None:
+        if not callable(fn):
+            raise InputError(f"fn must be a function of a batch: got a {type(fn).__name__}.")
+        if output not in get_args(Output):
+            raise InputError(f"output must be one of {get_args(Output)}: got {output!r}.")
+        self.weights, settings = eqx.partition(params, eqx.is_array)
+        self.function = Static(fn)
+        self.settings = None if params is None else Static(settings)
+        self.stochastic, self.output, self.on_host = stochastic, output, on_host
+
+    def __call__(
+        self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "rows classes"]:
+        """Logits for a batch. A deterministic model ignores `key`."""
+        if self.stochastic and key is None:
+            raise InputError("This model is stochastic, so call it as model(x, key).")
+        params = [] if self.settings is None else [eqx.combine(self.weights, self.settings.value)]
+        outputs = self.function.value(*params, x, *([key] if self.stochastic else []))
+        return _to_logits(outputs, self.output, len(x))
+
+    def functions(self) -> list[Any]:
+        """What gets traced with the model, and so may bake in the arrays that it closes over."""
+        return [] if self.on_host else [self.function.value, self.settings]
+
+    def predict_rows(
+        self, x: Float[Array, "rows *features"], keys: PRNGKeyArray | None
+    ) -> Float[Array, "rows classes"]:
+        """Logits with one key a row, so that no row's draw depends on its batch-mates."""
+        if not self.stochastic:
+            return self(x)
+        return jax.vmap(lambda row, key: self(row[None], key)[0])(x, keys)
+
+
+def from_function(
+    fn: Callable[..., Any],
+    params: PyTree = None,
+    *,
+    stochastic: bool = False,
+    output: Output = "logits",
+) -> Model:
+    """Wrap a batched JAX function as a model.
+
+    Pass the weights as `params`: new weights then reuse the compiled attack. Weights that `fn`
+    closes over work too, but each new set compiles again.
+
+    Args:
+        fn: Called as `fn(x)`, or as `fn(params, x)`, with a key last if `stochastic`.
+        params: Any pytree.
+        stochastic: Whether the model is random at inference.
+        output: `"logits"`, `"probabilities"`, or `"binary_logit"` for one score a row that is
+            positive for class 1.
+
+    Example:
+        >>> model = from_function(lambda w, x: x @ w, jnp.ones(3), output="binary_logit")
+        >>> model(jnp.ones((1, 3))).tolist()
+        [[0.0, 3.0]]
+    """
+    params = jax.tree.map(
+        lambda leaf: float_leaf(leaf, "a parameter") if type(leaf) is float else leaf,
+        params,
+        is_leaf=lambda node: isinstance(node, eqx.Module),
+    )
+    return Model(fn, params, stochastic=stochastic, output=output)
+
+
+def require_model(model: Any, name: str = "model") -> Model:
+    """Refuse anything that is not wrapped, since its calling convention would be a guess."""
+    if not isinstance(model, Model):
+        raise InputError(
+            f"{name} is a {type(model).__name__}. Wrap it first, with jrb.from_function, "
+            "from_nnx, from_linen, from_equinox, from_torch or from_numpy."
+        )
+    return model
+
+
+def _to_logits(outputs: Any, kind: Output, rows: int) -> Array:
+    if not eqx.is_array(outputs):
+        raise InputError(
+            f"The model returned a {type(outputs).__name__}, not one array. "
+            "Wrap it in a function that picks out the logits."
+        )
+    if outputs.shape[:1] != (rows,):
+        raise InputError(
+            f"The model returned shape {outputs.shape} for a batch of {rows}. It must keep the "
+            "batch axis: vmap a function of one example, and give squeeze an axis."
+        )
+    if not jnp.issubdtype(outputs.dtype, jnp.floating):
+        raise InputError(
+            f"The model returned {outputs.dtype}, which looks like labels. Return its scores."
+        )
+    if kind == "probabilities":
+        if outputs.size == rows:
+            outputs = widen(outputs).reshape(rows, 1)
+            outputs = jnp.concatenate([1 - outputs, outputs], axis=1)
+        probabilities = widen(outputs)
+        return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
+    if kind == "binary_logit":
+        if outputs.size != rows:
+            raise InputError(
+                f'output="binary_logit" needs one score a row, but got shape {outputs.shape}. '
+                'Use output="logits".'
+            )
+        score = outputs.reshape(rows)
+        return jnp.stack([jnp.zeros_like(score), score], axis=1)
+    return jnp.asarray(outputs)

@@ -1,0 +1,6 @@
+"""What an attack climbs, and what counts as its success."""
+
+from jaxrobust.objectives.goals import Goal, Misclassify, Targeted
+from jaxrobust.objectives.losses import cross_entropy, dlr, log_odds, margin
+
+__all__ = ["Goal", "Misclassify", "Targeted", "cross_entropy", "dlr", "log_odds", "margin"]

@@ -1,0 +1,274 @@
+"""Goals: each pairs a loss with the rule for success, so that the two cannot disagree."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from jaxrobust.arrays import as_array, is_traced, widen
+from jaxrobust.errors import InputError
+from jaxrobust.objectives.labels import check_classes, read_labels
+from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses, loss_name, margin
+
+Flags = Bool[Array, " rows"]
+
+TIE_MARGIN = 2.0**-17
+"""The lead that a class needs to win, relative to the size of the row's top two clean logits.
+
+It is 64 float32 roundings, so a success stays one when it is scored again in another batch.
+"""
+
+
+class Aim(NamedTuple):
+    """What each row is attacked against: its truth, and perhaps a class to steer towards."""
+
+    y: PyTree
+    target: Labels | None = None
+
+
+class Rule(eqx.Module):
+    """A goal, less anything that differs by row. That travels with the rows, as an `Aim`."""
+
+    classifies: ClassVar[bool] = True
+
+    def aim(self, y: Any, rows: int) -> Aim:
+        """Read the user's `y`."""
+        return Aim(read_labels(y, rows))
+
+    def shared(self) -> "Rule":
+        """The goal without its per-row arrays."""
+        return self
+
+    def check_outputs(self, outputs: Array) -> None:
+        """Refuse a model whose outputs have the wrong shape."""
+        if outputs.size == len(outputs):
+            raise InputError(
+                f"The model gives one score a row, with shape {outputs.shape}. Declare it with "
+                'output="binary_logit" or output="probabilities". For regression, pass '
+                "goal=jrb.Goal(loss, success)."
+            )
+        if outputs.ndim != 2:
+            raise InputError(
+                f"The model gives shape {outputs.shape}, not (rows, classes). Drop the extra axes, "
+                "or for segmentation pass goal=jrb.Goal(loss, success)."
+            )
+
+    def valid(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether each row's labels name classes that the model has."""
+        return (aim.y >= 0) & (aim.y < outputs.shape[1])
+
+    def check_labels(self, aim: Aim, classes: int) -> None:
+        """Refuse, on the host, what `valid` can only flag."""
+        check_classes(aim.y, classes)
+
+    def correct(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the model is right. As in `argmax`, the lowest class wins a tie."""
+        return _usable(outputs) & (jnp.argmax(outputs, axis=1) == aim.y)
+
+    def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
+        """The loss that an attack climbs: the one that it was given, or else its default."""
+        return requested or default
+
+    @abc.abstractmethod
+    def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+        """Apply `loss` so that higher is nearer to the goal."""
+
+    @abc.abstractmethod
+    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+        """Whether the goal is met, where a class must win by more than `lead`."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The success rule, in words."""
+
+
+class Misclassify(Rule):
+    """The default goal: any class other than the label wins. A tie is not a success."""
+
+    def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+        """The loss of the label, steered to a target if the attack chose one."""
+        if aim.target is None:
+            return loss(outputs, aim.y)
+        if loss in BUILT_IN.values():
+            return loss(outputs, aim.y, aim.target)
+        steered = -loss(outputs, jnp.maximum(aim.target, 0))
+        return jnp.where(aim.target >= 0, steered, loss(outputs, aim.y))
+
+    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+        """Whether some other class leads the label."""
+        return _usable(outputs) & (margin(outputs, aim.y) > lead)
+
+    def describe(self) -> str:
+        """The success rule, in words."""
+        return "the prediction differs from the true label"
+
+
+class Targeted(Rule):
+    """The goal that a chosen class beats every other.
+
+    Args:
+        targets: One class for all rows, or one for each. None may equal its row's label.
+    """
+
+    targets: Array | None
+
+    def __init__(self, targets: ArrayLike) -> None:
+        self.targets = as_array(targets, "targets")
+
+    def aim(self, y: Any, rows: int) -> Aim:
+        """Pair each label with its target."""
+        labels, targets = read_labels(y, rows), self.targets
+        assert targets is not None
+        if targets.ndim == 0:
+            targets = targets.reshape(1).repeat(rows)
+        targets = read_labels(targets, rows, "targets")
+        if not is_traced((labels, targets)) and (same := np.flatnonzero(labels == targets)).size:
+            raise InputError(
+                f"The target equals the label in {same.size} rows, first in row {same[0]}, where "
+                "a correct answer would count as a success. Drop those rows, or change the target."
+            )
+        return Aim(labels, targets)
+
+    def shared(self) -> Rule:
+        """The goal without its targets."""
+        return eqx.tree_at(lambda goal: goal.targets, self, None)
+
+    def valid(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether each row's label and target are two different classes of the model."""
+        in_range = super().valid(outputs, aim) & super().valid(outputs, Aim(aim.target))
+        return in_range & (aim.target != aim.y)
+
+    def check_labels(self, aim: Aim, classes: int) -> None:
+        """Refuse labels and targets that are out of range."""
+        check_classes(aim.y, classes)
+        check_classes(aim.target, classes, "targets")
+
+    def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+        """Minus the loss of the target."""
+        return -loss(outputs, aim.target)
+
+    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+        """Whether the target leads every other class."""
+        assert aim.target is not None
+        return _usable(outputs) & (-margin(outputs, aim.target) > lead)
+
+    def describe(self) -> str:
+        """The success rule, in words."""
+        return "the prediction equals the target"
+
+
+class Goal(Rule):
+    """Your own loss and success rule, for regression, segmentation or anything else.
+
+    A row counts as correct if `success` is false on its clean input.
+
+    Args:
+        loss: `loss(outputs, y)` gives one number a row, which the attack raises.
+        success: `success(outputs, y)` gives one boolean a row. `y` may be any pytree of arrays
+            with a row axis first.
+
+    Example:
+        >>> error = lambda outputs, y: jnp.abs(outputs - y)
+        >>> goal = Goal(loss=error, success=lambda outputs, y: error(outputs, y) > 0.5)
+    """
+
+    loss: Loss = eqx.field(static=True)
+    success: Callable[[Array, Any], Flags] = eqx.field(static=True)
+
+    classifies: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        if not (callable(self.loss) and callable(self.success)):
+            raise InputError("Goal needs two functions of (outputs, y): loss and success.")
+
+    def aim(self, y: Any, rows: int) -> Aim:
+        """Take `y` as it is, provided that it has a row axis."""
+        y = jax.tree.map(lambda leaf: as_array(leaf, "y"), y, is_leaf=lambda n: isinstance(n, list))
+        for leaf in jax.tree.leaves(y):
+            if leaf.shape[:1] != (rows,):
+                raise InputError(f"y must have {rows} rows, as x has: got shape {leaf.shape}.")
+        return Aim(y)
+
+    def check_outputs(self, outputs: Array) -> None:
+        """Accept any shape."""
+
+    def valid(self, outputs: Array, aim: Aim) -> Flags:
+        """Accept any `y`."""
+        return jnp.ones(len(outputs), bool)
+
+    def check_labels(self, aim: Aim, classes: int) -> None:
+        """Accept any `y`."""
+
+    def correct(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the outputs are usable and the goal is not met."""
+        return _usable(outputs) & ~self._succeeds(outputs, aim)
+
+    def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
+        """The goal's own loss."""
+        if requested not in (None, self.loss):
+            raise InputError(
+                f"The attack has loss={loss_name(requested)}, but the goal has its own. "
+                "Give the loss in one place, so that it matches the success rule."
+            )
+        return self.loss
+
+    def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+        """The loss as it is."""
+        return loss(outputs, aim.y)
+
+    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+        """Whether the user's rule holds."""
+        return _usable(outputs) & self._succeeds(outputs, aim)
+
+    def describe(self) -> str:
+        """The success rule, by name."""
+        return f"the user's rule {loss_name(self.success)} holds"
+
+    def _succeeds(self, outputs: Array, aim: Aim) -> Flags:
+        flags = require_per_row(self.success(outputs, aim.y), len(outputs), "success rule")
+        if flags.dtype != bool:
+            raise InputError(f"The success rule must give booleans: got {flags.dtype}.")
+        return flags
+
+
+def read_goal(goal: Any) -> Rule:
+    """Accept a goal, or `None` for misclassification."""
+    if goal is None:
+        return Misclassify()
+    if not isinstance(goal, Rule):
+        raise InputError(f"goal must be None, jrb.Targeted(...) or jrb.Goal(...): got {goal!r}.")
+    return goal
+
+
+def row_losses(goal: Rule, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+    """The attack's objective for each row, in float32 or wider."""
+    return widen(require_per_row(goal.objective(loss, widen(outputs), aim), len(outputs), "loss"))
+
+
+def require_per_row(values: Array, rows: int, name: str) -> Array:
+    """Refuse a result that was reduced over the batch, or broadcast against it."""
+    if jnp.shape(values) != (rows,):
+        raise InputError(
+            f"The {name} must give one value a row, shape ({rows},), but gave {jnp.shape(values)}. "
+            "Reduce over every axis but the first, and check that outputs and y have one shape."
+        )
+    return values
+
+
+def magnitude(outputs: Array) -> Float[Array, " rows"]:
+    """The larger in size of each row's two highest outputs, which the tie margin scales with."""
+    flat = widen(outputs).reshape(len(outputs), -1)
+    top = jnp.max(flat, axis=1, keepdims=True)
+    second = jnp.max(jnp.where(flat < top, flat, -jnp.inf), axis=1, keepdims=True)
+    sizes = jnp.abs(jnp.concatenate([top, second], axis=1))
+    return jnp.max(jnp.where(jnp.isfinite(sizes), sizes, 0), axis=1)
+
+
+def _usable(outputs: Array) -> Flags:
+    """Whether a row is free of NaN and +inf. `argmax` would pick a NaN as the winner."""
+    return jnp.all((outputs < jnp.inf).reshape(len(outputs), -1), axis=1)

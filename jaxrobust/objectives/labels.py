@@ -1,0 +1,50 @@
+"""Reading class labels in the forms that people have them."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxrobust.arrays import as_array, is_traced
+from jaxrobust.errors import InputError
+
+
+def read_labels(labels: Any, rows: int, name: str = "y") -> Int[Array, " rows"]:
+    """Return class indices from indices, a column of them, whole floats or one-hot rows."""
+    y = as_array(labels, name)
+    if y.shape[:1] != (rows,) or y.ndim > 2:
+        raise InputError(
+            f"{name} must hold one class for each of the {rows} rows of x: got shape {y.shape}. "
+            "For regression or segmentation, pass goal=jrb.Goal(loss, success)."
+        )
+    known = not is_traced(y)
+    if known:
+        y = np.asarray(y)
+    if y.ndim == 2 and y.shape[1] > 1:
+        if known and not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
+            raise InputError(
+                f"{name} has shape {y.shape}, but its rows are not one-hot. If they are soft "
+                f"labels or scores, pass {name}.argmax(1)."
+            )
+        y = y.argmax(1)
+    y = y.reshape(rows)
+    if known and not (whole := np.isfinite(y) & (np.round(y) == y)).all():
+        raise InputError(
+            f"{name} must hold whole class numbers, but has {y[~whole][0]}. "
+            "For regression, pass goal=jrb.Goal(loss, success)."
+        )
+    if known and (y.min() < 0 or y.max() >= 2**31):
+        raise InputError(
+            f"{name} runs from {y.min()} to {y.max()}, but classes count from 0. "
+            f"For labels of -1 and 1, pass {name} > 0."
+        )
+    return y.astype(np.int32)
+
+
+def check_classes(labels: Any, classes: int, name: str = "y") -> None:
+    """Refuse a label that the model has no logit for."""
+    if (largest := int(np.max(np.asarray(labels)))) >= classes:
+        raise InputError(
+            f"{name} holds class {largest}, but the model has {classes} classes, 0 to "
+            f"{classes - 1}. If the labels count from 1, subtract 1."
+        )

@@ -1,0 +1,108 @@
+"""Per-example losses. Higher is better for the attacker, and none is reduced over the batch.
+
+Each takes an optional `target`: a class for each row to steer towards, or -1 for none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrobust.arrays import widen
+from jaxrobust.errors import InputError
+
+Logits = Float[Array, "rows classes"]
+Labels = Int[Array, " rows"]
+Losses = Float[Array, " rows"]
+Loss = Callable[..., Losses]
+
+
+def margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
+    """The best other logit, or the target's, minus the true one. It never saturates.
+
+    Example:
+        >>> margin(jnp.array([[3.0, 1.0, 2.0]]), jnp.array([0])).tolist()
+        [-1.0]
+    """
+    rivals, true = _rivals_and_true(logits, y, target)
+    return jnp.max(rivals, axis=-1) - true
+
+
+def log_odds(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
+    """The log of the odds against the true class, log((1 - p) / p).
+
+    Cross-entropy is the softplus of this. The two gradients therefore point the same way, but this
+    one does not underflow to zero on a confident model. With a target it is the targeted margin.
+    """
+    rivals, true = _rivals_and_true(logits, y, target)
+    return jax.nn.logsumexp(rivals, axis=-1) - true
+
+
+def cross_entropy(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
+    """Minus the log probability of the true class, or plus that of the target.
+
+    Its gradient underflows in float32 once the true logit leads by about 87.
+
+    Example:
+        >>> round(float(cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))[0]), 4)
+        0.6931
+    """
+    if target is None:
+        return jax.nn.softplus(log_odds(logits, y))
+    aimed = target >= 0
+    return jnp.where(aimed, -1, 1) * cross_entropy(logits, jnp.where(aimed, target, y))
+
+
+def dlr(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
+    """The difference of logits ratio: a margin that ignores the logits' shift and scale.
+
+    With logits sorted z1 >= z2 >= ..., the margin is divided by z1 - z3, or with a target by
+    z1 - (z3 + z4) / 2. From Croce and Hein 2020, arXiv 2003.01690.
+    """
+    needed = 3 if target is None else 4
+    if logits.shape[-1] < needed:
+        raise InputError(
+            f"The {'' if target is None else 'targeted '}DLR loss needs {needed} classes, but the "
+            f"model has {logits.shape[-1]}. Use loss=jrb.margin."
+        )
+    top = jax.lax.top_k(widen(logits), needed)[0]
+    third = top[..., 2]
+    if target is not None:
+        third = jnp.where(target >= 0, (third + top[..., 3]) / 2, third)
+    spread = top[..., 0] - third
+    return margin(logits, y, target) / jnp.where(spread > 0, spread, 1)
+
+
+BUILT_IN: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, log_odds, margin, dlr)}
+
+
+def read_loss(loss: Any) -> Loss | None:
+    """Accept a function, the name of a built-in loss, or `None` for the default."""
+    if loss is None or callable(loss):
+        return loss
+    if isinstance(loss, str) and loss in BUILT_IN:
+        return BUILT_IN[loss]
+    raise InputError(
+        f"loss must be a function of (outputs, y), or one of {list(BUILT_IN)}: got {loss!r}."
+    )
+
+
+def loss_name(loss: Loss) -> str:
+    """What to call a loss in a report."""
+    return getattr(loss, "__name__", type(loss).__name__)
+
+
+def _is_class(logits: Logits, label: Labels) -> Bool[Array, "rows classes"]:
+    label = jnp.asarray(label)
+    return jax.lax.broadcasted_iota(label.dtype, logits.shape, logits.ndim - 1) == label[..., None]
+
+
+def _rivals_and_true(logits: Logits, y: Labels, target: Labels | None) -> tuple[Logits, Losses]:
+    logits = widen(logits)
+    is_true = _is_class(logits, y)
+    is_rival = ~is_true
+    if target is not None:
+        is_rival = jnp.where(target[..., None] >= 0, _is_class(logits, target), is_rival)
+    return jnp.where(is_rival, logits, -jnp.inf), jnp.sum(jnp.where(is_true, logits, 0), axis=-1)

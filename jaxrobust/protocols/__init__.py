@@ -1,0 +1,1 @@
+"""Host code that composes checks, attacks and reports into whole jobs."""

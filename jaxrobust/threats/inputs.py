@@ -1,0 +1,131 @@
+"""Reading clean inputs, and refusing those that do not match their threat."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxrobust.arrays import as_array, is_traced
+from jaxrobust.errors import InputError
+from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
+from jaxrobust.threats.linf import Linf
+
+_BOUND_TOLERANCE = 1e-5
+"""How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
+
+
+def read_inputs(x: Any, threat: Threat | None = None) -> Array:
+    """Return `x` as a float batch. Values are checked where they are known, and shapes always."""
+    x = as_array(x, "x")
+    if x.ndim < 2 or 0 in x.shape:
+        raise InputError(
+            f"x must be a batch of shape (rows, *features), with at least one row: got {x.shape}. "
+            "For one example pass x[None], and for one feature x[:, None]."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InputError(
+            f"x has dtype {x.dtype}, but attacks need floats. For images on the 0-255 scale pass "
+            "x / 255, and give eps on the same scale, such as 8 / 255."
+        )
+    if x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
+        x = x.astype(dtype)
+    if threat is not None:
+        _check_shapes(threat, x.shape[1:])
+    if not is_traced((x, threat)):
+        values = np.asarray(x).astype(np.promote_types(x.dtype, np.float32), copy=False)
+        smallest, largest = values.min(0), values.max(0)
+        _check_finite(values, smallest, largest)
+        if threat is not None:
+            _check_range(threat, smallest, largest)
+            _check_scale(threat, values, float(largest.max()))
+            _check_grid(threat, values, float(jnp.finfo(x.dtype).eps))
+    return x
+
+
+def is_valid_input(threat: Threat, origin: Point) -> Bool[Array, ""]:
+    """Whether one clean input is finite and within its bounds. It works under a trace."""
+    low, high = _tolerant_bounds(fit(threat.lower, origin), fit(threat.upper, origin), jnp)
+    return jnp.all(jnp.isfinite(origin) & (origin >= low) & (origin <= high))
+
+
+def _tolerant_bounds(lower: Any, upper: Any, xp: Any) -> tuple[Any, Any]:
+    finite = [xp.where(xp.isfinite(bound), abs(bound), 0) for bound in (lower, upper)]
+    slack = _BOUND_TOLERANCE * xp.maximum(*finite)
+    return lower - slack, upper + slack
+
+
+def _check_shapes(threat: Threat, features: tuple[int, ...]) -> None:
+    arrays = [("eps", threat.eps), ("a bound", threat.lower), ("a bound", threat.upper)]
+    for name, array in arrays + ([] if threat.mask is None else [("mask", threat.mask)]):
+        sizes = zip(array.shape[::-1], (1, *features)[::-1], strict=False)
+        if array.ndim > len(features) + 1 or any(size not in (1, full) for size, full in sizes):
+            raise InputError(
+                f"{name} has shape {array.shape}, which does not broadcast over one example of "
+                f"shape {features}. Per-channel values have shape (C,) with channels last, and "
+                "(C, 1, 1) with channels first. For a threat that differs by row, vmap over rows."
+            )
+
+
+def _check_finite(x: np.ndarray, smallest: np.ndarray, largest: np.ndarray) -> None:
+    if not (np.isfinite(smallest).all() and np.isfinite(largest).all()):
+        rows = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))
+        raise InputError(
+            f"x holds NaN or infinity in {len(rows)} rows, first in row {rows[0]}. "
+            "Fill or drop missing values before evaluating."
+        )
+
+
+def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray) -> None:
+    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    low, high = _tolerant_bounds(lower, upper, np)
+    if (smallest >= low).all() and (largest <= high).all():
+        return
+    if lower.size > 1 or upper.size > 1:
+        outside = ((smallest < low) | (largest > high)).reshape(smallest.shape)
+        feature = tuple(int(i) for i in np.argwhere(outside)[0])
+        hint = f"Feature {feature} runs from {smallest[feature]:.4g} to {largest[feature]:.4g}."
+    elif smallest.min() >= 0 and 16 * upper < largest.max() <= 255:
+        hint = "It looks like the 0-255 scale: pass x / 255, and give eps on that scale."
+    else:
+        hint = (
+            "If x is standardised, move that step into the model, or give the bounds and eps in "
+            "standardised units: (0 - mean) / std, (1 - mean) / std and eps / std."
+        )
+    raise InputError(
+        f"x runs from {smallest.min():.4g} to {largest.max():.4g}, outside the threat's bounds "
+        f"({lower.min():.4g}, {upper.max():.4g}). {hint}"
+    )
+
+
+def _check_scale(threat: Threat, x: np.ndarray, largest: float) -> None:
+    """Catch images whose eps or bounds were meant for the other of the 0-1 and 0-255 scales."""
+    upper, eps = np.asarray(threat.upper), float(np.max(np.asarray(threat.eps)))
+    byte_bounds = bool((upper == 255).all())
+    if byte_bounds and x.ndim > 2 and 0 < largest <= 1 <= eps and (x % 1 != 0).any():
+        raise InputError(
+            f"The bounds are on the 0-255 scale, but x only reaches {largest:.4g}. "
+            "Use bounds=(0, 1), and divide eps by 255."
+        )
+    maybe_bytes = byte_bounds or (np.isinf(upper).all() and x.ndim > 2 and (x % 1 == 0).all())
+    if isinstance(threat, Linf) and maybe_bytes and 16 < largest <= 255 and 0 < eps < 0.25:
+        raise InputError(
+            f"x is on the 0-255 scale, where eps={eps:.4g} is a fraction of one grey level. "
+            f"Pass eps={eps * 255:.4g}, or x / 255 with bounds=(0, 1)."
+        )
+
+
+def _check_grid(threat: Threat, x: np.ndarray, precision: float) -> None:
+    if threat.levels is None:
+        return
+    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    position = (x - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
+    off = np.abs(position - np.round(position))
+    if threat.mask is not None:
+        off = off * np.asarray(threat.mask)
+    if off.max() > max(GRID_TOLERANCE, precision * threat.levels):
+        raise InputError(
+            f"levels={threat.levels} puts every value on a grid between the bounds, but x is up to "
+            f"{off.max():.2g} of a level off it. Round x to the grid first, or drop levels."
+        )

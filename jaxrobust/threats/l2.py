@@ -1,0 +1,59 @@
+"""The L2 threat: the perturbation's Euclidean length is at most eps."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import unit_l2
+from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
+
+_PROJECTION_ROUNDS = 4
+
+
+class L2(Threat):
+    """The perturbation's Euclidean length is at most `eps`.
+
+    See `Threat` for the arguments.
+
+    Example:
+        >>> threat = L2(2.5, bounds=None)
+        >>> threat.project(jnp.array([3.0, 4.0]), origin=jnp.zeros(2)).tolist()
+        [1.5, 2.0]
+    """
+
+    def norm(self, delta: Point) -> Scalar:
+        """The Euclidean length."""
+        return jnp.sqrt(jnp.sum(delta * delta))
+
+    def project(self, point: Point, origin: Point) -> Point:
+        """Project on the ball and the box together.
+
+        The answer is `clip(t * delta)` for the largest t up to 1 that fits in the ball. Each round
+        hands the length that the clipped features cannot use to the others. Every round's result
+        is feasible, and it is exact once a round clips nothing new.
+        """
+        low, high = self.box(origin)
+        delta = point - origin
+        room = jnp.where(delta > 0, high - origin, origin - low)
+        size, budget = jnp.abs(delta), self.radius(origin) ** 2
+        scale = jnp.zeros((), origin.dtype)
+        for _ in range(_PROJECTION_ROUNDS):
+            clipped = scale * size >= room
+            left = jnp.maximum(budget - jnp.sum(jnp.where(clipped, room, 0) ** 2), 0)
+            wanted = jnp.sum(jnp.where(clipped, 0, size) ** 2)
+            scale = jnp.maximum(scale, jnp.where(wanted > left, jnp.sqrt(left / wanted), 1))
+        return jnp.clip(add_without_growth(origin, scale * delta), low, high)
+
+    def steepest(self, gradient: Point) -> Point:
+        """The gradient of the features that may change, at length one."""
+        return unit_l2(self.movable(gradient))
+
+    def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
+        """Uniform in the ball, or on the sphere."""
+        # The first d coordinates of a point on the sphere in d + 2 dimensions are uniform in
+        # the ball (Voelker, Gosmann and Stewart 2017).
+        normal = jax.random.normal(key, (origin.size + 2,), origin.dtype)
+        direction = self.movable(normal[2:].reshape(origin.shape))
+        extra = jnp.where(on_boundary, 0, jnp.sum(normal[:2] ** 2))
+        length = jnp.sqrt(jnp.sum(direction**2) + extra)
+        return direction / jnp.where(length > 0, length, 1)
