@@ -1,0 +1,184 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrobust as jrb
+from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine
+
+MODEL, X, Y = cnn()
+
+
+@jax.jit
+def true_gradient(x, y):
+    return jax.grad(lambda x: jrb.cross_entropy(MODEL(x), y).sum())(x)
+
+
+def with_fault(fault, seed=0, x=X, y=Y):
+    return jrb.check_gradient(
+        MODEL, x, y, key=jax.random.key(seed), loss_gradient=lambda x, y: fault(true_gradient(x, y))
+    )
+
+
+def behind(stage):
+    return jrb.from_function(lambda w, x: convnet(w, stage(x)), MODEL.weights)
+
+
+FAULTS = [
+    ("zero", lambda g: 0 * g),
+    ("non_finite", lambda g: g.at[0, 0, 0, 0].set(jnp.inf)),
+    ("shape", lambda g: g.transpose(0, 3, 1, 2)),
+    ("layout", lambda g: g.swapaxes(1, 2)),
+    ("layout", lambda g: g[..., ::-1]),
+    ("layout", lambda g: g.transpose(0, 3, 1, 2).reshape(g.shape)),
+    ("sign", lambda g: -g),
+    ("batch_mean", lambda g: g / len(g)),
+    ("scale", lambda g: g / 4),
+    ("scale", lambda g: g * 1.15),
+    ("scale", lambda g: g * jnp.array([0.2, 0.3, 0.45])),
+    ("row_coupling", lambda g: g - g.mean(0)),
+    ("row_coupling", lambda g: jnp.roll(g, 1, 0)),
+    ("mismatch", lambda g: g.at[..., 1].set(0)),
+    ("mismatch", lambda g: g.at[:, :4, 8:].multiply(-1)),
+    ("mismatch", jnp.sign),
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("cause", "fault"), FAULTS)
+def test_each_fault_is_named(cause, fault, seed):
+    check = with_fault(fault, seed)
+    assert (check.verdict, check.cause) == ("fail", cause)
+    assert check.next_step
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sound_gradient_passes_within_its_budget(seed):
+    check = with_fault(lambda g: g, seed)
+    assert (check.verdict, check.cause) == ("pass", None)
+    assert check.evidence["coordinates"] == 48
+    assert check.evidence["forwards"] <= 400
+    assert "check_fidelity" in check.finding
+
+
+def test_the_evidence_holds_the_factors():
+    assert with_fault(lambda g: -g).evidence["loss_rose_downhill"] == 4
+    mean = with_fault(lambda g: g / len(g), x=X[:1], y=Y[:1]).evidence
+    assert mean["factors"] == pytest.approx([1 / size for size in mean["batch_sizes"]], rel=0.02)
+    channels = with_fault(lambda g: g * jnp.array([0.2, 0.3, 0.45])).evidence
+    assert channels["factors"] == pytest.approx([0.2, 0.3, 0.45], rel=0.02)
+
+
+def test_inputs_come_from_right_and_wrong_rows():
+    y = Y.copy()
+    y[[5, 20]] = (y[[5, 20]] + 1) % 5
+    rows = set(jrb.check_gradient(MODEL, X, y, key=KEY).evidence["rows"])
+    assert len(rows) == 4
+    assert rows & {5, 20}
+
+
+def test_a_detached_step_is_told_from_a_saturated_softmax():
+    detached = jrb.check_gradient(behind(jax.lax.stop_gradient), X, Y, key=KEY)
+    assert (detached.cause, detached.evidence["reason"]) == ("zero", "detached")
+    confident, x, y = linear(scale=1e6)
+    saturated = jrb.check_gradient(confident, x, y, key=KEY)
+    assert (saturated.cause, saturated.evidence["reason"]) == ("zero", "saturated")
+    other_loss = jrb.check_gradient(confident, x, y, key=KEY, loss=jrb.margin)
+    assert (other_loss.verdict, other_loss.evidence["loss"]) == ("pass", "margin")
+
+
+@pytest.mark.parametrize("bounds", [None, (0, 1)])
+def test_ties_and_clipping_bounds_are_non_smooth_points_and_no_fault(bounds):
+    flat = np.zeros_like(X[:8])
+    flat[:, 4:8] = 1
+    model = behind(lambda x: jnp.clip(x, 0, 1))
+    check = jrb.check_gradient(model, flat, Y[:8], key=KEY, bounds=bounds)
+    assert check.verdict == "pass"
+    assert check.evidence["non_smooth"] > 0
+    assert check.evidence["forwards"] <= 400
+
+
+def test_no_point_leaves_the_bounds_and_the_passes_are_counted():
+    seen, params = [], linear_params()
+    _, x, y = linear()
+
+    def predict(x):
+        seen.append(x)
+        return affine(params, x)
+
+    model = jrb.from_numpy(predict, vjp=lambda x, cotangent: cotangent @ params[0].T)
+    check = jrb.check_gradient(model, np.round(x), y, key=KEY, bounds=(0, 1))
+    points = np.concatenate(seen[1:])  # The first call only finds the output's shape.
+    assert check.verdict == "pass"
+    assert 0 <= points.min() <= points.max() <= 1
+    assert len(points) == check.evidence["forwards"]
+
+
+def test_columns_on_very_different_scales_each_get_their_own_step():
+    scales = np.logspace(-4, 5, 12).astype(np.float32)
+    _, x, y = linear()
+    model = jrb.from_function(lambda w, x: affine(w, jnp.tanh(3 * x / scales)), linear_params())
+    assert jrb.check_gradient(model, x * scales, y, key=KEY).verdict == "pass"
+
+
+def test_a_consistent_gradient_of_another_loss_fails_unless_that_loss_is_named():
+    def squared(logits, y):
+        return ((logits - jax.nn.one_hot(y, 5)) ** 2).sum(1)
+
+    gradient = jax.jit(jax.grad(lambda x, y: squared(MODEL(x), y).sum()))
+    assert jrb.check_gradient(MODEL, X, Y, key=KEY, loss_gradient=gradient).verdict == "fail"
+    named = jrb.check_gradient(MODEL, X, Y, key=KEY, loss_gradient=gradient, loss=squared)
+    assert (named.verdict, named.evidence["loss"]) == ("pass", "squared")
+
+
+def test_batch_statistics_are_row_coupling():
+    model = behind(lambda x: (x - x.mean(0)) / (x.std(0) + 1))
+    assert jrb.check_gradient(model, X, Y, key=KEY).cause == "row_coupling"
+
+
+def test_a_keyed_model_passes_and_noise_without_a_key_is_inconclusive():
+    _, x, y = linear()
+    params, rng = linear_params(), np.random.default_rng(0)
+    keyed = jrb.from_function(noisy_affine, params, stochastic=True)
+    assert jrb.check_gradient(keyed, x, y, key=KEY).verdict == "pass"
+    unkeyed = jrb.from_numpy(
+        lambda x: affine(params, x) + rng.normal(size=(len(x), 2)), vjp=lambda x, c: c @ params[0].T
+    )
+    assert jrb.check_gradient(unkeyed, x, y, key=KEY).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_low_precision_is_never_called_a_fault(dtype):
+    def narrow(w, x):
+        return convnet([part.astype(dtype) for part in w], x.astype(dtype)).astype(jnp.float32)
+
+    model = jrb.from_function(narrow, MODEL.weights)
+    verdicts = {jrb.check_gradient(model, X, Y, key=jax.random.key(s)).verdict for s in range(10)}
+    assert "fail" not in verdicts
+
+
+def test_bpda_differs_by_design_but_hides_no_other_fault():
+    stage = jrb.bpda(jnp.round)
+    declared = jrb.check_gradient(behind(stage), X, Y, key=KEY)
+    assert declared.verdict == "pass"
+    assert "differs by design" in declared.finding
+    negated = behind(lambda x: stage(2 * jax.lax.stop_gradient(x) - x))
+    assert jrb.check_gradient(negated, X, Y, key=KEY).cause == "sign"
+    undeclared = behind(lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x))
+    assert jrb.check_gradient(undeclared, X, Y, key=KEY).verdict == "fail"
+
+
+def test_the_pure_comparison_runs_under_jit():
+    model, x, y = linear()
+    errors = jax.jit(jrb.gradient_errors)(model, x, y, key=KEY)
+    assert errors.relative_error.shape == (32, 12)
+    assert errors.relative_error.max() < 1e-2
+    doubled = jax.grad(lambda x, y: 2 * jrb.cross_entropy(model(x), y).sum())
+    wrong = jrb.gradient_errors(model, x, y, key=KEY, loss_gradient=doubled)
+    np.testing.assert_allclose(wrong.claimed, 2 * wrong.measured, atol=1e-2)
+
+
+def test_the_one_line_assertion_gives_the_cause():
+    jrb.testing.assert_gradient(MODEL, X, Y)
+    with pytest.raises(AssertionError, match=r"fail \(sign\)"):
+        jrb.testing.assert_gradient(MODEL, X, Y, loss_gradient=lambda x, y: -true_gradient(x, y))
