@@ -29,7 +29,9 @@ def test_exactly_the_rows_within_eps_of_a_linear_boundary_fall(name, norm):
     np.testing.assert_array_equal(result.success, distance < eps)
     # A survivor's point is the optimum, which has closed the distance by eps.
     left = boundary_distance(model, np.asarray(result.x_adv), y, norm)
-    np.testing.assert_allclose(left[distance > eps], distance[distance > eps] - eps, atol=2e-3 * eps)
+    np.testing.assert_allclose(
+        left[distance > eps], distance[distance > eps] - eps, atol=2e-3 * eps
+    )
 
 
 @pytest.mark.parametrize("norm", ORDERS)
@@ -38,7 +40,9 @@ def test_every_output_is_feasible_and_scored_as_the_model_scores_it(name, norm):
     model, x, y = cnn()
     mask = np.arange(12)[:, None] > 2
     eps = {"Linf": 0.03, "L2": 0.4}[norm]
-    result = jrb.run(GRADIENT_ATTACKS[name], model, getattr(jrb, norm)(eps, mask=mask), x, y, key=KEY)
+    result = jrb.run(
+        GRADIENT_ATTACKS[name], model, getattr(jrb, norm)(eps, mask=mask), x, y, key=KEY
+    )
     delta = np.asarray(result.x_adv) - x
     np.testing.assert_allclose(
         result.distance, np.linalg.norm(delta.reshape(len(x), -1), ORDERS[norm], axis=1), rtol=1e-5

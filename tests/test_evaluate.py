@@ -29,7 +29,11 @@ def test_a_linear_model_gets_its_exact_robust_accuracy(classes, scale):
     report = jrb.evaluate(model, jrb.Linf(eps), x, y, key=KEY)
     survivors = int(np.sum(distance[7:] > eps))
     counts = report.counts
-    assert (counts.n_evaluated, counts.n_clean_correct, counts.n_flipped) == (72, 65, 65 - survivors)
+    assert (counts.n_evaluated, counts.n_clean_correct, counts.n_flipped) == (
+        72,
+        65,
+        65 - survivors,
+    )
     assert report.robust_accuracy == survivors / ROWS
     assert report.interval == pytest.approx(tuple(stats.binomtest(survivors, ROWS).proportion_ci()))
     assert sum(attempt.new_flips for attempt in report.attacks) == counts.n_flipped
@@ -147,7 +151,9 @@ def test_the_cost_is_the_rows_that_really_went_through_the_model():
         return cotangent @ params[0].T
 
     _, x, y = linear(rows=ROWS)
-    report = jrb.evaluate(jrb.from_numpy(predict, vjp=vjp), jrb.Linf(0.2), x, y, key=KEY, preset="quick")
+    report = jrb.evaluate(
+        jrb.from_numpy(predict, vjp=vjp), jrb.Linf(0.2), x, y, key=KEY, preset="quick"
+    )
     assert (report.cost.forwards, report.cost.backwards) == (seen["forwards"], seen["backwards"])
 
 

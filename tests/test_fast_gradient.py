@@ -38,7 +38,10 @@ def test_random_convolutions(seed):
     x = rng.normal(size=[image[axis] for axis in layouts[0]]).astype(np.float32)
     kernel = rng.normal(size=[taps[axis] for axis in layouts[1]]).astype(np.float32)
     strides, padding = each(1, 2, 3), list(zip(each(-1, 0, 1, 2, 4), each(0, 1, 3), strict=True))
-    spread, dilation = (each(1, 2, 3) if seed % 6 == 0 else None), (each(1, 2) if seed % 5 == 0 else None)
+    spread, dilation = (
+        (each(1, 2, 3) if seed % 6 == 0 else None),
+        (each(1, 2) if seed % 5 == 0 else None),
+    )
     settings = strides, padding, spread, dilation, tuple(layouts), int(groups)
     assert_same(lambda x: lax.conv_general_dilated(x, kernel, *settings), x)
 
@@ -72,12 +75,15 @@ doubled_gradient.defvjp(lambda x: (conv(x), x), lambda x, g: jax.vjp(conv, x)[1]
 WRAPPED = {
     "jit": jax.jit(conv),
     "remat": jax.checkpoint(conv),
-    "scan": lambda x: lax.scan(lambda c, s: (conv(c) * s + x, c), x, jnp.arange(2.0), reverse=True)[1],
+    "scan": lambda x: lax.scan(lambda c, s: (conv(c) * s + x, c), x, jnp.arange(2.0), reverse=True)[
+        1
+    ],
     "cond": lambda x: lax.cond(x.sum() > 0, conv, lambda x: -conv(x), x),
     "vmap": jax.vmap(lambda row: conv(row[None])[0]),
     "custom_vjp": doubled_gradient,
     "while under bpda": jrb.bpda(
-        lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, conv(c[1])), (0, x))[1], conv
+        lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, conv(c[1])), (0, x))[1],
+        conv,
     ),
     "kernel from the input": lambda x: conv(x, x[:, :, :3, :3]),
 }

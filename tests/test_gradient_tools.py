@@ -112,7 +112,10 @@ def test_central_differences_ask_accelerators_for_the_highest_precision():
     def differences(x):
         return jrb.central_differences(lambda x: x @ jnp.ones(4), x, [[0]], 0.1)
 
-    assert "HIGHEST" in export.export(jax.jit(differences), platforms=["tpu"])(jnp.ones((1, 4))).mlir_module()
+    assert (
+        "HIGHEST"
+        in export.export(jax.jit(differences), platforms=["tpu"])(jnp.ones((1, 4))).mlir_module()
+    )
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ REFUSALS = {
     "byte floats": ({"x": IMAGES}, "0-255"),
     "byte bounds": ({"x": IMAGES, "threat": jrb.Linf(8 / 255, (0, 255))}, "0-255"),
     "unit images": ({"x": IMAGES / 255, "threat": jrb.Linf(8, (0, 255))}, "0-255"),
-    "missing value": ({"x": np.where(X == X[4, 2], np.nan, X)}, "first in row 4"),
+    "missing value": ({"x": np.where(X[4, 2] == X, np.nan, X)}, "first in row 4"),
     "no batch axis": ({"x": X[0]}, r"x\[None\]"),
     "no rows": ({"x": X[:0]}, "at least one row"),
     "off the grid": ({"threat": jrb.Linf(0.1, levels=256)}, "grid"),

@@ -104,7 +104,9 @@ def test_a_violation_never_passes_for_lack_of_power(weak_only, available, strict
     [((), 64, "pass"), ((0,), 64, "inconclusive"), ((0,), 200, "pass"), (range(4), 64, "fail")],
 )
 def test_the_huge_budget_allows_one_survivor_in_a_hundred(survivors, available, verdict):
-    assert few_survive(lambda n: ~flips_at(*survivors)(n), 0.01, available, False).verdict == verdict
+    assert (
+        few_survive(lambda n: ~flips_at(*survivors)(n), 0.01, available, False).verdict == verdict
+    )
 
 
 def test_the_paired_bound_keeps_its_level():

@@ -52,7 +52,9 @@ def nnx_model(seed, **options):
 
 def linen_model(seed, **options):
     variables = LinenNet().init(jax.random.key(seed), X)
-    return jrb.from_linen(LinenNet(), variables, **options), LinenNet().apply(variables, X, False, True)
+    return jrb.from_linen(LinenNet(), variables, **options), LinenNet().apply(
+        variables, X, False, True
+    )
 
 
 def equinox_model(seed, **options):

@@ -38,7 +38,9 @@ def test_clean_errors_are_left_alone_unless_the_whole_budget_is_asked_for():
 def test_tiny_logits_give_the_same_result(scale):
     model, x, y = linear()
     threat = jrb.L2(splitting_eps(boundary_distance(model, x, y, "L2")))
-    plain, scaled = (jrb.run(jrb.PGD(), m, threat, x, y, key=KEY) for m in (model, linear(scale=scale)[0]))
+    plain, scaled = (
+        jrb.run(jrb.PGD(), m, threat, x, y, key=KEY) for m in (model, linear(scale=scale)[0])
+    )
     np.testing.assert_array_equal(scaled.success, plain.success)
     np.testing.assert_allclose(scaled.x_adv, plain.x_adv, atol=1e-4)
 
@@ -78,7 +80,9 @@ def test_l2_masks_the_gradient_before_normalising_it():
     model = jrb.from_function(lambda x: 1e6 * (x[:, 0] - 0.5) + x[:, 1], output="binary_logit")
     threat, x = jrb.L2(0.25, mask=[False, True]), np.float32([[0.5, 0.5]])
     for attack in (jrb.FGSM(), jrb.PGD()):
-        np.testing.assert_allclose(jrb.run(attack, model, threat, x, [1], key=KEY).x_adv, [[0.5, 0.25]], atol=1e-6)
+        np.testing.assert_allclose(
+            jrb.run(attack, model, threat, x, [1], key=KEY).x_adv, [[0.5, 0.25]], atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("kind", [jrb.Linf, jrb.L2])
@@ -103,7 +107,10 @@ def test_large_features_lose_no_success_to_rounding(norm):
 
 def test_per_channel_bounds_and_eps():
     model, x, _ = linear(shape=(3, 2, 2))
-    mean, std = np.array([0.4, 0.5, 0.6]).reshape(3, 1, 1), np.array([0.1, 0.2, 0.4]).reshape(3, 1, 1)
+    mean, std = (
+        np.array([0.4, 0.5, 0.6]).reshape(3, 1, 1),
+        np.array([0.1, 0.2, 0.4]).reshape(3, 1, 1),
+    )
     x = ((x - mean) / std).astype(np.float32)
     threat = jrb.Linf(0.35 / std, bounds=(-mean / std, (1 - mean) / std))
     y = np.asarray(model(x)).argmax(1)
@@ -137,7 +144,11 @@ def test_narrow_inputs_keep_their_dtype_and_their_budget(dtype):
 def test_a_lead_within_rounding_is_not_a_success():
     model = jrb.from_function(lambda x: jnp.stack([100 + x[:, 0], jnp.full(len(x), 100.5)], 1))
     x = np.float32([[0.6], [0.6 - 2e-5], [0.59]])
-    assert jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, [0] * 3, key=KEY).success.tolist() == [0, 0, 1]
+    assert jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, [0] * 3, key=KEY).success.tolist() == [
+        0,
+        0,
+        1,
+    ]
 
 
 def test_a_targeted_success_is_the_target_and_nothing_else():

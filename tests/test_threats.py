@@ -42,7 +42,10 @@ def test_the_projection_on_ball_and_box_is_as_near_as_a_solver_gets(kind, seed):
         lambda moves: np.sum((moves - wanted) ** 2),
         np.zeros(6) + 1e-3,
         bounds=[(0, room) for room in np.where(point > origin, 1 - origin, origin)],
-        constraints={"type": "ineq", "fun": lambda moves: 0.8 - np.linalg.norm(moves, ORDERS[kind])},
+        constraints={
+            "type": "ineq",
+            "fun": lambda moves: 0.8 - np.linalg.norm(moves, ORDERS[kind]),
+        },
         tol=1e-10,
     )
     moves = np.abs(project(kind(0.8), point, origin) - origin)
@@ -54,7 +57,10 @@ def test_the_projection_on_ball_and_box_is_as_near_as_a_solver_gets(kind, seed):
 @given(seed=st.integers(0, 10**6), levels=st.sampled_from([0.4, 1, 2.5, 8, 40]))
 def test_points_on_a_grid_of_levels_stay_within_the_threat(kind, seed, levels):
     rng = np.random.default_rng(seed)
-    origin, threat = (rng.integers(256, size=9) / 255).astype(np.float32), kind(levels / 255, levels=256)
+    origin, threat = (
+        (rng.integers(256, size=9) / 255).astype(np.float32),
+        kind(levels / 255, levels=256),
+    )
     inside = project(threat, origin + rng.normal(size=9).astype(np.float32), origin)
     point = np.asarray(realise(threat, inside, origin))
     np.testing.assert_allclose(point * 255, np.round(point * 255), atol=1e-4)

@@ -64,7 +64,9 @@ def test_under_jit_sharded_rows_are_never_gathered(case, axis_type):
     model, x, y, expected = case
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     x, y = jax.device_put((x, y), NamedSharding(mesh, PartitionSpec("data")))
-    compiled = jax.jit(lambda x, y: jrb.run(WEAK, model, THREAT, x, y, key=KEY)).lower(x, y).compile()
+    compiled = (
+        jax.jit(lambda x, y: jrb.run(WEAK, model, THREAT, x, y, key=KEY)).lower(x, y).compile()
+    )
     assert "all-gather" not in compiled.as_text()
     assert_same(compiled(x, y), expected)
 
@@ -104,11 +106,15 @@ def test_the_core_lowers_for_accelerators_with_their_own_convolutions(platform):
         stage = jrb.bpda(lambda x: jnp.round(x * 16) / 16)
         model = jrb.from_function(lambda w, x: convnet(w, stage(x)), params)
         result = jrb.run(jrb.PGD(), model, jrb.L2(0.5), x, y, key=key)
-        noisy = jrb.eot(lambda x, key: jrb.margin(model(x + jax.random.normal(key, x.shape)), y), 20)
+        noisy = jrb.eot(
+            lambda x, key: jrb.margin(model(x + jax.random.normal(key, x.shape)), y), 20
+        )
         errors = jrb.gradient_errors(model, x[:4], y[:4], key=key).relative_error
         return result.x_adv, noisy(x, key), errors
 
-    text = export.export(jax.jit(core), platforms=[platform])(model.weights, x, y, KEY).mlir_module()
+    text = export.export(jax.jit(core), platforms=[platform])(
+        model.weights, x, y, KEY
+    ).mlir_module()
     assert "select_and_scatter" in text
     assert "optimization_barrier" not in text
     assert "tensor<256x12x12x8xf32>" in text

@@ -44,14 +44,18 @@ def test_a_torch_module_is_evaluated_for_inference_and_left_as_it_was(torch_case
 
 def test_a_detached_torch_step_is_named(torch_case):
     _, net, y = torch_case
-    assert jrb.check_gradient(jrb.from_torch(lambda x: net(x.detach())), X, y, key=KEY).cause == "zero"
+    assert (
+        jrb.check_gradient(jrb.from_torch(lambda x: net(x.detach())), X, y, key=KEY).cause == "zero"
+    )
 
 
 def test_arts_default_loss_is_a_mean_over_the_batch(torch_case):
     torch, net, y = torch_case
     mean, total = (art_classifier(torch, net, reduction) for reduction in ("mean", "sum"))
     labels = np.eye(4)[y]
-    np.testing.assert_allclose(8 * mean.loss_gradient(X, labels), total.loss_gradient(X, labels), atol=1e-6)
+    np.testing.assert_allclose(
+        8 * mean.loss_gradient(X, labels), total.loss_gradient(X, labels), atol=1e-6
+    )
     check = jrb.check_gradient(jrb.from_art(mean), X, y, key=KEY)
     assert check.cause == "batch_mean"
     assert 'reduction="sum"' in check.next_step
@@ -82,10 +86,14 @@ def test_other_losses_are_built_from_a_cross_entropy_gradient(output):
         return scores / scores.sum(1, keepdims=True)
 
     predict = softmax if output == "probabilities" else lambda x: affine((w, b), x)
-    model = jrb.from_numpy(predict, loss_gradient=lambda x, y: (softmax(x) - np.eye(5)[y]) @ w.T, output=output)
+    model = jrb.from_numpy(
+        predict, loss_gradient=lambda x, y: (softmax(x) - np.eye(5)[y]) @ w.T, output=output
+    )
     for loss in (jrb.dlr, jrb.log_odds):
         found, expected = (
-            jax.jit(jax.vmap(jax.grad(lambda x, m=m, loss=loss: loss(m(x), y).sum())))(jnp.stack([x, 1 - x]))
+            jax.jit(jax.vmap(jax.grad(lambda x, m=m, loss=loss: loss(m(x), y).sum())))(
+                jnp.stack([x, 1 - x])
+            )
             for m in (model, native)
         )
         np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())

@@ -1,7 +1,34 @@
 """Attacks, one paper to a file. Each describes the search for one example; the engine runs it."""
 
+from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.base import Attack, GradientAttack, Probe
+from jaxrobust.attacks.coordinates import CoordinateDifferences
 from jaxrobust.attacks.fgsm import FGSM
+from jaxrobust.attacks.hop_skip_jump import HopSkipJump
+from jaxrobust.attacks.mim import MIM
+from jaxrobust.attacks.nes import NES
+from jaxrobust.attacks.noise import RandomNoise
 from jaxrobust.attacks.pgd import PGD
+from jaxrobust.attacks.query import Answer, QueryAttack
+from jaxrobust.attacks.rays import RayS
+from jaxrobust.attacks.spsa import SPSA
+from jaxrobust.attacks.square import Square
 
-__all__ = ["FGSM", "PGD", "Attack", "GradientAttack", "Probe"]
+__all__ = [
+    "APGD",
+    "FGSM",
+    "MIM",
+    "NES",
+    "PGD",
+    "SPSA",
+    "Answer",
+    "Attack",
+    "CoordinateDifferences",
+    "GradientAttack",
+    "HopSkipJump",
+    "Probe",
+    "QueryAttack",
+    "RandomNoise",
+    "RayS",
+    "Square",
+]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrobust.arrays import is_traced
+from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name
 from jaxrobust.threats.base import Point, Scalar, Threat
 
@@ -35,13 +36,18 @@ class Attack(eqx.Module):
 
     The engine owns the model, the batch, restarts and the best point so far. It scores the point of
     `init`, then that of each of `steps` calls of `step`.
+
+    Attributes:
+        norms: The threats that it works under.
+        starts_outside: Whether it works inwards from a far point that meets the goal.
     """
 
     steps: eqx.AbstractVar[Array]
     restarts: eqx.AbstractVar[Array]
     loss: eqx.AbstractVar[Loss | None]
 
-    default_loss: ClassVar[Loss] = staticmethod(cross_entropy)
+    norms: ClassVar[tuple[type[Threat], ...]] = (Threat,)
+    starts_outside: ClassVar[bool] = False
 
     @abc.abstractmethod
     def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> Any:
@@ -51,10 +57,30 @@ class Attack(eqx.Module):
     def step(self, state: Any, probe: Probe, threat: Threat, origin: Point) -> Any:
         """The next state, given what the model said about `state.x`."""
 
+    def check(self, threat: Threat, shape: tuple[int, ...]) -> None:
+        """Refuse a threat, or examples of a shape, that the attack cannot handle."""
+        if not isinstance(threat, self.norms):
+            norms = " or ".join(norm.__name__ for norm in self.norms)
+            raise InputError(f"{self.name} works under {norms}, but the threat is {threat.name}.")
+
     @property
     def name(self) -> str:
         """What reports call the attack."""
         return type(self).__name__
+
+    @property
+    def default_loss(self) -> Loss:
+        """What it climbs if neither it nor the goal was given a loss."""
+        return cross_entropy
+
+    @property
+    def rivals(self) -> int:
+        """How many of the likeliest wrong classes each restart is steered towards in turn."""
+        return 0
+
+    def leaves_ball(self, threat: Threat) -> bool:
+        """Whether it tries points beyond the ball. Those never count as successes."""
+        return self.starts_outside
 
     @property
     def history_shape(self) -> tuple[int, int] | None:
@@ -78,6 +104,13 @@ class GradientAttack(Attack):
     """
 
     eot_samples: eqx.AbstractVar[Array]
+    smoothing: eqx.AbstractVar[Array | None]
+
+    def temperature(self, index: Array) -> Array | None:
+        """How soft the model's derivatives are at a point. It falls quadratically to zero."""
+        if self.smoothing is None:
+            return None
+        return self.smoothing * (1 - index / jnp.maximum(self.steps, 1)) ** 2
 
 
 def cosine(index: Array, steps: Array) -> Scalar:

@@ -32,6 +32,7 @@ class FGSM(GradientAttack):
 
     steps: ClassVar[Array] = count(1, "steps")
     restarts: ClassVar[Array] = count(1, "restarts")
+    smoothing: ClassVar[None] = None
 
     def __init__(self, *, loss: Loss | str | None = None, eot_samples: ArrayLike = 1) -> None:
         self.loss = read_loss(loss)

@@ -19,10 +19,10 @@ _STARTS = get_args(Start)
 
 
 class PGDState(NamedTuple):
-    """The point to score, and the optimiser's state if there is one."""
+    """The point to score, and the state of the optimiser or the momentum, if there is one."""
 
     x: Point
-    optimiser: optax.OptState
+    memory: optax.OptState
 
 
 class PGD(GradientAttack):
@@ -38,6 +38,10 @@ class PGD(GradientAttack):
         decay: The share of the step size that is lost by the end, along a cosine.
         start: `"uniform"` within the ball, on its `"boundary"`, or the `"clean"` input.
         start_radius: The radius of a random start, as a fraction of eps.
+        momentum: The share of the last direction that is kept in each step.
+        smoothing: Soften the derivatives of ReLU, max, clip and max-pool, from this temperature
+            down to zero. About 0.1 suits most networks. The forward pass stays exact, and a model
+            that runs outside JAX is attacked as it is.
         schedule: An optax schedule, whose value multiplies the step.
         optimiser: An optax optimiser to use in place of steepest steps, such as `optax.adam(0.1)`.
             Its updates are in units of eps. The default step is then a constant 1.
@@ -57,6 +61,8 @@ class PGD(GradientAttack):
     decay: Array
     start: Array
     start_radius: Array
+    momentum: Array | None
+    smoothing: Array | None
     eot_samples: Array
     schedule: optax.Schedule | None = eqx.field(static=True)
     optimiser: optax.GradientTransformation | None = eqx.field(static=True)
@@ -72,6 +78,8 @@ class PGD(GradientAttack):
         decay: ArrayLike | None = None,
         start: Start = "uniform",
         start_radius: ArrayLike = 1.0,
+        momentum: ArrayLike | None = None,
+        smoothing: ArrayLike | None = None,
         schedule: optax.Schedule | None = None,
         optimiser: optax.GradientTransformation | None = None,
         loss: Loss | str | None = None,
@@ -84,6 +92,8 @@ class PGD(GradientAttack):
             raise InputError(f"optimiser must be built, as in optax.adam(0.1): got {optimiser!r}.")
         if schedule is not None and not callable(schedule):
             raise InputError(f"schedule must be a function of the step number: got {schedule!r}.")
+        if optimiser is not None and momentum is not None:
+            raise InputError("Give momentum to the optimiser, as in optax.sgd(0.1, momentum=0.9).")
         if decay is None:
             decay = step_size is None and schedule is None and optimiser is None
         self.steps, self.restarts = count(steps, "steps", low=0), count(restarts, "restarts")
@@ -91,6 +101,8 @@ class PGD(GradientAttack):
         self.decay = setting(decay, "decay", high=1)
         self.start = count(_STARTS.index(start), "start", low=0)
         self.start_radius = setting(start_radius, "start_radius", high=1)
+        self.momentum = None if momentum is None else setting(momentum, "momentum", high=1)
+        self.smoothing = None if smoothing is None else setting(smoothing, "smoothing")
         self.eot_samples = count(eot_samples, "eot_samples")
         self.schedule, self.optimiser, self.loss = schedule, optimiser, read_loss(loss)
         self.history = (int(self.restarts), int(self.steps) + 1) if history else None
@@ -104,15 +116,20 @@ class PGD(GradientAttack):
         x = threat.project(
             origin + reach.astype(origin.dtype) * threat.radius(origin) * noise, origin
         )
-        return PGDState(x, None if self.optimiser is None else self.optimiser.init(x - origin))
+        if self.optimiser is not None:
+            return PGDState(x, self.optimiser.init(x - origin))
+        return PGDState(x, None if self.momentum is None else jnp.zeros_like(x))
 
     def step(self, state: PGDState, probe: Probe, threat: Threat, origin: Point) -> PGDState:
         """Move, and project."""
         if self.optimiser is None:
             direction, memory = threat.steepest(probe.gradient), None
+            if self.momentum is not None:
+                kept = jnp.where(probe.index > 0, self.momentum, 0).astype(origin.dtype)
+                direction = memory = kept * state.memory + (1 - kept) * direction
         else:  # optax minimises.
             descent = -threat.movable(probe.gradient)
-            direction, memory = self.optimiser.update(descent, state.optimiser, state.x - origin)
+            direction, memory = self.optimiser.update(descent, state.memory, state.x - origin)
         size = self.step_size * (1 - self.decay * (1 - cosine(probe.index, self.steps)))
         if self.schedule is not None:
             size *= self.schedule(probe.index)

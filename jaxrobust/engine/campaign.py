@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
-from jaxrobust.attacks.base import Attack
+from jaxrobust.attacks.base import Attack, GradientAttack
 from jaxrobust.engine.devices import make_launcher
 from jaxrobust.engine.judge import Judgement, judge
 from jaxrobust.engine.pool import Best, Found, search
@@ -27,7 +27,8 @@ Progress = Callable[[str, int, int], None]
 """Told a stage's name, how many of its jobs are done, and how many it has."""
 
 _SHARD_BYTES = 32 << 20
-_TILES_PER_CALL = 16
+_TILES_PER_CALL = 32
+_FEWEST_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Campaign:
     Attributes:
         clean: The verdict on the clean inputs.
         worst: The verdict on each row's worst point so far.
+        flipped_by_gradients: The rows that a white-box attack flipped.
         attempts: Every attack tried, in order.
         cost: All passes so far.
     """
@@ -99,19 +101,22 @@ class Campaign:
         self.launch = make_launcher(task, rows, rows.x, devices, tile, fast_gradient)
         if self.launch.traced:
             raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
-        self.task, self.draws, self.progress = task, draws, progress
-        self.rows: Any = jax.device_get(rows)
         n = len(rows.x)
         self._chunk, self.cost = self.launch.chunk(n), Cost()
+        if tile is None:  # Late stages have few jobs, and would leave wide tiles mostly idle.
+            self.launch = self.launch.narrowed(max(n // (12 * self.launch.shards), _FEWEST_ROWS))
+        self.task, self.draws, self.progress = task, draws, progress
+        self.rows: Any = jax.device_get(rows)
         self.attempts: list[Attempt] = []
         self._seen: dict[str, tuple[set[int], set[int]]] = {}
 
         self.clean: Any = self.judge(self.rows, self.rows.x)
-        self.cost += Cost(screen(self.launch, task, self.rows, self.clean))
+        self.cost += Cost(screen(self.launch, task, self.rows, self.clean, self._chunk))
         if looks_like_probabilities(task, self.clean.outputs):
             raise InputError(SOFTMAX_MESSAGE)
         self.rows = self.rows._replace(lead=self.clean.lead)
         self.worst: Any = jax.tree.map(np.copy, self.clean._replace(failure=0 * self.clean.failure))
+        self.flipped_by_gradients = np.zeros(n, bool)
         self._points = np.array(self.rows.x)
         self._hit, self._tally = np.zeros(n, bool), np.zeros((n, 3), np.int32)
 
@@ -138,6 +143,7 @@ class Campaign:
         variants: np.ndarray | int = 0,
         threat: Threat | None = None,
         surrogate: Model | None = None,
+        warm: bool = False,
     ) -> Outcome:
         """Run one job for each entry of `rows`, and keep what is within the campaign's threat.
 
@@ -149,6 +155,7 @@ class Campaign:
             variants: Tells apart the draws of jobs on the same row.
             threat: Another threat to search in. The outcome is then judged under that one.
             surrogate: A model to attack in place of the real one, for the whole budget.
+            warm: Whether to start from each row's worst point so far.
         """
         before, broken = self.cost, int(self.worst.met.sum())
         loss = self.task.goal.choose_loss(attack.loss, attack.default_loss)
@@ -167,10 +174,14 @@ class Campaign:
             if isinstance(task.goal, Misclassify):  # One program serves with and without targets.
                 steer = np.full(len(jobs.x), -1) if targets is None else targets[part]
                 jobs = jobs._replace(aim=jobs.aim._replace(target=steer.astype(np.int32)))
+            jobs = jobs.with_rivals(attack, self.clean.outputs[rows[part]])
+            jobs = jobs._replace(start=self._points[rows[part]] if warm else None)
             best = self._search(task, attack, jobs, retire=surrogate is None)
             judged: Any = self.judge(clean, best.x, judged_as)
             if threat is None:
                 self._keep(rows[part], best, judged)
+                if surrogate is None and isinstance(attack, GradientAttack):
+                    self.flipped_by_gradients[rows[part][judged.met]] = True
             outcomes.append(Outcome(judged.met, judged.loss, judged.outputs))
 
         empty = Outcome(self.worst.met[:0], self.worst.loss[:0], self.worst.outputs[:0])

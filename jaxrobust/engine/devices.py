@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -79,6 +79,11 @@ class Launcher:
         """How many parts the rows are cut into."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
+    def narrowed(self, rows: int) -> "Launcher":
+        """The same, with a CPU's tile at a power of two of no more than `rows`."""
+        tile = min(self.tiling.cpu, 1 << rows.bit_length() - 1)
+        return replace(self, tiling=self.tiling._replace(cpu=tile))
+
     def chunk(self, rows: int) -> int:
         """How many of `rows` to send in one plain forward pass over all devices."""
         # Without a backward pass, several times a CPU's tile stays in cache.
@@ -128,10 +133,10 @@ def make_launcher(
     if any(model is not None and model.on_host for model in (task.model, task.search_model)):
         chosen = chosen[:1]
     mesh = Mesh(np.array(chosen[: len(x)]), ("rows",), axis_types=(AxisType.Auto,))
-    if tile is None:  # The last tile of each device runs part empty, so give each a few.
-        share = max(len(x) // (4 * mesh.size), _FEWEST_ROWS)
-        tiling = tiling._replace(cpu=min(tiling.cpu, 1 << share.bit_length() - 1))
-    return Launcher(mesh, ("rows",), chosen[0].platform == "cpu", tiling, fast_gradient, captured)
+    on_cpu = chosen[0].platform == "cpu"
+    launch = Launcher(mesh, ("rows",), on_cpu, tiling, fast_gradient, captured)
+    # The last tile of each device runs part empty, so give each a few.
+    return launch if tile else launch.narrowed(max(len(x) // (4 * mesh.size), _FEWEST_ROWS))
 
 
 def _read_devices(devices: Any) -> list[jax.Device]:

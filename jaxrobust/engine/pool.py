@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import put_rows, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Attack, Probe
-from jaxrobust.engine.scorer import Scores, Tile, make_scorer, passes_per_point
+from jaxrobust.engine.scorer import Scores, Tile, make_scorer, passes_per_point, submitted
 from jaxrobust.engine.task import Rows, Task, row_keys
 from jaxrobust.engine.tiles import Backend
 
@@ -35,6 +35,7 @@ class Best(NamedTuple):
         hit: Whether it met the goal and so ended the search.
         restart: The restart that found it.
         tally: How many points were scored, had a zero gradient, and were not finite.
+        closest: For an attack that starts outside the ball, the least distance that met the goal.
     """
 
     x: Float[Array, "n *features"]
@@ -42,6 +43,7 @@ class Best(NamedTuple):
     hit: Bool[Array, " n"]
     restart: Int[Array, " n"]
     tally: Int[Array, "n 3"]
+    closest: Float[Array, " n"] | None = None
 
 
 class Found(NamedTuple):
@@ -96,7 +98,7 @@ def search(backend: Backend, task: Task, orders: tuple[Attack, Array], rows: Row
         return jnp.any(carry[0].row < n) | (carry[1].cursor < pool.jobs)
 
     zero = jnp.zeros((), jnp.int32)
-    nothing = _nothing_found(rows.x, jnp.full(n, _NO_RESTART, jnp.int32))
+    nothing = _nothing_found(attack, rows.x, jnp.full(n, _NO_RESTART, jnp.int32))
     shape = attack.history_shape
     history = None if shape is None else jnp.full((n, *shape), jnp.nan, nothing.loss.dtype)
     carry = slots, _Books(zero, nothing, nothing.tally), history, zero
@@ -118,19 +120,21 @@ class _Pool:
         self.n = len(rows.x)
         self.active = jnp.sum(rows.active, dtype=jnp.int32)
         self.order = _positions(rows.active, self.n)
-        self.jobs = self.active * attack.restarts
+        self.jobs = (
+            self.active * attack.restarts * (1 if rows.rivals is None else rows.rivals.shape[1])
+        )
 
     def empty_slots(self, width: int) -> _Slots:
         """Slots with no job. They hold a real input, since the model still runs on them."""
         zero = jnp.zeros(width, jnp.int32)
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._start, zero, zero))
-        data = take_rows(self.rows, zero)
+        data = blank.data._replace(x=self.rows.x[zero])
         state = blank.state._replace(x=widen(data.x))
         return blank._replace(row=zero + self.n, data=data, state=state)
 
     def tile(self, slots: _Slots) -> Tile:
         """The points that the model is to score."""
-        points = jax.vmap(self.task.threat.realise)(slots.state.x, slots.data.x)
+        points = submitted(self.attack, self.task.threat, slots.state.x, slots.data.x)
         return Tile(points, slots.data, slots.index, slots.keys)
 
     def needs_exchange(self, slots: _Slots, books: _Books) -> Array:
@@ -186,19 +190,37 @@ class _Pool:
 
     def _start(self, row: Array, restart: Array) -> _Slots:
         data, zero = take_rows(self.rows, row), jnp.zeros_like(row)
+        if data.rivals is not None:
+            target = data.rivals[jnp.arange(len(row)), restart % data.rivals.shape[1]]
+            data = data._replace(aim=data.aim._replace(target=target))
         keys = jax.vmap(jax.random.split)(row_keys(self.task.key, data.ids, data.stream, restart))
         state = jax.vmap(self.attack.init, (None, 0, 0))(
             self.task.threat, widen(data.x), keys[:, 0]
         )
+        if data.start is not None:
+            state = state._replace(x=widen(data.start))
         return _Slots(
-            row, zero == 0, zero, keys[:, 1], data, state, _nothing_found(data.x, restart)
+            row,
+            zero == 0,
+            zero,
+            keys[:, 1],
+            data,
+            state,
+            _nothing_found(self.attack, data.x, restart),
         )
 
     def _step(self, slots: _Slots, points: Array, scores: Scores) -> _Slots:
         best, loss = slots.best, scores.loss.astype(slots.best.loss.dtype)
-        hit = scores.met & self.retire
+        threat, allowed, closest = self.task.threat, True, best.closest
+        point, origin = widen(points), widen(slots.data.x)
+        if self.attack.leaves_ball(threat):
+            allowed = jax.vmap(threat.contains)(point, origin)
+        if closest is not None:
+            distance = jax.vmap(threat.norm)(point - origin)
+            closest = jnp.where(scores.met, jnp.minimum(closest, distance), closest)
+        hit = scores.met & allowed & self.retire
         # A later point wins a tie, so the search still moves where the loss has saturated.
-        better = hit | ((loss >= best.loss) & (loss > -jnp.inf))
+        better = hit | ((loss >= best.loss) & (loss > -jnp.inf) & allowed)
         x, best_loss = where_rows(better, (points, loss), (best.x, best.loss))
         events = jnp.stack([jnp.ones_like(hit), scores.zero, scores.non_finite], axis=1)
         probe = Probe(slots.index, loss, scores.gradient, scores.met)
@@ -206,12 +228,14 @@ class _Pool:
         return slots._replace(
             running=slots.running & ~hit & (slots.index < self.attack.steps),
             index=slots.index + 1,
-            state=step(slots.state, probe, self.task.threat, widen(slots.data.x)),
-            best=Best(x, best_loss, hit, best.restart, best.tally + events.astype(jnp.int32)),
+            state=step(slots.state, probe, threat, origin),
+            best=Best(
+                x, best_loss, hit, best.restart, best.tally + events.astype(jnp.int32), closest
+            ),
         )
 
     def _record(self, books: _Books, row: Array, new: Best) -> _Books:
-        """Keep each ended job that beats both its row's record and the others that ended with it."""
+        """Keep each ended job that beats its row's record, and the others that ended with it."""
         rank = new._replace(x=None, tally=None)
         beaten = _beats(take_rows(rank, (None, slice(None))), take_rows(rank, (slice(None), None)))
         rivalled = jnp.any(beaten & (row[:, None] == row[None, :]), axis=1)
@@ -229,10 +253,11 @@ def _beats(a: Best, b: Best) -> Array:
     )
 
 
-def _nothing_found(x: Array, restart: Array) -> Best:
+def _nothing_found(attack: Attack, x: Array, restart: Array) -> Best:
     n = len(x)
     loss = jnp.full(n, -jnp.inf, widen(x).dtype)
-    return Best(x, loss, jnp.zeros(n, bool), restart, jnp.zeros((n, 3), jnp.int32))
+    closest = -loss if attack.starts_outside else None
+    return Best(x, loss, jnp.zeros(n, bool), restart, jnp.zeros((n, 3), jnp.int32), closest)
 
 
 def _positions(flags: Array, size: int) -> Array:

@@ -1,8 +1,11 @@
 """What an attack found for each example."""
 
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -16,6 +19,8 @@ class Status(enum.IntEnum):
     NON_FINITE = 4
     UNVERIFIED = 5
     INVALID_INPUT = 6
+    NO_START = 7
+    CUT_SHORT = 8
 
     @property
     def message(self) -> str:
@@ -43,7 +48,20 @@ _MESSAGES = {
         "The input is not finite or is outside the bounds, or its label or target is not valid. "
         "Call run outside jit for the details."
     ),
+    Status.NO_START: (
+        "It survived, but the attack found no point at any distance that meets the goal, and so "
+        "never began. Try a larger budget, or another attack."
+    ),
+    Status.CUT_SHORT: "It did not get its whole budget, and counts as unbroken.",
 }
+
+
+def first_that_applies(endings: Mapping[Status, Any], xp: Any) -> Int[Array, " rows"]:
+    """For each row, the first status whose flag is set, or else `SURVIVED`."""
+    status = np.int32(Status.SURVIVED)
+    for ending, applies in reversed(list(endings.items())):
+        status = xp.where(applies, np.int32(ending), status)
+    return status
 
 
 class AttackResult(eqx.Module):
@@ -63,6 +81,8 @@ class AttackResult(eqx.Module):
         failure_probability: For a stochastic model, the share of fresh draws on which `x_adv`
             meets the goal. `success` means more than half, as does `clean_correct`.
         history: If asked for, the loss at every point, and NaN where a row had been retired.
+        closest: For an attack that starts outside the ball, the distance of the nearest point
+            that met the goal, within the threat or not. Infinite if there was none.
     """
 
     x_adv: Float[Array, "rows *features"]
@@ -76,3 +96,4 @@ class AttackResult(eqx.Module):
     non_finite: Int[Array, " rows"]
     failure_probability: Float[Array, " rows"] | None = None
     history: Float[Array, "rows restarts points"] | None = None
+    closest: Float[Array, " rows"] | None = None

@@ -14,17 +14,17 @@ from jaxrobust.attacks.base import Attack
 from jaxrobust.engine.devices import make_launcher
 from jaxrobust.engine.judge import Judgement, judge
 from jaxrobust.engine.pool import Found, search
-from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.engine.result import AttackResult, Status, first_that_applies
 from jaxrobust.engine.screening import (
     SOFTMAX_MESSAGE,
     looks_like_probabilities,
     screen,
 )
-from jaxrobust.engine.task import read_task
+from jaxrobust.engine.task import Rows, Task, read_task
 from jaxrobust.errors import InputError
 from jaxrobust.gradients.interpreter import interpret_without_gradient
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.goals import Misclassify, Rule
 from jaxrobust.threats.base import Threat
 
 T = TypeVar("T")
@@ -98,6 +98,7 @@ def run(
         search_model=search_model,
         row_ids=row_ids,
     )
+    require_fit(attack, task, rows)
     launch = make_launcher(task, (attack, rows), rows.x, devices, tile, fast_gradient)
     n, repeats, retire = len(rows.x), int(count(draws, "draws")), np.asarray(until == "success")
     rows = launch.pad(rows)
@@ -106,11 +107,12 @@ def run(
     def attack_and_verify() -> AttackResult:
         clean, _ = judge(launch, task, rows, rows.x, repeats)
         if not launch.traced:
-            screen(launch, task, rows, clean)
+            screen(launch, task, rows, clean, launch.chunk(len(rows.x)))
             if looks_like_probabilities(task, clean.outputs):
                 warnings.warn(SOFTMAX_MESSAGE, stacklevel=3)
         judged = rows._replace(lead=clean.lead)
         attacked = judged._replace(active=real & clean.valid & (clean.correct | ~retire))
+        attacked = attacked.with_rivals(attack, clean.outputs)
         found = launch(search, task, (attack, retire), attacked)
         if not launch.traced:
             found = jax.device_get(found)
@@ -130,6 +132,16 @@ def require_attack(attack: Any) -> Attack:
     return attack
 
 
+def require_fit(attack: Attack, task: Task, rows: Rows) -> None:
+    """Refuse an attack that does not suit the threat or the goal."""
+    attack.check(task.threat, rows.x.shape[1:])
+    if attack.rivals and not isinstance(task.goal, Misclassify):
+        raise InputError(
+            f"{attack.name} chooses its own targets, which only suits the default goal of any "
+            "misclassification. Pass targets=0."
+        )
+
+
 def assemble(clean: Judgement, found: Found, final: Judgement, stochastic: bool) -> AttackResult:
     """Combine the clean pass, the search and the verification. NumPy arrays stay on the host."""
     xp: Any = np if isinstance(final.loss, np.ndarray) else jnp
@@ -143,21 +155,21 @@ def assemble(clean: Judgement, found: Found, final: Judgement, stochastic: bool)
         Status.NON_FINITE: non_finite > 0,
         Status.ZERO_GRADIENT: 2 * zero_gradients > points,
     }
-    status = xp.full(success.shape, int(Status.SURVIVED), np.int32)
-    for ending, applies in reversed(endings.items()):
-        status = xp.where(applies, np.int32(ending), status)
+    if (closest := found.best.closest) is not None:
+        endings[Status.NO_START] = xp.isinf(closest)
     return AttackResult(
         x_adv=found.best.x,
         clean_correct=clean.correct,
         success=success,
         distance=final.distance,
-        status=status,
+        status=first_that_applies(endings, xp),
         loss=final.loss,
         points=points,
         zero_gradients=zero_gradients,
         non_finite=non_finite,
         failure_probability=final.failure if stochastic else None,
         history=found.history,
+        closest=closest,
     )
 
 

@@ -9,13 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import per_row, widen
+from jaxrobust.arrays import per_row, where_rows, widen
 from jaxrobust.attacks.base import Attack, GradientAttack
 from jaxrobust.engine.task import Rows, Task
 from jaxrobust.engine.tiles import Backend
 from jaxrobust.gradients.fast import fast_on_cpu
+from jaxrobust.gradients.smoothing import smoothed
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import row_losses
+from jaxrobust.threats.base import Threat
 
 _LEAD_FACTOR = 4
 """A search asks for a wider lead than the verdict does, since its arithmetic differs a little."""
@@ -40,6 +42,15 @@ class Scores(NamedTuple):
     non_finite: Bool[Array, " slots"]
 
 
+def submitted(attack: Attack, threat: Threat, points: Array, clean: Array) -> Array:
+    """An attack's points as the model gets them: on the grid of levels, in the input's dtype."""
+    realised = jax.vmap(threat.realise)(points, clean)
+    if not attack.leaves_ball(threat) or threat.levels is None:
+        return realised
+    beyond = jax.vmap(threat.with_eps(np.inf).realise)(points, clean)
+    return where_rows(jax.vmap(threat.contains)(points, widen(clean)), realised, beyond)
+
+
 def passes_per_point(task: Task, attack: Attack) -> tuple[Array | int, Array | int]:
     """The forward and backward passes that scoring one point takes."""
     if not isinstance(attack, GradientAttack):
@@ -61,7 +72,8 @@ def make_scorer(
             return jax.random.fold_in(jax.random.fold_in(key, index), draw)
 
         keys = jax.vmap(fresh)(tile.keys, tile.index) if model.stochastic else None
-        outputs, rows = widen(model.predict_rows(points, keys)), tile.rows
+        temperature = attack.temperature(tile.index) if takes_gradient and model is guide else None
+        outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
         met = task.goal.met(outputs, rows.aim, _LEAD_FACTOR * rows.lead)
         return row_losses(task.goal, task.loss, outputs, rows.aim), met
 
@@ -85,6 +97,16 @@ def make_scorer(
         return _cleaned(*one_draw(tile, first))
 
     return scorer
+
+
+def _predict(model: Model, points: Array, keys: Array | None, temperature: Array | None) -> Array:
+    if temperature is None or model.on_host:
+        return model.predict_rows(points, keys)
+
+    def one(point: Array, key: Array | None, temperature: Array) -> Array:
+        return smoothed(lambda x: model(x, key), temperature)(point[None])[0]
+
+    return jax.vmap(one)(points, keys, temperature)
 
 
 def _averaged(

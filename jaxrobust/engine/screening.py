@@ -22,31 +22,36 @@ def looks_like_probabilities(task: Task, outputs: np.ndarray) -> bool:
     """Whether outputs that were declared as logits are a distribution in every row."""
     if not task.goal.classifies or task.model.output != "logits":
         return False
+    return is_distribution(outputs)
+
+
+def is_distribution(outputs: np.ndarray) -> bool:
+    """Whether every row is never negative and sums to 1."""
     return bool((outputs >= 0).all() and np.allclose(outputs.sum(1), 1, atol=4e-3, rtol=0))
 
 
-def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement) -> int:
+def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: int) -> int:
     """Refuse labels that are out of range, and a model whose rows affect each other.
 
     Returns:
         The forward passes made.
     """
     task.goal.check_labels(rows.aim, clean.outputs.shape[-1])
-    few = take_rows(jax.device_get(rows), slice(launch.chunk(len(rows.x))))
-    size = len(few.x)
-    if size < 2:
+    first = np.minimum(np.arange(chunk), len(rows.x) - 1)
+    few = take_rows(jax.device_get(rows), first)
+    if chunk < 2:
         return 0
 
     def predict(points: Array) -> np.ndarray:
-        return np.asarray(judge(launch, task, few, points, 1, size)[0].outputs)
+        return np.asarray(judge(launch, task, few, points, 1, chunk)[0].outputs)
 
     # Reversed, and drawn halfway to one value, the mates stay within the range of the data.
     wide = few.x.astype(jnp.promote_types(few.x.dtype, np.float32))
     swapped = ((wide[::-1] + wide.min()) / 2).astype(few.x.dtype)
     swapped[::2] = few.x[::2]
-    outputs = predict(few.x) if task.model.stochastic else np.asarray(clean.outputs[:size])
+    outputs = predict(few.x) if task.model.stochastic else np.asarray(clean.outputs)[first]
     if not _differs(predict(swapped)[::2], outputs[::2]):
-        return size * (1 + task.model.stochastic)
+        return chunk * (1 + task.model.stochastic)
     if _differs(predict(few.x), outputs):
         raise InputError(
             "The model gave two different answers for the same batch. Turn Dropout off, or if the "

@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import as_array, as_key, is_traced
+from jaxrobust.attacks.base import Attack
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.goals import Aim, Rule, likeliest_rivals, read_goal
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.threats.base import Threat
-from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.threats.inputs import read_inputs, require_threat
 
 VERDICT_STREAM = 2**31 - 1
 """The stream of keys for verdicts. Searches count theirs from 0, and so never see these."""
@@ -45,6 +46,8 @@ class Rows(NamedTuple):
         stream: Tells apart the searches of one row, so that each has its own draws.
         lead: The lead by which a class must win. It is known after the clean pass.
         active: False for padding, and for rows that are not to be attacked.
+        rivals: The classes that an attack with several targets steers towards in turn.
+        start: A point to try first, in place of the attack's own.
     """
 
     x: Float[Array, "rows *features"]
@@ -53,6 +56,15 @@ class Rows(NamedTuple):
     stream: Int[Array, " rows"]
     lead: Float[Array, " rows"]
     active: Bool[Array, " rows"]
+    rivals: Int[Array, "rows targets"] | None = None
+    start: Float[Array, "rows *features"] | None = None
+
+    def with_rivals(self, attack: Attack, logits: Any) -> "Rows":
+        """Add the targets that the attack asks for, from the clean logits."""
+        if not attack.rivals:
+            return self
+        xp = np if isinstance(logits, np.ndarray) else jax.numpy
+        return self._replace(rivals=likeliest_rivals(logits, self.aim.y, attack.rivals, xp))
 
 
 def row_keys(key: PRNGKeyArray, ids: Array, *path: Array) -> PRNGKeyArray:
@@ -80,11 +92,9 @@ def read_task(
 ) -> tuple[Task, Rows]:
     """Check the user's arguments, as far as can be done without running the model."""
     model, rule = require_model(model), read_goal(goal)
-    if not isinstance(threat, Threat):
-        raise InputError(f"threat must be one such as jrb.Linf(8 / 255): got {threat!r}.")
     if search_model is not None:
         require_model(search_model, "search_model")
-    x = read_inputs(x, threat)
+    x = read_inputs(x, require_threat(threat))
     n = len(x)
     task = Task(
         model,

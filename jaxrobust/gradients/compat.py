@@ -31,3 +31,9 @@ def custom_derivative_source(eqn: core.JaxprEqn) -> str:
     if not eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
         return ""
     return open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info or ""
+
+
+def is_library_relu(eqn: core.JaxprEqn) -> bool:
+    """Whether a custom derivative is that of `jax.nn.relu` or `relu6`, and not a user's."""
+    name, _, place = custom_derivative_source(eqn).partition(" at ")
+    return name in ("relu", "relu6") and "jax/_src/nn/" in place.replace("\\", "/")

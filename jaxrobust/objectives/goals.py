@@ -260,6 +260,14 @@ def require_per_row(values: Array, rows: int, name: str) -> Array:
     return values
 
 
+def likeliest_rivals(logits: Any, y: Any, most: int, xp: Any) -> Any:
+    """Each row's wrong classes, from the highest logit down."""
+    classes = logits.shape[1]
+    # The label goes last even among logits of minus infinity.
+    order = xp.lexsort((-logits, xp.arange(classes) == y[:, None]), axis=1)
+    return order[:, : min(most, classes - 1)].astype(np.int32)
+
+
 def magnitude(outputs: Array) -> Float[Array, " rows"]:
     """The larger in size of each row's two highest outputs, which the tie margin scales with."""
     flat = widen(outputs).reshape(len(outputs), -1)

@@ -75,7 +75,14 @@ def dlr(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     return margin(logits, y, target) / jnp.where(spread > 0, spread, 1)
 
 
-BUILT_IN: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, log_odds, margin, dlr)}
+def dlr_or_margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
+    """DLR, or the margin where there are too few classes for it."""
+    return (dlr if logits.shape[-1] >= 4 else margin)(logits, y, target)
+
+
+BUILT_IN: dict[str, Loss] = {
+    loss.__name__: loss for loss in (cross_entropy, log_odds, margin, dlr, dlr_or_margin)
+}
 
 
 def read_loss(loss: Any) -> Loss | None:

@@ -9,27 +9,29 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.arrays import count, take_rows
-from jaxrobust.attacks.base import Attack
+from jaxrobust.attacks.base import Attack, GradientAttack
+from jaxrobust.checks.black_box import check_black_box
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.gradient import check_gradient
 from jaxrobust.checks.ladder import LADDER_CHECKS, check_ladder, rungs
 from jaxrobust.checks.model import check_fast_gradient, check_model
 from jaxrobust.engine.campaign import Campaign, Cost
-from jaxrobust.engine.run import require_attack
+from jaxrobust.engine.run import require_attack, require_fit
 from jaxrobust.engine.task import read_task, sample_order
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, Targeted, row_losses
 from jaxrobust.objectives.losses import Loss, log_odds
-from jaxrobust.protocols.presets import PRESETS, run_preset
+from jaxrobust.protocols.presets import PRESETS
 from jaxrobust.protocols.progress import progress_bar
+from jaxrobust.protocols.race import Race
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.report import describe_threat
 from jaxrobust.threats.base import Threat
 
-_REQUIRED = ("model", "gradient", *LADDER_CHECKS)
+_REQUIRED = ("model", "gradient", *LADDER_CHECKS, "black_box")
 _FIDELITY_ROWS = 256
 _GRADIENT_ROWS = 16
 
@@ -116,6 +118,7 @@ def evaluate(
     random = model.stochastic or guide.stochastic
     eot_samples = int(count(eot_samples, "eot_samples")) if random else 1
     options = {"devices": devices, "tile": tile, "fast_gradient": fast_gradient}
+    budget = f"the {preset} preset" if own is None else f"{len(own)} given attack(s)"
 
     with progress_bar(progress) as bar:
         campaign = Campaign(task, rows, draws=int(count(draws, "draws")), progress=bar, **options)
@@ -128,12 +131,14 @@ def evaluate(
                 bar("checking the gradient", 0, 1)
                 found += [check_model(campaign), *_gradient_checks(campaign, own)]
             if own is None:
-                run_preset(campaign, PRESETS[preset], eot_samples, adapt)
+                steps = Race(campaign, PRESETS[preset], eot_samples, adapt).run()
+                budget += f", in which every survivor had at least {steps} gradient steps"
             for number, attack in enumerate(own or (), start=1):
                 campaign.attack(f"{number}. {attack.name}", attack, campaign.survivors)
             if checks:
                 ladder = rungs(threat, task.goal, eot_samples)
                 found += check_ladder(campaign, ladder, surrogate, strict)
+                found.append(check_black_box(campaign, strict))
             else:
                 found += [skipped(name, "checks=False.", required=True) for name in _REQUIRED]
         examples = campaign.finish()
@@ -146,7 +151,7 @@ def evaluate(
         knowledge="White box: "
         + ("a search model's" if search_model else "the model's")
         + " gradients",
-        budget=f"the {preset} preset" if own is None else f"{len(own)} given attack(s)",
+        budget=budget,
     )
     return EvaluationReport(
         threat_model=stated,
@@ -175,6 +180,8 @@ def _check_companions(campaign: Campaign, surrogate: Any, attacks: list[Attack] 
     """Refuse now what would otherwise only fail after a long search."""
     task, few = campaign.task, take_rows(campaign.rows, slice(2))
     outputs = campaign.clean.outputs[:2]
+    for attack in attacks or []:
+        require_fit(attack, task, few)
     for loss in _losses(task.goal, attacks or []):
         jax.eval_shape(lambda loss=loss: row_losses(task.goal, loss, outputs, few.aim))
     for name, other in (("surrogate", surrogate), ("search_model", task.search_model)):
@@ -205,7 +212,8 @@ def _gradient_checks(campaign: Campaign, attacks: list[Attack] | None) -> list[C
     if not (campaign.clean.outputs < np.inf).all():
         return [skipped("gradient", "The model check failed.", required=True)]
     found = []
-    for loss in _losses(task.goal, attacks) if attacks else [task.loss]:
+    guided = [attack for attack in attacks or [] if isinstance(attack, GradientAttack)]
+    for loss in _losses(task.goal, guided) or [task.loss]:
         check = check_gradient(
             task.search_model or task.model,
             rows.x,

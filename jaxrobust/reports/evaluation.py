@@ -78,9 +78,7 @@ class EvaluationReport(Report):
 
     def _headline(self) -> str:
         if not self.reportable:
-            return (
-                "Withheld. The counts below describe this search, and are no measure of the model."
-            )
+            return text.WITHHELD
         if self.targeted:
             rate = self.target_success_rate
             shown = "undefined" if rate is None else text.percent(rate, self.interval)

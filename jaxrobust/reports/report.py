@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -118,6 +118,13 @@ class Report(abc.ABC):
         labels = {Verdict.FAIL: "Failed", Verdict.INCONCLUSIVE: "Inconclusive"}
         notes = [f" {labels.get(v, 'Skipped')}: {', '.join(ns)}." for v, ns in groups.items() if ns]
         return ("REPORTABLE." if self.reportable else "WITHHELD.") + "".join(notes)
+
+    def differences(self, other: "Report") -> list[str]:
+        """How two reports' threat models differ. Their numbers compare only if this is empty."""
+        ours, theirs = asdict(self.threat_model), asdict(other.threat_model)
+        ours["rows"], theirs["rows"] = self.counts.n_evaluated, other.counts.n_evaluated
+        differing = [name for name in ours if ours[name] != theirs[name]]
+        return [f"{name} differs: {ours[name]}, against {theirs[name]}" for name in differing]
 
     def require_reportable(self, number: str) -> None:
         """Raise, with the evidence and the next step, unless the checks support the number."""

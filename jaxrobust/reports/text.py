@@ -11,6 +11,8 @@ from jaxrobust.engine.campaign import Attempt
 from jaxrobust.engine.result import AttackResult, Status
 from jaxrobust.reports.report import ThreatModel
 
+WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
+
 _WIDTH = 100
 _LABEL = 12
 

@@ -72,7 +72,7 @@ class Threat(eqx.Module):
 
     @abc.abstractmethod
     def steepest(self, gradient: Point) -> Point:
-        """The unit direction in which a loss with this gradient rises fastest."""
+        """The direction to step in, at the scale of a unit ball, to raise a loss the most."""
 
     @abc.abstractmethod
     def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
@@ -132,20 +132,20 @@ class Threat(eqx.Module):
         slack = 64 * jnp.finfo(point.dtype).eps
         return self.norm(point - origin) <= self.eps * (1 + slack)
 
-    def _level(self, origin: Point) -> Point:
+    def level(self, origin: Point) -> Point:
         """The distance between neighbouring levels."""
         assert self.levels is not None
         span = fit(self.upper - self.lower, origin).astype(origin.dtype)
         return jnp.where(span > 0, span, 1) / (self.levels - 1)
 
     def _move_by_levels(self, moves: Point, origin: Point) -> Point:
-        level, lower = self._level(origin), fit(self.lower, origin).astype(origin.dtype)
+        level, lower = self.level(origin), fit(self.lower, origin).astype(origin.dtype)
         moved = lower + (jnp.round((origin - lower) / level) + moves) * level
         return jnp.where(moves == 0, origin, jnp.clip(moved, *self.box(origin)))
 
     def _snap(self, point: Point, origin: Point) -> Point:
         """Round each move up if its fraction is over a threshold, the lowest that still fits."""
-        moves = (point - origin) / self._level(origin)
+        moves = (point - origin) / self.level(origin)
 
         def rounded(threshold: Array) -> Point:
             whole = jnp.sign(moves) * jnp.maximum(jnp.ceil(jnp.abs(moves) - threshold), 0)

@@ -44,6 +44,13 @@ def read_inputs(x: Any, threat: Threat | None = None) -> Array:
     return x
 
 
+def require_threat(threat: Any) -> Threat:
+    """Refuse anything else, such as a bare eps."""
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat must be one such as jrb.Linf(8 / 255): got {threat!r}.")
+    return threat
+
+
 def is_valid_input(threat: Threat, origin: Point) -> Bool[Array, ""]:
     """Whether one clean input is finite and within its bounds. It works under a trace."""
     low, high = _tolerant_bounds(fit(threat.lower, origin), fit(threat.upper, origin), jnp)

@@ -52,11 +52,11 @@ class Linf(Threat):
         magnitude = jnp.maximum(jnp.abs(point), jnp.abs(origin))
         slack = jnp.finfo(point.dtype).eps * magnitude
         if self.levels is not None:
-            slack += 2 * GRID_TOLERANCE * self._level(origin)
+            slack += 2 * GRID_TOLERANCE * self.level(origin)
         return jnp.all(jnp.abs(point - origin) <= fit(self.eps, origin) + slack)
 
     def _snap(self, point: Point, origin: Point) -> Point:
-        level = self._level(origin)
+        level = self.level(origin)
         most = jnp.floor(self.radius(origin) / level + GRID_TOLERANCE / 8)
         moves = jnp.clip(jnp.round((point - origin) / level), -most, most)
         return self._move_by_levels(moves, origin)

@@ -17,7 +17,10 @@ _LARGEST_STEP = 0.25
 _NEARBY = 0.02
 """How far a nearby point lies from the input on every feature, as a fraction of the scale."""
 
-_CERTAINTY = 3
+_RESERVES = (64, 44, 20)
+"""The passes that each round of retests leaves for the later ones."""
+
+_CERTAINTY = 2
 """How many times the doubt a disagreement must be, to count as a fault."""
 
 
@@ -29,8 +32,7 @@ class Comparison(NamedTuple):
         error: Each probe's smallest relative error, over its tests.
         non_smooth: It disagreed at the input, where the loss has a kink, and agreed nearby.
         confirmed: It disagreed in every test, while the differences agreed with each other.
-        site: The point at which the most telling reading was taken.
-        reading: That reading, for the diagnosis.
+        site: The points of the retests, which are clear of ties.
     """
 
     step: float
@@ -38,7 +40,6 @@ class Comparison(NamedTuple):
     non_smooth: np.ndarray
     confirmed: np.ndarray
     site: Site
-    reading: Reading
 
     @property
     def agrees(self) -> np.ndarray:
@@ -56,29 +57,52 @@ def compare(
     error = first.errors(site.gradient)
     confirmed = np.zeros(len(error), bool)
     if not (disagreed := error > TOLERANCE).any():
-        return Comparison(step, error, disagreed, confirmed, site, first)
+        return Comparison(step, error, disagreed, confirmed, site)
 
     nearby = meter.visit(_nearby(meter, site, rng))
+    roughness = _roughness(first, site)
     retests: list[Reading] = []
     suspects, ranking = everything, error.copy()
-    for turn, factor in enumerate((1, 1 / _STEP_RATIO, _STEP_RATIO)):
+    for turn, factor in enumerate(_retest_factors(first, site, step)):
         # Keep enough back for the worst probes to get all their tests.
-        left = (budget - meter.surfaces.forwards) // BATCH * BATCH // 2
-        most = (left - 2 * BATCH, left // 2, left)[turn] // 4 * 4
+        most = (budget - meter.surfaces.forwards - _RESERVES[turn]) // BATCH * BATCH // 2
         suspects = suspects[error[suspects] > TOLERANCE]
-        suspects = np.sort(suspects[np.argsort(-ranking[suspects])[: max(most, 4)]])
+        suspects = np.sort(suspects[np.argsort(-ranking[suspects])[: max(most, BATCH // 2)]])
         if not suspects.size:
             break
         retests.append(meter.read(nearby, probes, suspects, np.asarray(step * factor)))
-        errors = retests[-1].errors(nearby.gradient)
-        error[suspects] = np.minimum(error[suspects], errors)
+        error[suspects] = np.minimum(error[suspects], retests[-1].errors(nearby.gradient))
         ranking[suspects] = _clarity(retests[-1], nearby)
     else:
-        confirmed[suspects] = _is_fault(retests, nearby, suspects) & (error[suspects] > TOLERANCE)
+        faulty = _is_fault(retests, nearby, suspects, roughness) & (error[suspects] > TOLERANCE)
+        confirmed[suspects] = faulty
+    if 0 < confirmed.sum() <= BATCH // 2:
+        # A deep network's own kinks can mimic a few faults, but not at two unrelated points.
+        other, few = meter.visit(_nearby(meter, site, rng)), np.flatnonzero(confirmed)
+        again = meter.read(other, probes, few, np.asarray(step / _STEP_RATIO))
+        error[few] = np.minimum(error[few], again.errors(other.gradient))
+        confirmed[few] = (error[few] > TOLERANCE) & (_clarity(again, other) > _CERTAINTY)
 
     gap = np.abs(first.claimed(site.gradient) - first.measured)
     kinked = disagreed & (error <= TOLERANCE) & (_CERTAINTY * first.doubt > gap)
-    return Comparison(step, error, kinked, confirmed, nearby, retests[0])
+    return Comparison(step, error, kinked, confirmed, nearby)
+
+
+def _retest_factors(first: Reading, site: Site, step: float) -> tuple[float, float, float]:
+    """Smaller steps cross fewer kinks, so take two of them if rounding allows."""
+    typical = np.sqrt(np.mean(np.nan_to_num(first.measured) ** 2))
+    tiny = step / _STEP_RATIO**2
+    quiet = (
+        np.median(site.noise)
+        < tiny * np.median(rms(site.gradient).clip(max=typical)) * TOLERANCE / 4
+    )
+    return 1 / _STEP_RATIO, 1.0, 1 / _STEP_RATIO**2 if quiet else _STEP_RATIO
+
+
+def _roughness(reading: Reading, site: Site) -> np.ndarray:
+    """For each row, a doubt that its probes commonly have. One probe may have less by luck."""
+    doubt = np.nan_to_num(reading.doubt)
+    return np.array([np.median(doubt[reading.row == row]) for row in range(len(site.x))])
 
 
 def _choose_step(meter: Meter, site: Site, probes: Probes) -> float:
@@ -116,16 +140,14 @@ def _clarity(reading: Reading, site: Site) -> np.ndarray:
     return np.nan_to_num(gap / (reading.doubt + floor))
 
 
-def _is_fault(retests: list[Reading], site: Site, suspects: np.ndarray) -> np.ndarray:
-    """Whether two neighbouring steps give one slope, clearly not the claimed one."""
+def _is_fault(
+    retests: list[Reading], site: Site, suspects: np.ndarray, roughness: np.ndarray
+) -> np.ndarray:
+    """Whether all the steps give one slope, which is clearly not the claimed one."""
     gaps, doubts = [], []
     for reading in retests:
         at = np.searchsorted(reading.which, suspects)
         gaps.append((reading.claimed(site.gradient) - reading.measured)[at])
         doubts.append(reading.doubt[at])
-    middle, *others = gaps
-    fault = np.zeros(len(suspects), bool)
-    for gap, doubt in zip(others, doubts[1:], strict=True):
-        uncertainty = np.abs(gap - middle) + np.maximum(doubt, doubts[0])
-        fault |= np.minimum(np.abs(gap), np.abs(middle)) > _CERTAINTY * uncertainty
-    return fault & (np.abs(np.sign(gaps).sum(0)) == len(gaps))
+    doubt = np.maximum(np.median(doubts, axis=0), roughness[retests[-1].row])
+    return np.abs(gaps).min(0) > _CERTAINTY * (np.ptp(gaps, axis=0) + doubt)

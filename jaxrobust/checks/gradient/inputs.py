@@ -12,7 +12,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.objectives.goals import Aim
 from jaxrobust.threats.base import Threat
 
-_SCANNED = (8, 32, 64)
+_SCANNED = (8, 40)
 """How many rows have been scored after each look for right, wrong and unsaturated ones."""
 
 _SATURATED = 1e-4

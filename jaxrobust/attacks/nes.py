@@ -1,0 +1,66 @@
+"""Natural evolution strategies (Ilyas et al. 2018, arXiv 1804.08598)."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.attacks.estimation import Estimator
+from jaxrobust.objectives.losses import Loss, read_loss
+from jaxrobust.threats.base import Point, Threat
+
+
+class NES(Estimator):
+    """Steepest steps, with momentum, on a gradient estimated from antithetic Gaussian pairs.
+
+    It consumes scores. A step costs `2 * samples + 1` queries.
+
+    Args:
+        queries: The points to try.
+        samples: The pairs behind each step.
+        spread: How far probes lie from the current point, as a fraction of eps.
+        step_size: The first step, as a fraction of eps.
+        momentum: The share of the last estimate that is kept.
+        loss: A per-example loss. The default is the goal's own, or else the margin.
+    """
+
+    queries: Array
+    samples: Array
+    spread: Array
+    step_size: Array
+    momentum: Array
+    loss: Loss | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        queries: ArrayLike = 5000,
+        *,
+        samples: ArrayLike = 25,
+        spread: ArrayLike = 0.5,
+        step_size: ArrayLike = 0.5,
+        momentum: ArrayLike = 0.9,
+        loss: Loss | str | None = None,
+    ) -> None:
+        self.queries, self.samples = count(queries, "queries"), count(samples, "samples")
+        self.spread, self.step_size = setting(spread, "spread"), setting(step_size, "step_size")
+        self.momentum, self.loss = setting(momentum, "momentum", high=1), read_loss(loss)
+
+    def pairs(self, threat: Threat, origin: Point) -> Array:
+        """`samples`."""
+        return self.samples
+
+    def direction(self, key: PRNGKeyArray, pair: Array, threat: Threat, origin: Point) -> Point:
+        """A Gaussian direction."""
+        normal = threat.movable(jax.random.normal(key, origin.shape, origin.dtype))
+        length = threat.norm(threat.movable(jnp.ones_like(origin)))
+        return normal / jnp.maximum(length, 1)
+
+    def remember(self, origin: Point) -> Point:
+        """No momentum yet."""
+        return jnp.zeros_like(origin)
+
+    def ascend(self, estimate: Point, memory: Point, threat: Threat) -> tuple[Point, Point]:
+        """The steepest direction of the running average."""
+        memory = self.momentum.astype(memory.dtype) * memory + unit_l2(estimate)
+        return threat.steepest(memory), memory

@@ -1,0 +1,50 @@
+"""Models made of other models, for transfer attacks."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import widen
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model
+
+_SMALLEST_SCALE = 0.9
+_SHORTEST_SIDE = 8
+
+
+def ensemble(models: Sequence[Model]) -> Model:
+    """The mean of the models' logits (Dong et al. 2018, arXiv 1710.06081)."""
+    stochastic = any(model.stochastic for model in models)
+    return Model(
+        _mean, tuple(models), stochastic=stochastic, on_host=any(m.on_host for m in models)
+    )
+
+
+def _mean(models: Sequence[Model], x: Array, key: PRNGKeyArray | None = None) -> Array:
+    keys = [None] * len(models) if key is None else jax.random.split(key, len(models))
+    outputs = [widen(model(x, part)) for model, part in zip(models, keys, strict=True)]
+    if len(shapes := {output.shape[1:] for output in outputs}) > 1:
+        raise InputError(f"The surrogates give outputs of different shapes: {sorted(shapes)}.")
+    return jnp.mean(jnp.stack(outputs), axis=0)
+
+
+def with_input_diversity(model: Model, features: tuple[int, ...], chance: float) -> Model | None:
+    """The model behind a random shrink and pad, or `None` if that does not apply to the inputs."""
+    space = tuple(axis + 1 for axis, size in enumerate(features) if size >= _SHORTEST_SIDE)
+    if len(space) != 2 or not chance:
+        return None
+    params = model, space, np.float32(chance)
+    return Model(_diverse, params, stochastic=True, on_host=model.on_host)
+
+
+def _diverse(params: tuple[Model, tuple[int, int], Array], x: Array, key: PRNGKeyArray) -> Array:
+    model, space, chance = params
+    own, inner = jax.random.split(key)
+    draws = jax.random.uniform(own, (4,))
+    scale = _SMALLEST_SCALE + (1 - _SMALLEST_SCALE) * draws[1]
+    shift = draws[2:] * (1 - scale) * jnp.array([x.shape[axis] for axis in space])
+    moved = jax.image.scale_and_translate(x, x.shape, space, jnp.full(2, scale), shift, "linear")
+    return model(jnp.where(draws[0] < chance, moved.astype(x.dtype), x), inner)

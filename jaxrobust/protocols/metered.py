@@ -1,0 +1,127 @@
+"""What the protocols under a query budget share: their inputs, the loop, and the report's parts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.arrays import as_key, count, is_traced
+from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.engine.campaign import Cost
+from jaxrobust.engine.result import Status
+from jaxrobust.engine.task import host_rng
+from jaxrobust.errors import InputError
+from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.losses import Loss
+from jaxrobust.protocols.progress import progress_bar
+from jaxrobust.queries.assessor import Assessor
+from jaxrobust.queries.canaries import Canaries
+from jaxrobust.queries.driver import Driver, QueryRun
+from jaxrobust.queries.ledger import QueryPolicy
+from jaxrobust.queries.meter import Meter
+from jaxrobust.queries.oracle import Oracle
+from jaxrobust.queries.proposers import Proposer
+from jaxrobust.reports.report import describe_threat
+from jaxrobust.threats.base import Threat
+from jaxrobust.threats.inputs import read_inputs, require_threat
+
+
+@dataclass(frozen=True)
+class MeteredJob:
+    """The checked arguments of a run under a budget. Nothing has been sent yet."""
+
+    oracle: Oracle
+    threat: Threat
+    x: np.ndarray
+    aim: Aim
+    goal: Rule
+    key: PRNGKeyArray
+    budget: int
+    policy: QueryPolicy
+
+    @classmethod
+    def read(
+        cls, oracle: Any, threat: Any, x: Any, y: Any, key: Any, budget: Any, goal: Any, policy: Any
+    ) -> "MeteredJob":
+        """Refuse what can be refused without spending a query."""
+        if not isinstance(oracle, Oracle):
+            raise InputError(
+                f"oracle is a {type(oracle).__name__}. Declare what it gives, as in "
+                'jrb.Oracle(fn, output="logits").'
+            )
+        if not isinstance(policy := policy or QueryPolicy(), QueryPolicy):
+            raise InputError(f"policy must be a jrb.QueryPolicy: got {policy!r}.")
+        oracle.check_threat(require_threat(threat))
+        rule, inputs = read_goal(goal), read_inputs(x, threat)
+        aim = rule.aim(y, len(inputs))
+        if is_traced((inputs, aim, threat, key)):
+            raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
+        budget = int(count(budget, "budget", low=0))
+        return cls(
+            oracle,
+            threat,
+            np.asarray(inputs),
+            jax.device_get(aim),
+            rule.shared(),
+            as_key(key),
+            budget,
+            policy,
+        )
+
+    @property
+    def observations(self) -> int:
+        """The points that the search can try, after the clean check and any reserve."""
+        interface = self.oracle.interface
+        return max(self.budget // interface.repeats - 1 - interface.random, 0)
+
+    def drive(
+        self, proposer: Proposer, loss: Loss, starts_outside: bool, progress: bool | None
+    ) -> QueryRun:
+        """Run the loop in Python."""
+        n = len(self.x)
+        meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key)
+        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
+        canaries = Canaries(meter, self.x, host_rng(self.key))
+        with progress_bar(progress) as bar:
+            return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
+
+    def report_fields(self, run: QueryRun, knowledge: str) -> dict[str, Any]:
+        """All that a `QueryReport` needs, but its attacks."""
+        budget = f"{self.budget} queries for each example"
+        if self.policy.total is not None:
+            budget += f", and {self.policy.total} {self.policy.unit} in all"
+        knowledge = f"{knowledge}: {self.oracle.interface.describe()}"
+        stated = describe_threat(
+            self.threat,
+            self.x.shape[1:],
+            goal=self.goal.describe(),
+            knowledge=knowledge,
+            budget=budget,
+        )
+        return {
+            "threat_model": stated,
+            "examples": run.examples,
+            "checks": {"canaries": run.canaries, "completion": _completion(run)},
+            "cost": Cost(int(run.ledger.total.sum()) + run.ledger.overhead),
+            "ledger": run.ledger,
+            "interface": self.oracle.interface,
+            "policy": self.policy,
+        }
+
+
+def _completion(run: QueryRun) -> Check:
+    short = run.examples.status == Status.CUT_SHORT
+    if not short.any():
+        return Check("completion", Verdict.PASS, "No row was stopped before its search had ended.")
+    unchecked = int(np.sum(short & ~run.examples.clean_correct))
+    why = run.stopped or "The budget could not pay for a clean answer."
+    return Check(
+        "completion",
+        Verdict.INCONCLUSIVE,
+        f"{why} {short.sum()} rows were cut short, {unchecked} of them before their clean check.",
+        "The flips so far are valid, and the ledger has each row's queries. For a rate, run again "
+        "with limits that let every row spend its budget.",
+        {"cut_short": int(short.sum()), "unchecked": unchecked},
+    )

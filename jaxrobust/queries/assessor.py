@@ -1,0 +1,104 @@
+"""Turning an oracle's answers into losses and verdicts."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrobust.arrays import take_rows
+from jaxrobust.engine.screening import is_distribution
+from jaxrobust.errors import InputError
+from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude, row_losses
+from jaxrobust.objectives.losses import Loss
+from jaxrobust.queries.oracle import Interface
+
+
+class Assessment(NamedTuple):
+    """What the answers say about each row's point.
+
+    Attributes:
+        loss: The objective, or -inf if the point was refused. From labels, it is `failure`.
+        correct: Whether the model is right.
+        met: Whether the goal is met.
+        failure: The share of the single answers that meet it.
+        refused: Whether no answer was usable.
+    """
+
+    loss: np.ndarray
+    correct: np.ndarray
+    met: np.ndarray
+    failure: np.ndarray
+    refused: np.ndarray
+
+
+class Assessor:
+    """Judges answers by the goal, combining repeats as the interface says."""
+
+    def __init__(self, interface: Interface, goal: Rule, loss: Loss, aim: Aim, rows: int) -> None:
+        if interface.output == "labels" and not goal.classifies:
+            raise InputError(
+                "A custom goal needs the model's outputs, but the oracle gives labels."
+            )
+        self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
+        self._lead, self._size = np.zeros(rows, np.float32), min(rows, 256)
+        self._judge = jax.jit(self._judge_scores)
+
+    def screen(self, answers: np.ndarray) -> None:
+        """Refuse an interface or labels that these first answers contradict."""
+        if self.interface.output == "labels":
+            return
+        if self.goal.classifies and answers[0].size == answers.shape[1]:
+            raise InputError(
+                "The oracle gives one logit a row. Return both classes' logits, as "
+                'np.stack([0 * z, z], 1), or the chance of class 1 with output="probabilities".'
+            )
+        self.goal.check_outputs(answers[0])
+        self.goal.check_labels(self.aim, answers.shape[-1])
+        if (
+            self.goal.classifies
+            and self.interface.output == "logits"
+            and is_distribution(answers[0])
+        ):
+            raise InputError(
+                'The answers are never negative and sum to 1. Pass output="probabilities".'
+            )
+
+    def __call__(self, answers: np.ndarray, rows: np.ndarray, clean: bool = False) -> Assessment:
+        """Assess answers of shape (repeats, rows, ...). The clean ones set each row's tie margin."""
+        aim = take_rows(self.aim, rows)
+        if self.interface.output == "labels":
+            met = answers != aim.y if aim.target is None else answers == aim.target
+            failure, refused = (met & (answers >= 0)).mean(0), (answers < 0).all(0)
+            correct = (answers == aim.y).mean(0) > 0.5
+            return Assessment(
+                np.where(refused, -np.inf, failure), correct, failure > 0.5, failure, refused
+            )
+        parts = []
+        for start in range(0, len(rows), self._size):
+            at = np.minimum(np.arange(start, start + self._size), len(rows) - 1)
+            parts.append(self._judge(answers[:, at], take_rows(aim, at), self._lead[rows[at]]))
+        *found, lead = (np.concatenate(leaves)[: len(rows)] for leaves in zip(*parts, strict=True))
+        if clean:
+            self._lead[rows] = lead
+        return Assessment(*found)
+
+    def _judge_scores(self, answers: Array, aim: Aim, lead: Array) -> tuple[Any, ...]:
+        goal, mean = self.goal, self._mean(answers)
+        failure = jax.vmap(lambda outputs: goal.met(outputs, aim, lead))(answers).mean(0)
+        if self.interface.combine == "vote":
+            correct = jax.vmap(lambda outputs: goal.correct(outputs, aim))(answers).mean(0) > 0.5
+            met = failure > 0.5
+        else:
+            correct, met = goal.correct(mean, aim), goal.met(mean, aim, lead)
+        refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
+        loss = row_losses(goal, self.loss, mean, aim)
+        loss = jnp.where(refused | jnp.isnan(loss), -jnp.inf, loss)
+        return loss, correct, met, failure, refused, TIE_MARGIN * magnitude(mean)
+
+    def _mean(self, answers: Array) -> Array:
+        """The mean of the scores as the oracle gave them."""
+        if self.interface.output == "probabilities" and len(answers) > 1:
+            return jax.nn.logsumexp(answers, axis=0) - np.log(len(answers)).item()
+        return answers.mean(0)

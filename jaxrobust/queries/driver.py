@@ -1,0 +1,145 @@
+"""The query loop in Python, for endpoints: every live row gets one query a round."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.checks.check import Check
+from jaxrobust.engine.campaign import Progress
+from jaxrobust.engine.result import AttackResult, Status, first_that_applies
+from jaxrobust.queries.assessor import Assessment, Assessor
+from jaxrobust.queries.canaries import Canaries
+from jaxrobust.queries.ledger import Ledger, Purpose
+from jaxrobust.queries.meter import Meter
+from jaxrobust.queries.proposers import Proposer
+
+
+class QueryRun(NamedTuple):
+    """What a run under a budget found and spent.
+
+    Attributes:
+        examples: Each row's outcome.
+        ledger: Each row's queries.
+        canaries: The check that the target did not change.
+        stopped: Why the run ended early, or an empty string.
+    """
+
+    examples: AttackResult
+    ledger: Ledger
+    canaries: Check
+    stopped: str
+
+
+class Driver:
+    """Checks the clean rows, searches the correct ones, and confirms each success."""
+
+    def __init__(
+        self,
+        meter: Meter,
+        assess: Assessor,
+        proposer: Proposer,
+        x: np.ndarray,
+        starts_outside: bool,
+    ) -> None:
+        self.meter, self.assess, self.proposer, self.x = meter, assess, proposer, x
+        n, interface = len(x), meter.oracle.interface
+        self.starts_outside = starts_outside
+        self.checked, self.correct, self.success, self.unverified = np.zeros((4, n), bool)
+        self.best, self.distance = np.array(x), np.zeros(n, np.float32)
+        self.loss, self.closest = np.full(n, -np.inf, np.float32), np.full(n, np.inf, np.float32)
+        self.failure, self.points = np.full(n, np.nan, np.float32), np.zeros(n, np.int32)
+        # A random oracle's success needs fresh answers, so their price is kept back.
+        self.needed = interface.repeats * (1 + interface.random)
+
+    def run(self, canaries: Canaries, progress: Progress) -> QueryRun:
+        """Go on until every row is broken or out of budget, or something stops the run."""
+        meter, rounds = self.meter, 0
+        try:
+            if meter.budget >= meter.oracle.interface.repeats:
+                canaries.begin()
+                self._check_clean()
+            while not meter.stopped and (live := self._live()).size:
+                progress("querying", meter.budget - int(meter.left[live].max()), meter.budget)
+                self._search(live)
+                rounds += 1
+                if rounds % meter.policy.canary_every == 0 and not meter.stopped:
+                    self._look_midway(canaries)
+            canaries.look()
+        except KeyboardInterrupt:  # The queries are paid for, so their results are kept.
+            meter.stopped = "The run was interrupted."
+        return QueryRun(self._result(), meter.ledger(), canaries.check(), meter.stopped)
+
+    def _look_midway(self, canaries: Canaries) -> None:
+        if self.meter.can_spare_reserve():
+            canaries.look()
+        if canaries.changed:
+            self.meter.stopped = "The target changed."
+
+    def _live(self) -> np.ndarray:
+        open_rows = self.correct & ~self.success & ~self.proposer.exhausted
+        return np.flatnonzero(open_rows & (self.meter.left >= self.needed))
+
+    def _observe(
+        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
+    ) -> tuple[np.ndarray, Assessment]:
+        answered, answers = self.meter.observe(points[rows], rows, purpose)
+        if not answered.size:
+            return answered, Assessment(*np.zeros((5, 0), bool))
+        if purpose == "clean" and not self.checked.any():
+            self.assess.screen(answers)
+        return rows[answered], self.assess(answers, rows[answered], clean=purpose == "clean")
+
+    def _check_clean(self) -> None:
+        size = self.meter.policy.batch_size
+        for batch in np.split(np.arange(len(self.x)), range(size, len(self.x), size)):
+            rows, seen = self._observe(self.x, batch, "clean")
+            self.checked[rows], self.correct[rows] = True, seen.correct
+            self.loss[rows], self.failure[rows] = seen.loss, seen.failure
+
+    def _search(self, live: np.ndarray) -> None:
+        proposer = self.proposer
+        rows, seen = self._observe(proposer.points, live, "search")
+        self.points[rows] += 1
+        self.meter.reject(rows[seen.refused | (proposer.candidates & ~seen.met)])
+        crossed = rows[seen.met]
+        self.closest[crossed] = np.minimum(self.closest[crossed], proposer.distance[crossed])
+
+        allowed = proposer.feasible[rows] & ~seen.refused
+        better = allowed & (seen.met | (seen.loss >= self.loss[rows]))
+        kept = rows[better]
+        self.best[kept], self.distance[kept] = proposer.points[kept], proposer.distance[kept]
+        self.loss[kept], self.failure[kept] = seen.loss[better], seen.failure[better]
+        self._confirm(rows[allowed & seen.met])
+        proposer.tell(rows, seen.loss, seen.met)
+
+    def _confirm(self, found: np.ndarray) -> None:
+        random = self.meter.oracle.interface.random
+        # One answer of a deterministic oracle stands, unless a second one contradicts it.
+        self.success[found], self.unverified[found] = not random, True
+        if found.size and (random or self.meter.policy.confirm):
+            rows, seen = self._observe(self.best, found, "confirmation")
+            self.success[rows], self.failure[rows] = seen.met, seen.failure
+
+    def _result(self) -> AttackResult:
+        cut_short = ~self.checked
+        cut_short[self._live()] = True
+        endings = {
+            Status.CUT_SHORT: cut_short,
+            Status.CLEAN_ERROR: ~self.correct,
+            Status.SUCCESS: self.success,
+            Status.UNVERIFIED: self.unverified & (not self.meter.oracle.interface.random),
+            Status.NO_START: np.isinf(self.closest) & self.starts_outside,
+        }
+        return AttackResult(
+            x_adv=self.best,
+            clean_correct=self.correct,
+            success=self.success,
+            distance=self.distance,
+            status=first_that_applies(endings, np),
+            loss=self.loss,
+            points=self.points,
+            zero_gradients=0 * self.points,
+            non_finite=0 * self.points,
+            failure_probability=self.failure if self.meter.oracle.interface.random else None,
+            closest=self.closest if self.starts_outside else None,
+        )

@@ -1,0 +1,169 @@
+"""The only way to an oracle: it charges first, and then sends."""
+
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.errors import InputError
+from jaxrobust.queries.ledger import PURPOSES, Ledger, Purpose, QueryPolicy
+from jaxrobust.queries.oracle import Oracle
+from jaxrobust.threats.base import Threat
+
+NO_ROW = -1
+"""The row of a query that belongs to no example."""
+
+
+class Meter:
+    """Sends batches within the budgets, and keeps the ledger.
+
+    Attributes:
+        stopped: Why nothing more will be sent, or an empty string.
+        reserved: The part of the total that only queries of no example may use.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        threat: Threat,
+        policy: QueryPolicy,
+        budget: int,
+        rows: int,
+        key: PRNGKeyArray,
+    ) -> None:
+        self.oracle, self.threat, self.policy, self.budget = oracle, threat, policy, budget
+        self.stopped, self.reserved = "", 0
+        self._spent = {purpose: np.zeros(rows, np.int64) for purpose in PURPOSES}
+        self._total, self._overhead, self._calls, self._units = np.zeros(rows, np.int64), 0, 0, 0
+        self._key, self._shape = key, None
+        self._started = self._ready_at = time.monotonic()
+        self._unreachable = False
+
+    @property
+    def left(self) -> np.ndarray:
+        """What remains of each example's budget."""
+        return self.budget - self._total
+
+    def ledger(self) -> Ledger:
+        """What has been spent."""
+        return Ledger(self.budget, dict(self._spent), self._overhead, self._calls)
+
+    def units(self, rows: int) -> int:
+        """What sending so many rows takes from the total."""
+        return rows if self.policy.unit == "rows" else -(-rows // self.policy.batch_size)
+
+    def can_spare_reserve(self) -> bool:
+        """Whether the total can pay for what is reserved now, and again at the end."""
+        return self._room(overhead=False) >= self.reserved
+
+    def reject(self, rows: np.ndarray) -> None:
+        """Book the last search query of these rows as a rejected candidate."""
+        self._spent["search"][rows] -= 1
+        self._spent["rejected"][rows] += 1
+
+    def observe(
+        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Ask about one point for each of `rows`, as often as the oracle's interface says.
+
+        Returns:
+            The positions in `rows` that got all their answers, and the answers, of shape
+            (repeats, positions, ...).
+        """
+        repeats = self.oracle.interface.repeats
+        payable = np.flatnonzero((rows == NO_ROW) | (self.left[rows] >= repeats))
+        done, parts = [np.zeros(0, int)], []
+        for batch in self._batches(payable, repeats, overhead=bool((rows == NO_ROW).all())):
+            answers = np.zeros((0, len(batch)))
+            for repeat in range(repeats):
+                kept, new = self._send(points[batch], rows[batch], "repeat" if repeat else purpose)
+                if not (batch := batch[kept]).size:
+                    break
+                answers = np.concatenate([answers[:, kept], new[None]]) if repeat else new[None]
+            else:
+                done.append(batch)
+                parts.append(answers)
+        return np.concatenate(done), np.concatenate(parts, axis=1) if parts else np.zeros((1, 0))
+
+    def _room(self, overhead: bool) -> float:
+        if self.policy.total is None:
+            return np.inf
+        return self.policy.total - self._units - (0 if overhead else self.reserved)
+
+    def _batches(self, positions: np.ndarray, repeats: int, overhead: bool) -> Iterator[np.ndarray]:
+        """Cut into batches, each of which the total can pay for with all its repeats."""
+        while positions.size:
+            size, room = self.policy.batch_size, self._room(overhead)
+            if room < repeats:
+                self.stopped = self.stopped or "The total budget ran out."
+                return
+            if self.policy.unit == "rows":
+                size = int(min(size, room / repeats))
+            yield positions[:size]
+            positions = positions[size:]
+
+    def _send(
+        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One call, with its retries. A row drops out when it cannot pay for another."""
+        overhead, failure = bool((rows == NO_ROW).all()), None
+        for attempt in range(self.policy.retries + 1):
+            kept = np.flatnonzero((rows == NO_ROW) | (self.left[rows] > 0))
+            pause = self.policy.backoff * 2 ** (attempt - 1) if attempt else 0
+            if not kept.size or not self._wait_for_turn(len(kept), pause, overhead):
+                break
+            self._charge(rows[kept], "retry" if attempt else purpose)
+            try:
+                return kept, self._call(points[kept])
+            except Exception as error:
+                if isinstance(error, InputError) and self._shape is None:
+                    raise
+                failure = error
+        else:
+            self._unreachable = True
+            self.stopped = f"The endpoint kept failing, last with {failure!r}."
+        return np.zeros(0, int), np.zeros(0)
+
+    def _call(self, points: np.ndarray) -> np.ndarray:
+        answers = self.oracle.send(
+            points, self.threat, lambda: jax.random.fold_in(self._key, self._calls)
+        )
+        if self._shape not in (None, answers.shape[1:]):
+            raise InputError(
+                f"The answers changed shape, from {self._shape} to {answers.shape[1:]}."
+            )
+        self._shape = answers.shape[1:]
+        return answers
+
+    def _wait_for_turn(self, rows: int, pause: float, overhead: bool) -> bool:
+        """Sleep as the back-off and the rate limit ask. False if the call may not be made."""
+        policy, now = self.policy, time.monotonic()
+        start = max(now + pause, self._ready_at)
+        # The last look at the canaries is still taken after a limit has stopped the search.
+        if self._unreachable or (self.stopped and not overhead):
+            return False
+        if self._room(overhead) < self.units(rows):
+            self.stopped = self.stopped or "The total budget ran out."
+            return False
+        if (
+            not overhead
+            and policy.time_limit is not None
+            and start - self._started >= policy.time_limit
+        ):
+            self.stopped = "The time limit was reached."
+            return False
+        if start > now:
+            time.sleep(start - now)
+        if policy.rate_limit is not None:
+            self._ready_at = start + self.units(rows) / policy.rate_limit
+        return True
+
+    def _charge(self, rows: np.ndarray, purpose: Purpose) -> None:
+        owned = rows[rows != NO_ROW]
+        self._spent[purpose][owned] += 1
+        self._total[owned] += 1
+        self._overhead += len(rows) - len(owned)
+        self._units += self.units(len(rows))
+        self._calls += 1

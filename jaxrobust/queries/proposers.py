@@ -1,0 +1,145 @@
+"""Sources of points to query: an ask-and-tell attack, or candidates made on surrogates."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import take_rows, where_rows, widen
+from jaxrobust.attacks.base import Probe
+from jaxrobust.attacks.query import QueryAttack
+from jaxrobust.engine.scorer import submitted
+from jaxrobust.engine.task import row_keys
+from jaxrobust.threats.base import Threat
+
+_CHUNK = 64
+
+
+class Proposer(Protocol):
+    """Keeps one point ready for each row.
+
+    Attributes:
+        points: The point to send next.
+        feasible: Whether it is within the threat.
+        distance: Its distance from the clean input.
+        exhausted: Whether the row has nothing left to try.
+        candidates: Whether a point that fails is a rejected candidate, rather than a search step.
+    """
+
+    points: np.ndarray
+    feasible: np.ndarray
+    distance: np.ndarray
+    exhausted: np.ndarray
+    candidates: bool
+
+    def tell(self, rows: np.ndarray, loss: np.ndarray, met: np.ndarray) -> None:
+        """Take the answers for the points of `rows`, and make their next ones ready."""
+
+
+class AttackProposer:
+    """Steps an attack for all rows, in chunks of one compiled shape."""
+
+    candidates = False
+
+    def __init__(
+        self, attack: QueryAttack, threat: Threat, x: np.ndarray, key: PRNGKeyArray
+    ) -> None:
+        n, self._size = len(x), min(len(x), _CHUNK)
+        self.points, self.distance = np.array(x), np.zeros(n, np.float32)
+        self.feasible, self.exhausted = np.zeros(n, bool), np.zeros(n, bool)
+        self._shared = jax.device_put((attack, threat))
+        self._chunks: list[Any] = []
+        for start in range(0, n, self._size):
+            ids = np.minimum(np.arange(start, start + self._size, dtype=np.int32), n - 1)
+            clean = jnp.asarray(x[ids])
+            carry, ready = _begin(*self._shared, clean, ids, key)
+            self._chunks.append((clean, carry))
+            self._publish(start, ready)
+
+    def tell(self, rows: np.ndarray, loss: np.ndarray, met: np.ndarray) -> None:
+        """Advance the rows that were answered."""
+        for chunk in np.unique(rows // self._size):
+            mine = rows // self._size == chunk
+            told = (
+                np.zeros(self._size, bool),
+                np.zeros(self._size, np.float32),
+                np.zeros(self._size, bool),
+            )
+            for array, values in zip(told, (True, loss[mine], met[mine]), strict=True):
+                array[rows[mine] % self._size] = values
+            clean, carry = self._chunks[chunk]
+            carry, ready = _advance(*self._shared, clean, carry, *told)
+            self._chunks[chunk] = clean, carry
+            self._publish(chunk * self._size, ready)
+
+    def _publish(self, start: int, ready: tuple[Array, ...]) -> None:
+        for array, values in zip((self.points, self.feasible, self.distance), ready, strict=True):
+            array[start : start + self._size] = np.asarray(values)[: len(array) - start]
+
+
+def _ready(attack: QueryAttack, threat: Threat, clean: Array, state: Any) -> tuple[Array, ...]:
+    points, origin = submitted(attack, threat, jax.vmap(attack.ask)(state), clean), widen(clean)
+    feasible = jax.vmap(threat.contains)(widen(points), origin)
+    return points, feasible, jax.vmap(threat.norm)(widen(points) - origin)
+
+
+@jax.jit
+def _begin(attack: QueryAttack, threat: Threat, clean: Array, ids: Array, key: PRNGKeyArray) -> Any:
+    # The same keys as in the compiled loop, so that both make the same search.
+    zero = jnp.zeros_like(ids)
+    keys = jax.vmap(jax.random.split)(row_keys(key, ids, zero, zero))[:, 0]
+    state = jax.vmap(attack.init, (None, 0, 0))(threat, widen(clean), keys)
+    return (state, zero), _ready(attack, threat, clean, state)
+
+
+@jax.jit
+def _advance(
+    attack: QueryAttack,
+    threat: Threat,
+    clean: Array,
+    carry: tuple[Any, Array],
+    told: Array,
+    loss: Array,
+    met: Array,
+) -> Any:
+    state, index = carry
+    origin = widen(clean)
+    probe = Probe(index, loss.astype(origin.dtype), jnp.zeros((len(clean), 0)), met)
+    stepped = jax.vmap(attack.step, (0, 0, None, 0))(state, probe, threat, origin)
+    state, index = where_rows(told, (stepped, index + 1), carry)
+    return (state, index), _ready(attack, threat, clean, state)
+
+
+class CandidateProposer:
+    """Sends each row's candidates, in a fixed order or in the order that has been paying off.
+
+    Adaptively, rows begin with different recipes. Each then takes, of those it has not tried, the
+    recipe with the best record on the target so far, over all rows.
+
+    Attributes:
+        sent: Which candidates were sent, of shape (recipes, rows).
+        last_sent: Which was each row's last, in the same shape.
+    """
+
+    candidates = True
+
+    def __init__(self, points: np.ndarray, distance: np.ndarray, adaptive: bool) -> None:
+        recipes, n = distance.shape
+        self._all, self._adaptive = (points, distance), adaptive
+        self.sent, self._wins = np.zeros((recipes, n), bool), np.zeros(recipes)
+        self.last_sent = self.sent.copy()
+        self._choice = np.arange(n) % recipes if adaptive else np.zeros(n, int)
+        self.feasible, self.exhausted = np.ones(n, bool), np.zeros(n, bool)
+        self.points, self.distance = take_rows(self._all, (self._choice, np.arange(n)))
+
+    def tell(self, rows: np.ndarray, loss: np.ndarray, met: np.ndarray) -> None:
+        """Move each answered row on to its next candidate."""
+        self.sent[self._choice[rows], rows] = True
+        self.last_sent[:, rows] = np.arange(len(self.sent))[:, None] == self._choice[rows]
+        np.add.at(self._wins, self._choice[rows], met)
+        record = (self._wins + 1) / (self.sent.sum(1) + 2) if self._adaptive else 0 * self._wins
+        self._choice[rows] = np.where(self.sent[:, rows], -1, record[:, None]).argmax(0)
+        self.exhausted[rows] = self.sent[:, rows].all(0)
+        self.points[rows], self.distance[rows] = take_rows(self._all, (self._choice[rows], rows))

@@ -1,0 +1,186 @@
+"""The reports of `evaluate_queries` and `evaluate_transfer`."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxrobust.engine.result import Status
+from jaxrobust.errors import InputError
+from jaxrobust.queries.ledger import Ledger, QueryPolicy
+from jaxrobust.queries.oracle import Interface
+from jaxrobust.reports import text
+from jaxrobust.reports.report import Report
+from jaxrobust.statistics import interval
+
+
+class QueryCurve(NamedTuple):
+    """Cumulative valid failures against queries, as a step function.
+
+    Attributes:
+        queries: Budgets for each example, from 0 to the run's, wherever the count changes.
+        failures: The correct rows that had been flipped within each, everything charged.
+        n_clean_correct: The one denominator.
+        n_clean_errors: The rows that were already wrong, which are never among the failures.
+    """
+
+    queries: np.ndarray
+    failures: np.ndarray
+    n_clean_correct: int
+    n_clean_errors: int
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class QueryReport(Report):
+    """What a budget of queries found. An unbroken row is an N-query survivor, and no more.
+
+    Attributes:
+        ledger: Each example's queries, by purpose.
+        interface: What the oracle was declared to be.
+        policy: The rules that the run was set up with.
+    """
+
+    ledger: Ledger
+    interface: Interface
+    policy: QueryPolicy
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of the correct rows that were flipped, or `None` if there are none.
+
+        Raises:
+            NotReportableError: If the target changed, or the run was cut short.
+        """
+        self.require_reportable("success_rate")
+        counts = self.counts
+        return counts.n_flipped / counts.n_clean_correct if counts.n_clean_correct else None
+
+    @property
+    def cut_short(self) -> np.ndarray:
+        """The rows that did not get their whole budget. They count as unbroken."""
+        return np.asarray(self.examples.status == Status.CUT_SHORT)
+
+    def curve(self) -> QueryCurve:
+        """The failures found within each budget."""
+        spent = np.sort(self.ledger.total[np.asarray(self.examples.success)])
+        queries = np.union1d(spent, [0, self.ledger.budget])
+        errors = int(np.sum(self.examples.status == Status.CLEAN_ERROR))
+        failures = np.searchsorted(spent, queries, side="right")
+        return QueryCurve(queries, failures, self.counts.n_clean_correct, errors)
+
+    def plot(self, axes: Any = None, label: str | None = None) -> Any:
+        """Draw `curve` on Matplotlib axes, new ones by default, and return them."""
+        if axes is None:
+            try:
+                from matplotlib import pyplot
+            except ImportError as error:
+                raise InputError("Plots need Matplotlib: pip install matplotlib") from error
+            axes = pyplot.subplots(layout="constrained")[1]
+        curve, name = self.curve(), label or self.attacks[0].attack
+        name += "" if self.reportable else " (withheld)"
+        axes.step(curve.queries, curve.failures, where="post", label=name.replace("$", r"\$"))
+        axes.set(
+            xlabel="Queries for each example",
+            ylabel=f"Rows flipped, of {curve.n_clean_correct} correct",
+            title=f"{curve.n_clean_errors} clean errors are not counted",
+            xlim=(0, max(self.ledger.budget, axes.get_xlim()[1])),
+            ylim=(0, max(curve.n_clean_correct, 1) * 1.02),
+        )
+        axes.legend(loc="lower right")
+        return axes
+
+    def to_csv(self, path: str | Path) -> None:
+        """Write each example's outcome, and its queries by purpose."""
+        examples = self.examples
+        columns: dict[str, Any] = {
+            "row": range(len(examples.status)),
+            "status": [Status(code).name.lower() for code in examples.status.tolist()],
+            "clean_correct": examples.clean_correct.astype(int),
+            "success": examples.success.astype(int),
+            "distance": examples.distance,
+            "queries": self.ledger.total,
+            **self.ledger.by_purpose,
+        }
+        with Path(path).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+    def _headline(self) -> str:
+        if not self.reportable:
+            return text.WITHHELD
+        if (rate := self.success_rate) is None:
+            return "The success rate is undefined, because no row was correct."
+        bounds = interval(self.counts.n_flipped, self.counts.n_clean_correct)
+        return f"Success rate {text.percent(rate, bounds)}, over all correct rows."
+
+    def _notes(self) -> list[str]:
+        return []
+
+    def __str__(self) -> str:
+        counts, ledger = self.counts, self.ledger
+        stopped = int(np.sum(self.cut_short & self.examples.clean_correct))
+        rows = (
+            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
+            f"{counts.n_flipped:,} flipped, {counts.n_survivors - stopped:,} {ledger.budget}-query "
+            f"survivors{f', {stopped:,} cut short' * bool(stopped)}."
+        )
+        spent = ", ".join(f"{name} {column.sum():,}" for name, column in ledger.by_purpose.items())
+        lines = [
+            text.field("Verdict", self.verdict),
+            text.field("Result", self._headline()),
+            text.field("Rows", rows),
+            *self._notes(),
+            *text.threat_lines(self.threat_model),
+            text.field("Target", f"Version {self.interface.version or 'not stated'}."),
+            text.field(
+                "Queries", f"{self.cost.forwards:,}: {spent}, overhead {ledger.overhead:,}."
+            ),
+            *text.warning_lines(self.examples),
+            *text.check_lines(self.checks.values()),
+            *text.attack_lines(self.attacks),
+        ]
+        return "\n".join(lines)
+
+
+class ConditionalRate(NamedTuple):
+    """A success rate on selected rows, which means nothing without the share that was selected."""
+
+    rate: float | None
+    selection_fraction: float | None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TransferReport(QueryReport):
+    """A `QueryReport` of candidates that were made on surrogates.
+
+    Attributes:
+        protocol: `"fixed"` if the target's answers had no say in what was sent, or `"adaptive"`.
+        fooled_surrogate: The rows for which a candidate that was sent had fooled its surrogate.
+    """
+
+    protocol: Literal["fixed", "adaptive"]
+    fooled_surrogate: np.ndarray
+
+    @property
+    def given_surrogate_success(self) -> ConditionalRate:
+        """The success rate on the correct rows that fooled a surrogate, with their share."""
+        self.require_reportable("given_surrogate_success")
+        correct = np.asarray(self.examples.clean_correct)
+        selected = correct & self.fooled_surrogate
+        return ConditionalRate(
+            float(np.mean(self.examples.success[selected])) if selected.any() else None,
+            float(selected.sum() / correct.sum()) if correct.any() else None,
+        )
+
+    def _notes(self) -> list[str]:
+        protocols = {
+            "fixed": "Fixed list: made, and ordered, with no feedback from the target.",
+            "adaptive": "Adaptive selection, by the target's answers. This is a query attack.",
+        }
+        selected = self.examples.clean_correct & self.fooled_surrogate
+        fooled = (
+            f"Fooled on {selected.sum():,} of the {self.counts.n_clean_correct:,} correct rows, of "
+            f"which {np.sum(self.examples.success & selected):,} flipped the target."
+        )
+        return [text.field("Protocol", protocols[self.protocol]), text.field("Surrogates", fooled)]

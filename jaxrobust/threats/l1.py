@@ -1,0 +1,77 @@
+"""The L1 threat: the changes of all features add up to at most eps."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
+
+
+class L1(Threat):
+    """The absolute changes of all features add up to at most `eps`.
+
+    See `Threat` for the arguments. `APGD` is the attack of choice for it.
+
+    Example:
+        >>> threat = L1(0.5, bounds=(0.0, 1.0))
+        >>> threat.project(jnp.array([3.0, 1.0]), origin=jnp.array([0.875, 0.25])).tolist()
+        [1.0, 0.625]
+    """
+
+    def norm(self, delta: Point) -> Scalar:
+        """The sum of the absolute changes."""
+        return jnp.sum(jnp.abs(delta))
+
+    def project(self, point: Point, origin: Point) -> Point:
+        """Project on the ball and the box together (Croce and Hein 2021, arXiv 2103.01208).
+
+        Every move shrinks by one amount, the smallest that fits, and stops at the box. Clipping
+        after a projection on the ball alone can waste most of the budget.
+        """
+        low, high = self.box(origin)
+        delta = point - origin
+        size, room = jnp.abs(delta), jnp.where(delta > 0, high - origin, origin - low)
+
+        def moves(shrink: Array) -> Point:
+            return jnp.clip(size - shrink, 0, room)
+
+        radius = self.radius(origin)
+        shrink = smallest_where(lambda shrink: jnp.sum(moves(shrink)) <= radius, jnp.max(size))
+        return jnp.clip(add_without_growth(origin, jnp.sign(delta) * moves(shrink)), low, high)
+
+    def steepest(self, gradient: Point) -> Point:
+        """The gradient, with its largest entry at one. The projection then makes the step sparse.
+
+        The steepest direction proper moves a single feature, and stalls once that is at its bound.
+        """
+        gradient = self.movable(gradient)
+        largest = jnp.max(jnp.abs(gradient))
+        return gradient / jnp.where(largest > 0, largest, 1)
+
+    def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
+        """Uniform in the ball, or on its boundary."""
+        laplace = jax.random.laplace(key, (origin.size + 1,), origin.dtype)
+        direction = self.movable(laplace[1:].reshape(origin.shape))
+        length = self.norm(direction) + jnp.where(on_boundary, 0, jnp.abs(laplace[0]))
+        return direction / jnp.where(length > 0, length, 1)
+
+
+def smallest_where(holds: Callable[[Scalar], Array], high: Scalar) -> Scalar:
+    """The smallest float from 0 to `high` at which a monotone condition holds.
+
+    Bisecting the bit pattern is exact, and far faster on a CPU than sorting the breakpoints.
+    """
+    bits = 8 * high.dtype.itemsize
+    top = lax.bitcast_convert_type(high, jnp.dtype(f"int{bits}"))
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        below, above = ends
+        middle = above - (above - below) // 2
+        good = holds(lax.bitcast_convert_type(middle, high.dtype))
+        return jnp.where(good, below, middle), jnp.where(good, middle, above)
+
+    found = lax.fori_loop(0, bits - 1, halve, (jnp.full_like(top, -1), top))[1]
+    return lax.bitcast_convert_type(found, high.dtype)
