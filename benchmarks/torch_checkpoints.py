@@ -97,3 +97,19 @@ def to_torch(x: np.ndarray, y: np.ndarray, device: str = "cpu") -> tuple[Tensor,
     """Turn NHWC images and labels into what the peers take."""
     images = torch.tensor(x).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
     return images.to(device), torch.tensor(y).long().to(device)
+
+
+class PassCounter:
+    """Counts the rows that go forwards and backwards through a network."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self.passes = 0
+        net.register_forward_hook(self._forward)
+
+    def _forward(self, net: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self._count(output)
+        if output.requires_grad:
+            output.register_hook(self._count)
+
+    def _count(self, rows: Tensor) -> None:
+        self.passes += len(rows)

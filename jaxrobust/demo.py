@@ -23,7 +23,7 @@ _TEST_ROWS = 360
 
 
 def load_digits() -> tuple[np.ndarray, np.ndarray]:
-    """The 8x8 digits that come with scikit-learn (Alpaydin and Kaynak 1998), shuffled, in [0, 1]."""
+    """scikit-learn's 8x8 digits (Alpaydin and Kaynak 1998), shuffled, in [0, 1]."""
     try:
         from sklearn import datasets
     except ImportError as error:
@@ -83,6 +83,6 @@ def run_demo() -> None:
     mended = from_function(lambda w, x: network(w, bpda(round_pixels)(x)), layers)
     flips = run(PGD(), mended, threat, x, y, key=attacking).success.sum()
     print(
-        f"\nThe rounding only hid the gradient. That search flipped {masked.counts.n_flipped} rows. "
+        f"\nRounding only hid the gradient. That search flipped {masked.counts.n_flipped} rows. "
         f"With jrb.bpda around the step, PGD flips {flips}."
     )

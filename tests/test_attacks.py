@@ -14,6 +14,9 @@ GRADIENT_ATTACKS = {
     "FGSM": jrb.FGSM(),
     "PGD": jrb.PGD(),
     "PGD from the boundary": jrb.PGD(start="boundary", restarts=2),
+    "PGD, smoothed, with momentum": jrb.PGD(momentum=0.5, smoothing=0.1),
+    "APGD": jrb.APGD(),
+    "MIM": jrb.MIM(),
     "PGD with constant steps": jrb.PGD(60, step_size=0.25, start="clean"),
 }
 

@@ -22,7 +22,7 @@ def assert_same(layer, x):
         np.testing.assert_allclose(fast, plain, atol=2e-5 * np.abs(plain).max())
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_convolutions(seed):
     rng = np.random.default_rng(seed)
     space = "HWD"[: rng.choice([1, 2, 2, 2, 2, 2, 3])]

@@ -21,8 +21,8 @@ def binary(score):
 
 
 def trap(u):
-    """The boundary is near the corner of ones. Away from the diagonal, the slope leads elsewhere."""
-    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -3 - u.mean(1))
+    """The boundary is near the corner of ones. Off the diagonal, the slope leads elsewhere."""
+    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -3 + u[:, 0] - u[:, 1])
 
 
 def evaluate(model, **options):
@@ -39,14 +39,13 @@ def test_a_single_step_that_beats_twenty_is_caught():
 
 
 def test_twenty_steps_that_beat_two_hundred_are_caught():
-    # The gradient pulls every feature to 0.3, but the failures are wherever the sixth step of the
-    # short schedule leaves it, which the long schedule's steps never visit.
-    sizes = (1 + np.cos(np.pi * np.arange(20) / 20)) / 2
-    spot = 1 - sizes[5]
+    # Searches bounce around 0.99. The failures are where the short schedule's bounces land.
+    sizes = (1 + np.cos(np.pi * np.arange(8, 12) / 20)) / 2
+    spots = (1 + np.diff(sizes)).astype(np.float32)
 
     def score(u):
-        pulled = -1 - jnp.abs(u[:, 0] - 0.99)
-        return jnp.where(jnp.abs(u[:, 0] - spot) < 1e-4, 1.0, pulled)
+        landed = jnp.abs(u[:, :1] - spots).min(1) < 5e-6
+        return jnp.where(landed, 1.0, -1 - jnp.abs(u[:, 0] - 0.99))
 
     x = np.full((64, 16), 0.5, np.float32)
     report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=[jrb.PGD(1)])
@@ -63,7 +62,9 @@ def test_a_surrogate_that_beats_the_white_box_is_caught():
 
 
 def test_survivors_of_a_huge_budget_are_caught():
-    report = evaluate(binary(lambda u: jnp.where(u.mean(1) > 3, 1.0, -1 - (u**2).mean(1))))
+    report = evaluate(
+        binary(lambda u: jnp.where(u.mean(1) > 3, 1.0, -1 - ((u - 0.3) ** 2).mean(1)))
+    )
     assert report.checks["gradient"].verdict == "pass"
     assert report.checks["huge_budget"].verdict == "fail"
     assert not report.reportable

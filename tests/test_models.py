@@ -72,7 +72,7 @@ def test_a_module_in_training_mode_is_wrapped_for_inference(build):
     model, expected = build(0)
     np.testing.assert_allclose(jax.jit(lambda m: m(X))(model), expected, atol=1e-6)
     result = jrb.run(jrb.PGD(10), model, jrb.Linf(1.0), X, expected.argmax(1), key=KEY)
-    assert result.success.any()
+    assert (result.loss > jrb.cross_entropy(expected, expected.argmax(1))).all()
 
 
 @FRAMEWORKS

@@ -9,7 +9,7 @@ from scipy import optimize
 import jaxrobust as jrb
 from tests.models import KEY
 
-ORDERS = {jrb.Linf: np.inf, jrb.L2: 2}
+ORDERS = {jrb.Linf: np.inf, jrb.L2: 2, jrb.L1: 1}
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 project = jax.jit(lambda threat, point, origin: threat.project(point, origin))
 realise = jax.jit(lambda threat, point, origin: threat.realise(point, origin))
@@ -32,7 +32,7 @@ def test_a_projection_is_feasible_and_leaves_feasible_points_alone(kind, seed, e
     np.testing.assert_allclose(project(threat, point, origin), point, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", [jrb.L2])
+@pytest.mark.parametrize("kind", [jrb.L2, jrb.L1])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_projection_on_ball_and_box_is_as_near_as_a_solver_gets(kind, seed):
     rng = np.random.default_rng(seed)

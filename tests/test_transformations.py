@@ -1,4 +1,4 @@
-"""`run` is pure: it composes with jit, vmap, grad, sharding and export, and batching changes nothing."""
+"""`run` composes with jit, vmap, grad, sharding and export, and batching changes nothing."""
 
 import chex
 import jax

@@ -161,7 +161,7 @@ def _normal(key: PRNGKeyArray, index: Array, origin: Point) -> Point:
 
 
 def _start(normal: Point, index: Array, threat: Threat, origin: Point) -> Point:
-    """Noise over the whole box, in turn plain, dark and bright. Without bounds, ever wider noise."""
+    """Noise over the box, in turn plain, dark and bright. Without bounds, ever wider noise."""
     low, high = threat.box(origin)
     brightness = jnp.array([0, -1, 0, 1, 0, -2.5, 0, 2.5], origin.dtype)[index % 8]
     within = low + (high - low) * jax.nn.sigmoid(1.7 * (normal + brightness))

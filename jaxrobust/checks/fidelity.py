@@ -67,7 +67,7 @@ def check_fidelity(
         why = "The model is stochastic, so single answers cannot be compared."
         return Check("fidelity", Verdict.INCONCLUSIVE, why, "Compare both with the noise off.")
     parts = [inputs[start : start + size] for start in range(0, len(inputs), size)]
-    forward = jax.jit(lambda model, x: model(x))
+    forward = jax.jit(lambda model, x: model(x))  # Traced afresh, so no weights are stale.
     ours = np.concatenate([np.asarray(forward(model, part), np.float64) for part in parts])
     theirs = np.concatenate([_answers(deployed, part) for part in parts])
 
@@ -98,7 +98,7 @@ def _kind(answers: np.ndarray) -> Answers:
     if single and (answers >= 0).all() and ((answers <= 1).all() or (answers % 1 == 0).all()):
         raise InputError(
             "The deployed system gives one float a row, which could be a label, a probability or "
-            "a logit. Say which, with output=."
+            "a logit. Say which with output=, or in evaluate with jrb.Oracle."
         )
     sums_to_one = np.allclose(answers.reshape(len(answers), -1).sum(1), 1, atol=1e-2)
     return "probabilities" if sums_to_one and (answers >= 0).all() else "logits"

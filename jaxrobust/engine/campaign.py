@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrobust.arrays import take_rows
 from jaxrobust.attacks.base import Attack, GradientAttack
+from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.engine.devices import make_launcher
 from jaxrobust.engine.judge import Judgement, judge
 from jaxrobust.engine.pool import Best, Found, search
@@ -175,7 +176,9 @@ class Campaign:
                 steer = np.full(len(jobs.x), -1) if targets is None else targets[part]
                 jobs = jobs._replace(aim=jobs.aim._replace(target=steer.astype(np.int32)))
             jobs = jobs.with_rivals(attack, self.clean.outputs[rows[part]])
-            jobs = jobs._replace(start=self._points[rows[part]] if warm else None)
+            if warm or isinstance(attack, QueryAttack):  # And one serves warm and cold starts.
+                points = self._points[rows[part]]
+                jobs = jobs._replace(start=points if warm else np.full_like(points, np.nan))
             best = self._search(task, attack, jobs, retire=surrogate is None)
             judged: Any = self.judge(clean, best.x, judged_as)
             if threat is None:
@@ -196,7 +199,8 @@ class Campaign:
         """Verify every row's worst point once more, on draws that played no part in choosing it."""
         fresh = self.rows._replace(stream=self.rows.stream + 1)
         final = self.judge(fresh, self._points)
-        hit = self._hit | self.worst.met
+        # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
+        hit = (self._hit | self.worst.met) & (not self.task.model.stochastic)
         best: Any = Best(self._points, self.worst.loss, hit, self.rows.stream, self._tally)
         found: Any = Found(best, None, self._tally)
         return assemble(self.clean, found, final, self.task.model.stochastic)

@@ -198,7 +198,7 @@ class _Pool:
             self.task.threat, widen(data.x), keys[:, 0]
         )
         if data.start is not None:
-            state = state._replace(x=widen(data.start))
+            state = state._replace(x=jnp.where(jnp.isnan(data.start), state.x, data.start))
         return _Slots(
             row,
             zero == 0,

@@ -47,7 +47,7 @@ class Rows(NamedTuple):
         lead: The lead by which a class must win. It is known after the clean pass.
         active: False for padding, and for rows that are not to be attacked.
         rivals: The classes that an attack with several targets steers towards in turn.
-        start: A point to try first, in place of the attack's own.
+        start: A point to try first, in place of the attack's own, or NaN for none.
     """
 
     x: Float[Array, "rows *features"]

@@ -104,7 +104,7 @@ class _Smoother:
         return [result]
 
     def select(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        """`where(x > 0, x, ...)`: a choice, by a comparison, of the very value that was compared."""
+        """`where(x > 0, x, ...)`: a comparison that chooses the very value that it compared."""
         _, *sides = self.comparisons.get(id(inputs[0]), (None,))
         if len(inputs) != 3 or not any(side is case for side in sides for case in inputs[1:]):
             return None

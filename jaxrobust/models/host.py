@@ -116,7 +116,7 @@ def has_gradient(model: Model) -> bool:
 
 
 def _vjp_from_cross_entropy(predict: Predict, loss_gradient: Pullback, output: Output) -> Pullback:
-    """If c sums to zero, the gradient of c . logits is minus the sum of c[k] times that of CE(k)."""
+    """If c sums to zero, c . logits is minus the sum of c[k] times the cross-entropy of k."""
 
     def vjp(x: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
         weights = cotangent.reshape(len(x), -1).astype(np.float64)

@@ -27,6 +27,7 @@ from jaxrobust.objectives.losses import Loss, log_odds
 from jaxrobust.protocols.presets import PRESETS
 from jaxrobust.protocols.progress import progress_bar
 from jaxrobust.protocols.race import Race
+from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.report import describe_threat
 from jaxrobust.threats.base import Threat
@@ -48,7 +49,7 @@ def evaluate(
     goal: Rule | None = None,
     surrogate: Model | None = None,
     search_model: Model | None = None,
-    deployed: Callable[[np.ndarray], Any] | None = None,
+    deployed: Callable[[np.ndarray], Any] | Oracle | None = None,
     checks: bool = True,
     adapt: bool = True,
     strict: bool = False,
@@ -75,8 +76,8 @@ def evaluate(
         goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
         surrogate: Another model for the same task, for the transfer check.
         search_model: Gives the gradients in place of `model`, which still gives every verdict.
-        deployed: The deployed system, as a function of a NumPy batch. If `check_fidelity` fails
-            on a sample of the rows, nothing is attacked.
+        deployed: The deployed system, as a function of a NumPy batch, or as an `Oracle` to say
+            what it returns. If `check_fidelity` fails on a sample of rows, nothing is attacked.
         checks: Without the checks it is faster, and the report is not `reportable`.
         adapt: Whether the preset may soften the model's derivatives. If not, it attacks the
             gradient exactly as given.
@@ -189,17 +190,19 @@ def _check_companions(campaign: Campaign, surrogate: Any, attacks: list[Attack] 
             shape = jax.eval_shape(lambda m: m(few.x, task.key), require_model(other, name)).shape
             if shape != outputs.shape:
                 raise InputError(
-                    f"{name} gives outputs of shape {shape[1:]}, and the model {outputs.shape[1:]}. "
+                    f"{name} gives shape {shape[1:]}, and the model {outputs.shape[1:]}. "
                     "They must be for the same task."
                 )
 
 
-def _fidelity(campaign: Campaign, deployed: Callable[[np.ndarray], Any] | None) -> Check:
+def _fidelity(campaign: Campaign, deployed: Callable[[np.ndarray], Any] | Oracle | None) -> Check:
     if deployed is None:
         return skipped("fidelity", "No deployed system was given.")
     x = campaign.rows.x[sample_order(campaign.task.key, campaign.rows.ids)[:_FIDELITY_ROWS]]
     campaign.cost += Cost(len(x))
-    return check_fidelity(campaign.task.model, deployed, x)
+    if not isinstance(deployed, Oracle):
+        return check_fidelity(campaign.task.model, deployed, x)
+    return check_fidelity(campaign.task.model, deployed.fn, x, output=deployed.interface.output)
 
 
 def _gradient_checks(campaign: Campaign, attacks: list[Attack] | None) -> list[Check]:

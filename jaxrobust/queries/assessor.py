@@ -1,6 +1,8 @@
 """Turning an oracle's answers into losses and verdicts."""
 
-from typing import Any, NamedTuple
+import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jaxtyping import Array
 from jaxrobust.arrays import take_rows
 from jaxrobust.engine.screening import is_distribution
 from jaxrobust.errors import InputError
+from jaxrobust.models.captured import Captured
 from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude, row_losses
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.queries.oracle import Interface
@@ -43,7 +46,9 @@ class Assessor:
             )
         self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
         self._lead, self._size = np.zeros(rows, np.float32), min(rows, 256)
-        self._judge = jax.jit(self._judge_scores)
+        self._judge = functools.partial(
+            _judge_scores, Captured([goal, loss]), interface, loss, goal
+        )
 
     def screen(self, answers: np.ndarray) -> None:
         """Refuse an interface or labels that these first answers contradict."""
@@ -66,7 +71,7 @@ class Assessor:
             )
 
     def __call__(self, answers: np.ndarray, rows: np.ndarray, clean: bool = False) -> Assessment:
-        """Assess answers of shape (repeats, rows, ...). The clean ones set each row's tie margin."""
+        """Assess answers of shape (repeats, rows, ...). Clean ones set each row's tie margin."""
         aim = take_rows(self.aim, rows)
         if self.interface.output == "labels":
             met = answers != aim.y if aim.target is None else answers == aim.target
@@ -84,21 +89,27 @@ class Assessor:
             self._lead[rows] = lead
         return Assessment(*found)
 
-    def _judge_scores(self, answers: Array, aim: Aim, lead: Array) -> tuple[Any, ...]:
-        goal, mean = self.goal, self._mean(answers)
-        failure = jax.vmap(lambda outputs: goal.met(outputs, aim, lead))(answers).mean(0)
-        if self.interface.combine == "vote":
-            correct = jax.vmap(lambda outputs: goal.correct(outputs, aim))(answers).mean(0) > 0.5
-            met = failure > 0.5
-        else:
-            correct, met = goal.correct(mean, aim), goal.met(mean, aim, lead)
-        refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
-        loss = row_losses(goal, self.loss, mean, aim)
-        loss = jnp.where(refused | jnp.isnan(loss), -jnp.inf, loss)
-        return loss, correct, met, failure, refused, TIE_MARGIN * magnitude(mean)
 
-    def _mean(self, answers: Array) -> Array:
-        """The mean of the scores as the oracle gave them."""
-        if self.interface.output == "probabilities" and len(answers) > 1:
-            return jax.nn.logsumexp(answers, axis=0) - np.log(len(answers)).item()
-        return answers.mean(0)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _judge_scores(
+    captured: Captured,
+    interface: Interface,
+    loss: Loss,
+    goal: Rule,
+    answers: Array,
+    aim: Aim,
+    lead: Array,
+) -> tuple[Array, ...]:
+    mean = answers.mean(0)
+    if interface.output == "probabilities" and len(answers) > 1:  # The answers are their logs.
+        mean = jax.nn.logsumexp(answers, axis=0) - math.log(len(answers))
+    failure = jax.vmap(lambda outputs: goal.met(outputs, aim, lead))(answers).mean(0)
+    if interface.combine == "vote":
+        correct = jax.vmap(lambda outputs: goal.correct(outputs, aim))(answers).mean(0) > 0.5
+        met = failure > 0.5
+    else:
+        correct, met = goal.correct(mean, aim), goal.met(mean, aim, lead)
+    refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
+    losses = row_losses(goal, loss, mean, aim)
+    losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
+    return losses, correct, met, failure, refused, TIE_MARGIN * magnitude(mean)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.errors import InputError
 from jaxrobust.queries.meter import NO_ROW, Meter
 
 _SCORE_TOLERANCE = 1e-3
@@ -25,6 +26,12 @@ class Canaries:
         self._baseline: np.ndarray | None = None
         self._allowed, self._looks, self._largest, self._current = 0.0, 0, 0.0, False
         meter.reserved = meter.units(n) * interface.repeats
+        needed, total = (2 + interface.random) * meter.reserved, meter.policy.total
+        if n and total is not None and total <= needed:
+            raise InputError(
+                f"The canaries alone take {needed} {meter.policy.unit}, of a total of {total}. "
+                "Raise the total, or pass canaries=0."
+            )
 
     def begin(self) -> None:
         """Record the answers. For a random oracle, also how much they differ by chance."""

@@ -10,6 +10,7 @@ from scipy import special
 
 from jaxrobust.arrays import as_array, count
 from jaxrobust.errors import InputError
+from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.threats.base import Threat
 
@@ -161,7 +162,7 @@ def read_answers(answers: Any, interface: Interface, rows: int) -> np.ndarray:
     return values.astype(np.float32)
 
 
-_forward = jax.jit(lambda model, x, key: model(x, key))
+_forward = jax.jit(lambda captured, model, x, key: model(x, key), static_argnums=0)
 
 
 def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) -> np.ndarray:
@@ -170,7 +171,10 @@ def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) 
     sizes = [1 << bit for bit in range(len(points).bit_length()) if len(points) >> bit & 1]
     parts = np.split(points, np.cumsum(sizes)[:-1])
     keys = [None] * len(parts) if key is None else jax.random.split(key, len(parts))
-    scores = np.concatenate([_forward(model, *part) for part in zip(parts, keys, strict=True)])
+    captured = Captured(model.functions())
+    scores = np.concatenate(
+        [_forward(captured, model, *part) for part in zip(parts, keys, strict=True)]
+    )
     scores = scores.astype(np.float64)
     if interface.output == "labels":
         return np.where(np.isnan(scores).any(1), -1, scores.argmax(1))

@@ -129,8 +129,10 @@ class Threat(eqx.Module):
         return jnp.where(grew, jnp.nextafter(narrow, clean), narrow)
 
     def _within_radius(self, point: Point, origin: Point) -> Bool[Array, ""]:
-        slack = 64 * jnp.finfo(point.dtype).eps
-        return self.norm(point - origin) <= self.eps * (1 + slack)
+        slack = 64 * jnp.finfo(point.dtype).eps * self.eps
+        if self.levels is not None:
+            slack += GRID_TOLERANCE * jnp.min(self.level(origin))
+        return self.norm(point - origin) <= self.eps + slack
 
     def level(self, origin: Point) -> Point:
         """The distance between neighbouring levels."""

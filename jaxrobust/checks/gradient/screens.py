@@ -47,7 +47,7 @@ def vanished(gradient: np.ndarray, correct: np.ndarray, saturated: np.ndarray) -
         )
     return Cause(
         "zero",
-        f"{found}, although the loss responds to the logits: a step before them is detached or flat.",
+        f"{found}, yet the loss responds to the logits: a step before them is detached or flat.",
         "Look for rounding, a comparison, an integer cast, stop_gradient, detach or no_grad. "
         "Wrap such a step in jrb.bpda.",
         {"zero_rows": int(zero.sum()), "reason": "detached"},
@@ -58,7 +58,6 @@ def depends_on_mates(surfaces: Surfaces, x: np.ndarray, aim: Aim, gradient: np.n
     """Whether the first row's gradient changes when the other rows do."""
     wide = x.astype(np.float64)
     mates = ((wide[::-1] + wide.min(0) + 2 * wide.mean(0)) / 4).astype(x.dtype)
-    mates[1] = x[0] if len(x) > 2 and (x[1] != x[0]).any() else mates[1]
     mates[0] = x[0]
     return changed(surfaces.gradient(mates, aim)[0], gradient[0])
 
