@@ -74,6 +74,13 @@ def widen(x: ArrayLike) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def cast_floats(tree: T, dtype: Any) -> T:
+    """Give every float leaf one dtype. With 64-bit mode on, settings are wider than most inputs."""
+    return jax.tree.map(
+        lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
+    )
+
+
 def per_row(values: Array, like: Array) -> Array:
     """Give `values` trailing axes, so that it broadcasts over the features of `like`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

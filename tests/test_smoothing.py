@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxrobust as jrb
 from jaxrobust.gradients.smoothing import smoothed
-from tests.models import KEY
+from tests.models import KEY, affine, linear, linear_params
 
 X = jax.random.normal(KEY, (1, 6, 6, 2))
 
@@ -103,3 +103,20 @@ def test_smoothing_finds_a_unit_that_is_off_at_every_start():
         for adapt in (False, True)
     )
     assert (plain.counts.n_flipped, soft.counts.n_flipped) == (0, 4)
+
+
+@pytest.mark.parametrize("kind", ["a callback", "no batch of one"])
+def test_a_model_that_resists_vmap_is_still_attacked(kind):
+    def defended(params, x):
+        if kind == "no batch of one":
+            return affine(params, x).squeeze()
+        stage = jrb.bpda(
+            lambda x: jax.pure_callback(np.copy, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        )
+        return affine(params, jax.nn.relu(stage(x)))
+
+    _, x, y = linear()
+    model = jrb.from_function(defended, linear_params())
+    report = jrb.evaluate(model, jrb.Linf(0.3), x, y, key=KEY, preset="quick", checks=False)
+    assert report.counts.n_survivors == 0
+    assert ("smoothing" in report.attacks[0].settings) == (kind == "a callback")

@@ -140,3 +140,29 @@ def test_a_training_step_reaches_plain_pgds_loss_and_its_gradient():
     (loss, x_adv), gradient = jax.jit(jax.value_and_grad(ours, has_aux=True))(model.weights)
     assert loss >= loss_at(model.weights, plain) - 1e-4
     chex.assert_trees_all_close(gradient, jax.grad(loss_at)(model.weights, x_adv), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("attack", [jrb.APGD(targets=2), jrb.NES(500)], ids=lambda a: a.name)
+def test_64_bit_mode_keeps_the_inputs_dtype(attack, dtype):
+    model, x, y = linear(classes=4)
+    with jax.enable_x64(True):
+        result = jrb.run(attack, model, jrb.L2(1.0), x.astype(dtype), y, key=KEY)
+        assert result.x_adv.dtype == dtype
+        assert result.success.all()
+
+
+def test_it_runs_inside_the_callers_own_shard_map(case):
+    model, x, y, expected = case
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
+
+    def attack(check_vma):
+        def local(x, y, ids):
+            return jrb.run(WEAK, model, THREAT, x, y, key=KEY, row_ids=ids)
+
+        specs = dict.fromkeys(("in_specs", "out_specs"), PartitionSpec("data"))
+        return jax.jit(jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs))(x, y, np.arange(32))
+
+    assert_same(attack(check_vma=False), expected)
+    with pytest.raises(jrb.InputError, match="check_vma=False"):
+        attack(check_vma=True)

@@ -19,6 +19,7 @@ from jaxrobust.engine.run import assemble
 from jaxrobust.engine.screening import SOFTMAX_MESSAGE, looks_like_probabilities, screen
 from jaxrobust.engine.task import VERDICT_STREAM, Rows, Task
 from jaxrobust.errors import InputError
+from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Misclassify
 from jaxrobust.objectives.losses import loss_name
@@ -29,7 +30,8 @@ Progress = Callable[[str, int, int], None]
 
 _SHARD_BYTES = 32 << 20
 _TILES_PER_CALL = 32
-_FEWEST_ROWS = 2
+_CPU_NARROWING, _ACCELERATOR_NARROWING = (12, 2), (1, 64)
+"""A tile holds at most one in so many of a device's rows, and at least so many."""
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,14 @@ class Campaign:
         fast_gradient: bool,
         progress: Progress,
     ) -> None:
-        self.launch = make_launcher(task, rows, rows.x, devices, tile, fast_gradient)
+        self.launch = make_launcher(task, rows.x, devices, tile, fast_gradient)
         if self.launch.traced:
             raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
         n = len(rows.x)
         self._chunk, self.cost = self.launch.chunk(n), Cost()
         if tile is None:  # Late stages have few jobs, and would leave wide tiles mostly idle.
-            self.launch = self.launch.narrowed(max(n // (12 * self.launch.shards), _FEWEST_ROWS))
+            parts, fewest = _CPU_NARROWING if self.launch.on_cpu else _ACCELERATOR_NARROWING
+            self.launch = self.launch.narrowed(max(n // (parts * self.launch.shards), fewest))
         self.task, self.draws, self.progress = task, draws, progress
         self.rows: Any = jax.device_get(rows)
         self.attempts: list[Attempt] = []
@@ -207,18 +210,17 @@ class Campaign:
 
     def _capacity(self) -> int:
         """The jobs in one call: enough to keep the pools full, within a bound on memory."""
-        launch = self.launch
-        tile = launch.tiling.cpu if launch.on_cpu else launch.tiling.accelerator
-        tile = min(tile, 1 << (10 * len(self.rows.x) // launch.shards).bit_length())
+        tile = self.launch.tile
         tiles = np.clip(_SHARD_BYTES // (tile * self.rows.x[0].nbytes), 2, _TILES_PER_CALL)
-        return launch.shards * tile * int(tiles)
+        return self.launch.shards * tile * int(tiles)
 
     def _search(self, task: Task, attack: Attack, jobs: Rows, retire: bool) -> Best:
         """Deal the jobs out to the devices in turn, so that each gets as many."""
         n, size = len(jobs.x), self._capacity()
         dealt = np.arange(size).reshape(-1, self.launch.shards).T.ravel()
         batch = take_rows(jobs, np.minimum(dealt, n - 1))._replace(active=dealt < n)
-        found = jax.device_get(self.launch(search, task, (attack, np.asarray(retire)), batch))
+        launch = replace(self.launch, captured=Captured(task.functions()))
+        found = jax.device_get(launch(search, task, (attack, np.asarray(retire)), batch))
         self.cost += Cost(*map(int, found.passes.sum(0, dtype=np.int64)))
         return take_rows(found.best, np.argsort(dealt)[:n])
 

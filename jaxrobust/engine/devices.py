@@ -14,10 +14,11 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from jaxrobust.arrays import count, is_traced
+from jaxrobust.arrays import count
 from jaxrobust.engine.task import Task
 from jaxrobust.engine.tiles import Backend, Tiling, choose_tiling
 from jaxrobust.errors import InputError
+from jaxrobust.gradients.compat import under_transformation
 from jaxrobust.models.captured import Captured
 
 T = TypeVar("T")
@@ -79,15 +80,20 @@ class Launcher:
         """How many parts the rows are cut into."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
+    @property
+    def tile(self) -> int:
+        """The rows in a tile, outside a trace."""
+        return self.tiling.cpu if self.on_cpu else self.tiling.accelerator
+
     def narrowed(self, rows: int) -> "Launcher":
-        """The same, with a CPU's tile at a power of two of no more than `rows`."""
-        tile = min(self.tiling.cpu, 1 << rows.bit_length() - 1)
-        return replace(self, tiling=self.tiling._replace(cpu=tile))
+        """The same, with tiles of no more than `rows`, rounded down to a power of two."""
+        tile = min(self.tile, 1 << rows.bit_length() - 1)
+        return replace(self, tiling=Tiling(tile, tile))
 
     def chunk(self, rows: int) -> int:
         """How many of `rows` to send in one plain forward pass over all devices."""
         # Without a backward pass, several times a CPU's tile stays in cache.
-        tile = 4 * self.tiling.cpu if self.on_cpu else self.tiling.accelerator
+        tile = 4 * self.tile if self.on_cpu else self.tile
         return self.shards * min(tile, -(-rows // self.shards))
 
     def __call__(self, program: Program[T], task: Task, shared: PyTree, rows: PyTree) -> T:
@@ -115,7 +121,6 @@ class Launcher:
 
 def make_launcher(
     task: Task,
-    arguments: PyTree,
     x: Array,
     devices: Sequence[jax.Device] | int | None,
     tile: int | None,
@@ -125,8 +130,7 @@ def make_launcher(
     tile = None if tile is None else int(count(tile, "tile"))
     tiling = choose_tiling(task.search_model or task.model, x, tile)
     captured = Captured(task.functions())
-    # Under jit, even an operation on constants gives a tracer.
-    if is_traced((task, arguments, captured.arrays, jnp.zeros(()) + 0)):
+    if under_transformation():
         mesh, axes = _callers_mesh(x)
         return Launcher(mesh, axes, None, tiling, fast_gradient, captured)
     chosen = _read_devices(devices)
@@ -135,8 +139,10 @@ def make_launcher(
     mesh = Mesh(np.array(chosen[: len(x)]), ("rows",), axis_types=(AxisType.Auto,))
     on_cpu = chosen[0].platform == "cpu"
     launch = Launcher(mesh, ("rows",), on_cpu, tiling, fast_gradient, captured)
+    if tile or not on_cpu:
+        return launch
     # The last tile of each device runs part empty, so give each a few.
-    return launch if tile else launch.narrowed(max(len(x) // (4 * mesh.size), _FEWEST_ROWS))
+    return launch.narrowed(max(len(x) // (4 * mesh.size), _FEWEST_ROWS))
 
 
 def _read_devices(devices: Any) -> list[jax.Device]:
@@ -156,6 +162,11 @@ def _read_devices(devices: Any) -> list[jax.Device]:
 
 def _callers_mesh(x: Array) -> tuple[Any, tuple[str, ...]]:
     """The mesh of a traced input, and the axes that its rows are, or may be, spread over."""
+    if jax.typeof(x).manual_axis_type.varying:
+        raise InputError(
+            "Inside shard_map, pass it check_vma=False. Or leave shard_map out: under jit, run "
+            "follows the sharding of x."
+        )
     sharding = jax.typeof(x).sharding
     mesh = sharding.mesh
     if mesh.empty or mesh.size == 1:

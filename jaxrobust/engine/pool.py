@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import put_rows, take_rows, where_rows, widen
+from jaxrobust.arrays import cast_floats, put_rows, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Attack, Probe
 from jaxrobust.engine.scorer import Scores, Tile, make_scorer, passes_per_point, submitted
 from jaxrobust.engine.task import Rows, Task, row_keys
@@ -199,6 +199,7 @@ class _Pool:
         )
         if data.start is not None:
             state = state._replace(x=jnp.where(jnp.isnan(data.start), state.x, data.start))
+        state = cast_floats(state, widen(data.x).dtype)
         return _Slots(
             row,
             zero == 0,
@@ -228,7 +229,7 @@ class _Pool:
         return slots._replace(
             running=slots.running & ~hit & (slots.index < self.attack.steps),
             index=slots.index + 1,
-            state=step(slots.state, probe, threat, origin),
+            state=cast_floats(step(slots.state, probe, threat, origin), origin.dtype),
             best=Best(
                 x, best_loss, hit, best.restart, best.tally + events.astype(jnp.int32), closest
             ),

@@ -99,7 +99,7 @@ def run(
         row_ids=row_ids,
     )
     require_fit(attack, task, rows)
-    launch = make_launcher(task, (attack, rows), rows.x, devices, tile, fast_gradient)
+    launch = make_launcher(task, rows.x, devices, tile, fast_gradient)
     n, repeats, retire = len(rows.x), int(count(draws, "draws")), np.asarray(until == "success")
     rows = launch.pad(rows)
     real = np.arange(len(rows.x)) < n

@@ -6,6 +6,12 @@ from typing import Any
 from jax.extend import core
 
 
+def under_transformation() -> bool:
+    """Whether `jit`, `vmap`, `grad` or the like is running, even if no argument is a tracer."""
+    with core.take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """A jaxpr and its constants, whether or not it is wrapped in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())

@@ -49,6 +49,7 @@ class _Smoother:
             "convert_element_type": self.cast,
             "reduce_max": self.reduce_max,
             "reduce_window_max": self.max_pool,
+            "pure_callback": _row_by_row,
         } | dict.fromkeys(("gt", "ge", "lt", "le"), self.compare)
 
     def library_activation(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
@@ -137,6 +138,12 @@ class _Smoother:
         weights = [_closeness(top, tap, self.width(_finite(top))) for tap in taps]
         weights = [(weight / sum(weights)).astype(x.dtype) for weight in weights]
         return [_pooled(window, x.shape, top, weights, x)]
+
+
+def _row_by_row(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
+    """Rows are smoothed under vmap, which a callback must be told how to follow."""
+    method = eqn.params["vmap_method"] or "sequential"
+    return compat.bind(eqn.replace(params=eqn.params | {"vmap_method": method}), inputs)
 
 
 def _is_activation(eqn: core.JaxprEqn) -> bool:

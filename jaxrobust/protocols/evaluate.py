@@ -1,40 +1,36 @@
 """`evaluate`: check, attack and report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, take_rows
-from jaxrobust.attacks.base import Attack, GradientAttack
+from jaxrobust.arrays import count
+from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.black_box import check_black_box
-from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.gradient import check_gradient
+from jaxrobust.checks.check import Verdict, skipped
 from jaxrobust.checks.ladder import LADDER_CHECKS, check_ladder, rungs
-from jaxrobust.checks.model import check_fast_gradient, check_model
-from jaxrobust.engine.campaign import Campaign, Cost
-from jaxrobust.engine.run import require_attack, require_fit
-from jaxrobust.engine.task import read_task, sample_order
+from jaxrobust.checks.model import check_model
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.run import require_attack
+from jaxrobust.engine.task import read_task
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import has_gradient
-from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule, Targeted, row_losses
-from jaxrobust.objectives.losses import Loss, log_odds
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Rule, Targeted
+from jaxrobust.objectives.losses import log_odds
+from jaxrobust.protocols.preflight import fidelity_check, gradient_checks, refuse_misfits
 from jaxrobust.protocols.presets import PRESETS
 from jaxrobust.protocols.progress import progress_bar
 from jaxrobust.protocols.race import Race
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
-from jaxrobust.reports.report import describe_threat
+from jaxrobust.reports.report import ThreatModel, describe_threat
 from jaxrobust.threats.base import Threat
 
 _REQUIRED = ("model", "gradient", *LADDER_CHECKS, "black_box")
-_FIDELITY_ROWS = 256
-_GRADIENT_ROWS = 16
 
 
 def evaluate(
@@ -123,14 +119,14 @@ def evaluate(
 
     with progress_bar(progress) as bar:
         campaign = Campaign(task, rows, draws=int(count(draws, "draws")), progress=bar, **options)
-        _check_companions(campaign, surrogate, own)
-        found = [_fidelity(campaign, deployed)]
+        refuse_misfits(campaign, surrogate, own)
+        found = [fidelity_check(campaign, deployed)]
         if found[0].verdict == Verdict.FAIL:
             found += [skipped(n, "The fidelity check failed.", required=True) for n in _REQUIRED]
         else:
             if checks:
                 bar("checking the gradient", 0, 1)
-                found += [check_model(campaign), *_gradient_checks(campaign, own)]
+                found += [check_model(campaign), *gradient_checks(campaign, own)]
             if own is None:
                 steps = Race(campaign, PRESETS[preset], eot_samples, adapt).run()
                 budget += f", in which every survivor had at least {steps} gradient steps"
@@ -144,24 +140,23 @@ def evaluate(
                 found += [skipped(name, "checks=False.", required=True) for name in _REQUIRED]
         examples = campaign.finish()
 
-    rule = task.goal.describe() + f", on most of {campaign.draws} fresh draws" * model.stochastic
-    stated = describe_threat(
-        threat,
-        rows.x.shape[1:],
-        goal=rule,
-        knowledge="White box: "
-        + ("a search model's" if search_model else "the model's")
-        + " gradients",
-        budget=budget,
-    )
     return EvaluationReport(
-        threat_model=stated,
+        threat_model=_threat_model(campaign, budget),
         examples=examples,
         checks={check.name: check for check in found},
         attacks=tuple(campaign.attempts),
         cost=campaign.cost,
         targeted=isinstance(task.goal, Targeted),
     )
+
+
+def _threat_model(campaign: Campaign, budget: str) -> ThreatModel:
+    task, rule = campaign.task, campaign.task.goal.describe()
+    if task.model.stochastic:
+        rule += f", on most of {campaign.draws} fresh draws"
+    source = "the model" if task.search_model is None else "a search model"
+    knowledge, features = f"White box, with the gradients of {source}", campaign.rows.x.shape[1:]
+    return describe_threat(task.threat, features, goal=rule, knowledge=knowledge, budget=budget)
 
 
 def _read_attacks(attacks: Any) -> list[Attack] | None:
@@ -171,62 +166,3 @@ def _read_attacks(attacks: Any) -> list[Attack] | None:
     if not listed:
         raise InputError("attacks is empty, so every row would survive. Leave it out for a preset.")
     return [require_attack(attack) for attack in listed]
-
-
-def _losses(goal: Rule, attacks: list[Attack]) -> list[Loss]:
-    return list(dict.fromkeys(goal.choose_loss(a.loss, a.default_loss) for a in attacks))
-
-
-def _check_companions(campaign: Campaign, surrogate: Any, attacks: list[Attack] | None) -> None:
-    """Refuse now what would otherwise only fail after a long search."""
-    task, few = campaign.task, take_rows(campaign.rows, slice(2))
-    outputs = campaign.clean.outputs[:2]
-    for attack in attacks or []:
-        require_fit(attack, task, few)
-    for loss in _losses(task.goal, attacks or []):
-        jax.eval_shape(lambda loss=loss: row_losses(task.goal, loss, outputs, few.aim))
-    for name, other in (("surrogate", surrogate), ("search_model", task.search_model)):
-        if other is not None:
-            shape = jax.eval_shape(lambda m: m(few.x, task.key), require_model(other, name)).shape
-            if shape != outputs.shape:
-                raise InputError(
-                    f"{name} gives shape {shape[1:]}, and the model {outputs.shape[1:]}. "
-                    "They must be for the same task."
-                )
-
-
-def _fidelity(campaign: Campaign, deployed: Callable[[np.ndarray], Any] | Oracle | None) -> Check:
-    if deployed is None:
-        return skipped("fidelity", "No deployed system was given.")
-    x = campaign.rows.x[sample_order(campaign.task.key, campaign.rows.ids)[:_FIDELITY_ROWS]]
-    campaign.cost += Cost(len(x))
-    if not isinstance(deployed, Oracle):
-        return check_fidelity(campaign.task.model, deployed, x)
-    return check_fidelity(campaign.task.model, deployed.fn, x, output=deployed.interface.output)
-
-
-def _gradient_checks(campaign: Campaign, attacks: list[Attack] | None) -> list[Check]:
-    """Check the gradient that guides the search, for each loss that it is taken of."""
-    task, correct = campaign.task, campaign.clean.correct
-    order = sample_order(task.key, campaign.rows.ids)
-    sides = [order[side[order]][:_GRADIENT_ROWS] for side in (correct, ~correct)]
-    rows = take_rows(campaign.rows, np.concatenate(sides))
-    goal = Targeted(rows.aim.target) if isinstance(task.goal, Targeted) else task.goal
-    if not (campaign.clean.outputs < np.inf).all():
-        return [skipped("gradient", "The model check failed.", required=True)]
-    found = []
-    guided = [attack for attack in attacks or [] if isinstance(attack, GradientAttack)]
-    for loss in _losses(task.goal, guided) or [task.loss]:
-        check = check_gradient(
-            task.search_model or task.model,
-            rows.x,
-            rows.aim.y,
-            key=task.key,
-            loss=loss,
-            goal=goal,
-            bounds=(task.threat.lower, task.threat.upper),
-        )
-        campaign.cost += Cost(check.evidence["forwards"], check.evidence["backwards"])
-        name = f"gradient ({check.evidence['loss']})" if found else "gradient"
-        found.append(replace(check, name=name))
-    return [*found, check_fast_gradient(campaign)]

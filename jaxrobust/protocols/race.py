@@ -41,14 +41,13 @@ class Race:
 
     def __init__(self, campaign: Campaign, preset: Preset, eot_samples: int, smooth: bool) -> None:
         self.campaign, self.preset = campaign, preset
-        self.eot_samples, self.smooth = eot_samples, smooth
+        guide = campaign.task.search_model or campaign.task.model
+        self.eot_samples, self.smooth = eot_samples, smooth and not guide.on_host
         self._enter(np.full((len(campaign.rows.x), 1), _NO_TARGET))
 
     def run(self) -> int:
         """Run every stage, and return the gradient steps that each survivor had at least."""
-        rows = self.campaign.survivors
-        opening = self._attack(self.preset.opening, SMOOTH)
-        self._run("opening", opening, (rows, 0 * rows))
+        self._open()
         self._scout()
         for number, stage in enumerate(self.preset.rounds, start=1):
             self._race(number, stage)
@@ -58,6 +57,17 @@ class Race:
     def _enter(self, targets: np.ndarray) -> None:
         self.targets, self.best = targets, np.full(targets.shape, -np.inf)
         self.moved = np.zeros(targets.shape)
+
+    def _open(self) -> None:
+        """Search untargeted. A model that cannot be rewritten goes on with its own gradient."""
+        pairs = self.campaign.survivors, 0 * self.campaign.survivors
+        try:
+            self._run("opening", self._attack(self.preset.opening, SMOOTH), pairs)
+        except (NotImplementedError, TypeError, ValueError):
+            if not self.smooth:
+                raise
+            self.smooth = False
+            self._open()
 
     def _scout(self) -> None:
         """Give a few steps to each class that is likeliest at the opening's best point."""

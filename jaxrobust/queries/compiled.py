@@ -27,7 +27,7 @@ def can_compile(oracle: Oracle, policy: QueryPolicy, budget: int) -> bool:
 
 def run_compiled(attack: QueryAttack, task: Task, rows: Rows, budget: int) -> QueryRun:
     """Check, search and confirm. Whatever else goes through the model is booked as overhead."""
-    launch = make_launcher(task, rows, rows.x, None, None, True)
+    launch = make_launcher(task, rows.x, None, None, True)
     n, rows = len(rows.x), jax.device_get(rows)
     clean, passes = judge(launch, task, rows, rows.x, 1)
     task.goal.check_labels(rows.aim, clean.outputs.shape[-1])

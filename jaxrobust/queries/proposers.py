@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import take_rows, where_rows, widen
+from jaxrobust.arrays import cast_floats, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Probe
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.engine.scorer import submitted
@@ -91,6 +91,7 @@ def _begin(attack: QueryAttack, threat: Threat, clean: Array, ids: Array, key: P
     zero = jnp.zeros_like(ids)
     keys = jax.vmap(jax.random.split)(row_keys(key, ids, zero, zero))[:, 0]
     state = jax.vmap(attack.init, (None, 0, 0))(threat, widen(clean), keys)
+    state = cast_floats(state, widen(clean).dtype)
     return (state, zero), _ready(attack, threat, clean, state)
 
 
@@ -108,7 +109,7 @@ def _advance(
     origin = widen(clean)
     probe = Probe(index, loss.astype(origin.dtype), jnp.zeros((len(clean), 0)), met)
     stepped = jax.vmap(attack.step, (0, 0, None, 0))(state, probe, threat, origin)
-    state, index = where_rows(told, (stepped, index + 1), carry)
+    state, index = where_rows(told, (cast_floats(stepped, origin.dtype), index + 1), carry)
     return (state, index), _ready(attack, threat, clean, state)
 
 
