@@ -33,8 +33,8 @@ def square(checkpoint: Checkpoint, data: Path, rows: int) -> float:
 
     def ours(seed: int) -> int:
         oracle, key = jrb.Oracle(model, output="logits"), jax.random.key(seed)
-        # The peer's count leaves out the clean check and the starting point.
-        report = jrb.evaluate_queries(oracle, threat, x, y, key=key, budget=SQUARE_QUERIES + 2)
+        # The peer's count leaves out the clean check, the starting point and the confirmation.
+        report = jrb.evaluate_queries(oracle, threat, x, y, key=key, budget=SQUARE_QUERIES + 3)
         return report.counts.n_flipped
 
     def theirs(seed: int) -> int:

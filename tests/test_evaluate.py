@@ -20,7 +20,7 @@ from tests.models import (
 ROWS = 72
 
 
-@pytest.mark.parametrize(("classes", "scale"), [(2, 1), (3, 1), (3, 1000), (10, 1)])
+@pytest.mark.parametrize(("classes", "scale"), [(2, 1), (3, 1), (3, 1000), (3, 1e-25), (10, 1)])
 def test_a_linear_model_gets_its_exact_robust_accuracy(classes, scale):
     model, x, y = linear(classes, rows=ROWS, scale=scale)
     distance = boundary_distance(model, x, y, "Linf")
@@ -82,12 +82,12 @@ def test_without_checks_there_is_no_number():
     assert {check.verdict for check in report.checks.values()} == {"skipped"}
 
 
-def test_what_a_rung_flips_counts_but_not_what_the_huge_budget_flips():
+def test_a_rung_that_beats_the_search_is_run_on_every_row_and_counts():
     model, x, y = linear(rows=ROWS)
-    distance = boundary_distance(model, x[:60], y[:60], "Linf")
+    distance = boundary_distance(model, x, y, "Linf")
     idle = jrb.PGD(0, start="clean")
     threat = jrb.Linf(splitting_eps(distance))
-    report = jrb.evaluate(model, threat, x[:60], y[:60], key=KEY, attacks=[idle])
+    report = jrb.evaluate(model, threat, x, y, key=KEY, attacks=[idle])
     assert report.attacks[0].flips == 0
     np.testing.assert_array_equal(report.examples.success, distance < threat.eps)
 

@@ -57,7 +57,7 @@ def test_canaries_are_counted_and_a_finished_row_is_not_queried_again():
 @pytest.mark.parametrize("budget", [0, 1, 2, 7])
 def test_a_compiled_model_keeps_to_tiny_budgets(budget):
     report = attack(MODEL, budget=budget, threat=jrb.Linf(0.3))
-    assert report.ledger.total.max() == budget
+    assert min(budget, 2) <= report.ledger.total.max() <= budget
     assert report.counts.n_clean_correct == (8 if budget else 0)
     assert report.reportable == (budget > 0)
     assert (report.counts.n_flipped > 0) == (budget > 1)
@@ -127,18 +127,33 @@ def test_one_lucky_answer_of_a_random_oracle_is_no_success():
     firsts = by_purpose["clean"] + by_purpose["search"] + by_purpose["confirmation"]
     np.testing.assert_array_equal(by_purpose["repeat"], 8 * firsts)
 
-    lucky = itertools.cycle([False, True, False])
+    rng = np.random.default_rng(0)
     fickle = attack(
-        lambda x: (Y + next(lucky)) % 4,
+        lambda x: (logits(x).argmax(1) + (rng.random(len(x)) < 0.3)) % 4,
         "labels",
-        oracle={"random": True, "repeats": 1},
-        policy=jrb.QueryPolicy(canaries=0),
+        budget=2000,
+        threat=jrb.Linf(0.0),
+        oracle={"random": True},
     )
     assert fickle.counts.n_flipped == 0
-    assert fickle.ledger.by_purpose["confirmation"].min() > 10
+    assert fickle.ledger.by_purpose["confirmation"].sum() > 100
 
 
-@pytest.mark.parametrize("declared", [{}, {"decimals": 3}, {"top_k": 2}])
+def test_rows_whose_budget_went_on_retries_are_no_survivors():
+    policy = jrb.QueryPolicy(backoff=0, canaries=0)
+    report = attack(after(1, raising(TimeoutError())), budget=4, policy=policy)
+    assert report.cut_short.all()
+    assert not report.reportable
+
+
+def test_no_call_is_larger_than_the_rate_limit(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    sizes, policy = [], jrb.QueryPolicy(rate_limit=3)
+    attack(lambda x: (sizes.append(len(x)), logits(x))[1], budget=3, policy=policy)
+    assert max(sizes) == 3
+
+
+@pytest.mark.parametrize("declared", [{}, {"decimals": 3}, {"top_k": 1}])
 @pytest.mark.parametrize("jax_model", [False, True])
 def test_probabilities_rounded_or_cut_to_the_top(declared, jax_model):
     def endpoint(x):

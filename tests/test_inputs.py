@@ -81,6 +81,10 @@ REFUSALS = {
     "labels out": ({"model": wrapped(lambda z: z.argmax(1))}, "looks like labels"),
     "tuple out": ({"model": wrapped(lambda z: (z, z))}, "returned a tuple"),
     "training mode": ({"model": wrapped(lambda z: z - z.mean(0))}, "BatchNorm"),
+    "random, in training mode": (
+        {"model": jrb.from_function(lambda x, key: x[:, :2] - x.mean(), stochastic=True)},
+        "BatchNorm",
+    ),
     "devices": ({"devices": 99}, "devices must be"),
     "row ids": ({"row_ids": [1, 2]}, "row_ids"),
 }

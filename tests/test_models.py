@@ -126,3 +126,41 @@ def test_weights_that_a_function_closes_over_are_never_stale(in_place):
     else:
         holder["params"] = tuple(-jnp.asarray(part) for part in holder["params"])
     assert not jrb.run(jrb.FGSM(), model, jrb.Linf(0.0), x, y, key=KEY).clean_correct.any()
+
+
+class Settings:
+    sign = 1.0
+
+
+def test_settings_that_a_function_closes_over_are_never_stale(monkeypatch):
+    plain, x, y = linear()
+    flips, traces = 0, 0
+
+    def apply(x):
+        nonlocal traces
+        traces += 1
+        return (-1) ** flips * Settings.sign * plain(x)
+
+    def right():
+        model = jrb.from_function(apply)
+        return bool(jrb.run(jrb.FGSM(), model, jrb.Linf(0.0), x, y, key=KEY).clean_correct.all())
+
+    assert (right(), before := traces, right(), traces) == (True, before, True, before)
+    flips = 1
+    assert not right()
+    monkeypatch.setattr(Settings, "sign", -1.0)
+    assert right()
+
+
+def test_randomness_that_would_be_frozen_or_switched_off_is_refused():
+    class Noisy(nnx.Module):
+        def __init__(self):
+            self.rngs = nnx.Rngs(0)
+
+        def __call__(self, x, train):
+            return x + jax.random.normal(self.rngs())
+
+    with pytest.raises(jrb.InputError, match="stochastic=True"):
+        jrb.from_nnx(Noisy())(X)
+    with pytest.raises(jrb.InputError, match="train=True or train=False"):
+        jrb.from_nnx(Noisy(), stochastic=True)

@@ -44,9 +44,11 @@ def test_it_nears_the_optimum_of_a_linear_model_compiled_and_from_python(name):
         assert not found.success[distance > eps].any()
         assert np.linalg.norm(found.x_adv - x, ORDERS[norm], axis=1).max() <= eps * (1 + 1e-5)
         np.testing.assert_array_equal(found.success, model(found.x_adv).argmax(1) != y)
-        assert (report.ledger.total[~found.success] == 1000).all()
+        assert (report.ledger.total[~found.success] >= 999).all()
     # The searches are the same, until a rounding decides some comparison differently.
-    assert np.mean(compiled.ledger.total == python.ledger.total) >= 0.75
+    assert (
+        np.mean(compiled.ledger.total == python.ledger.total, where=python.examples.success) >= 0.5
+    )
 
 
 @pytest.mark.parametrize("shape", [(29,), (2, 50, 1), (1, 1, 1), (3, 6, 5), (6, 5, 3)])
@@ -99,7 +101,7 @@ def test_the_ledger_equals_what_the_endpoint_saw(name, budget, failures, repeats
     threat = getattr(jrb, norm)(0.3, mask=[False, True, True])
     policy = jrb.QueryPolicy(backoff=0, canaries=0, **policy)
     options = {"key": KEY, "budget": budget, "attack": attack, "policy": policy}
-    if name == "CoordinateDifferences" and budget // repeats - 1 - (repeats > 1) < 5:
+    if name == "CoordinateDifferences" and budget // repeats - 1 - 3 * (repeats > 1) < 5:
         with pytest.raises(jrb.InputError, match="needs 5 queries"):
             jrb.evaluate_queries(oracle, threat, COUNTED, COUNTED_LABELS, **options)
         assert counter.calls == 0

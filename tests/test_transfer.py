@@ -27,7 +27,7 @@ def transfer(surrogates, target=TARGET, **options):
 
 
 def test_a_perfect_surrogate_reaches_the_optimum_with_one_candidate():
-    report, _ = transfer(TARGET, budget=2)
+    report, _ = transfer(TARGET, losses=[jrb.margin, jrb.log_odds])
     np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
     np.testing.assert_allclose(np.abs(report.examples.x_adv - X), THREAT.eps, atol=1e-6)
     np.testing.assert_array_equal(report.ledger.by_purpose["rejected"], THREAT.eps < DISTANCE)

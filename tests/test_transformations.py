@@ -161,7 +161,9 @@ def test_it_runs_inside_the_callers_own_shard_map(case):
             return jrb.run(WEAK, model, THREAT, x, y, key=KEY, row_ids=ids)
 
         specs = dict.fromkeys(("in_specs", "out_specs"), PartitionSpec("data"))
-        return jax.jit(jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs))(x, y, np.arange(32))
+        return jax.jit(jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs))(
+            x, y, np.arange(32)
+        )
 
     assert_same(attack(check_vma=False), expected)
     with pytest.raises(jrb.InputError, match="check_vma=False"):

@@ -106,3 +106,9 @@ def test_a_model_without_a_gradient_says_so():
         jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, y, key=KEY)
     with pytest.raises(jrb.InputError, match="no gradient"):
         jrb.evaluate(model, jrb.Linf(0.1), x, y, key=KEY)
+
+
+def test_a_host_gradient_of_the_wrong_shape_is_named():
+    _, x, y = linear()
+    model = jrb.from_numpy(lambda x: affine(linear_params(), x), vjp=lambda x, cotangent: x.T)
+    assert jrb.check_gradient(model, x, y, key=KEY).cause == "shape"

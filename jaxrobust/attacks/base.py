@@ -57,6 +57,10 @@ class Attack(eqx.Module):
     def step(self, state: Any, probe: Probe, threat: Threat, origin: Point) -> Any:
         """The next state, given what the model said about `state.x`."""
 
+    def start_from(self, state: Any, x: Point) -> Any:
+        """A first state that begins at `x` instead."""
+        return state._replace(x=x)
+
     def check(self, threat: Threat, shape: tuple[int, ...]) -> None:
         """Refuse a threat, or examples of a shape, that the attack cannot handle."""
         if not isinstance(threat, self.norms):

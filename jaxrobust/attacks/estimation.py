@@ -71,6 +71,10 @@ class Estimator(QueryAttack):
         x = threat.project(origin + self.spread * threat.radius(origin) * direction, origin)
         return EstimationState(x, origin, direction, zero.sum(), zero, self.remember(origin), key)
 
+    def start_from(self, state: EstimationState, x: Point) -> EstimationState:
+        """Estimate the first gradient at `x`, which stands in for the first probe."""
+        return state._replace(x=x, centre=x)
+
     def tell(
         self, state: EstimationState, answer: Answer, threat: Threat, origin: Point
     ) -> EstimationState:

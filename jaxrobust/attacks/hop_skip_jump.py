@@ -118,6 +118,11 @@ def _bisect_towards(state: HopSkipJumpState, far: Point) -> HopSkipJumpState:
     return state._replace(phase=jnp.int32(Phase.BISECT), anchor=far, low=zero, high=zero + 1)
 
 
+def _tolerance(origin: Point) -> float:
+    """The paper's d ** -1.5, where the dtype can resolve it. Probes reach sqrt(d) times as far."""
+    return min(max(origin.size**-1.5, 8 * float(jnp.finfo(origin.dtype).eps)), 1e-3)
+
+
 def _after_bisecting(state: HopSkipJumpState, success: Array, origin: Point) -> HopSkipJumpState:
     middle = (state.low + state.high) / 2
     low, high = jnp.where(success, state.low, middle), jnp.where(success, middle, state.high)
@@ -130,8 +135,7 @@ def _after_bisecting(state: HopSkipJumpState, success: Array, origin: Point) -> 
         summed=0 * state.summed,
         round=state.round + 1,
     )
-    tolerance = min(max(origin.size**-1.5, 8 * float(jnp.finfo(origin.dtype).eps)), 1e-3)
-    return where_rows(high - low <= tolerance, probing, state._replace(low=low, high=high))
+    return where_rows(high - low <= _tolerance(origin), probing, state._replace(low=low, high=high))
 
 
 def _after_stepping(state: HopSkipJumpState, success: Array) -> HopSkipJumpState:
@@ -143,7 +147,7 @@ def _after_stepping(state: HopSkipJumpState, success: Array) -> HopSkipJumpState
 def _next_point(state: HopSkipJumpState, index: Array, threat: Threat, origin: Point) -> Point:
     normal, offset = _normal(state.key, index, origin), state.anchor - origin
     distance = threat.norm(offset)
-    reach = distance / max(origin.size, 10)
+    reach = distance * origin.size**0.5 * max(_tolerance(origin), max(origin.size, 10) ** -1.5)
     if threat.levels is not None:  # A smaller probe would round away.
         reach = jnp.maximum(reach, threat.norm(threat.level(origin)) / 2)
     step = distance / jnp.sqrt(jnp.maximum(state.round, 1)) * 0.5**state.done

@@ -1,6 +1,6 @@
 """RayS (Chen and Gu 2020, arXiv 2006.12792)."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -69,16 +69,18 @@ class RayS(QueryAttack):
 
     def tell(self, state: RaySState, answer: Answer, threat: Threat, origin: Point) -> RaySState:
         """Bisect a ray that succeeds at the best radius so far. Otherwise flip the next block."""
-        tested = _midpoint(state.low, state.high)
+        tested, (ranks, size) = _midpoint(state.low, state.high), _ranks(threat, origin)
         accepted = answer.success & ~state.bisecting
-        signs = jnp.where(accepted, _flipped(state.signs, state.level, state.block), state.signs)
+        signs = jnp.where(
+            accepted, _flipped(state.signs, state.level, state.block, ranks, size), state.signs
+        )
         high = jnp.where(state.bisecting & answer.success, tested, state.high)
         low = jnp.where(state.bisecting, jnp.where(answer.success, state.low, tested), 0)
         bisecting = (state.bisecting | accepted) & (high - low > _TOLERANCE * high)
 
-        level, block = _next_block(state.level, state.block, origin.size)
+        level, block = _next_block(state.level, state.block, size)
         level, block = where_rows(bisecting, (state.level, state.block), (level, block))
-        ray = jnp.where(bisecting, signs, _flipped(signs, level, block))
+        ray = jnp.where(bisecting, signs, _flipped(signs, level, block, ranks, size))
         x = _on_ray(ray, jnp.where(bisecting, _midpoint(low, high), high), threat, origin)
         return RaySState(x, signs, high, low, bisecting, level, block)
 
@@ -92,22 +94,28 @@ def _midpoint(low: Scalar, high: Scalar) -> Scalar:
     return jnp.where((low < 1) & (high > 1), 1, (low + high) / 2)
 
 
-def _block_size(level: Array, size: int) -> Array:
+def _block_size(level: Array, size: Array) -> Array:
     return ((size - 1) >> jnp.maximum(level, 0)) + 1
 
 
-def _next_block(level: Array, block: Array, size: int) -> tuple[Array, Array]:
+def _next_block(level: Array, block: Array, size: Array) -> tuple[Array, Array]:
     length = _block_size(level, size)
     ended = (block + 1) * length >= size
     finer = jnp.where((length == 1) & (level >= 0), 0, level + 1)
     return jnp.where(ended, finer, level), jnp.where(ended, 0, block + 1)
 
 
-def _flipped(signs: Point, level: Array, block: Array) -> Point:
-    """Flip a run of features, counted with channels first, so that a run stays in one channel."""
-    axis = channel_axis(signs.shape) or 0
-    first = (signs.shape[axis], *signs.shape[:axis], *signs.shape[axis + 1 :])
-    order = np.moveaxis(np.arange(signs.size, dtype=np.int32).reshape(first), 0, axis)
-    length = _block_size(level, signs.size)
-    chosen = (level >= 0) & (order >= block * length) & (order < (block + 1) * length)
+def _ranks(threat: Threat, origin: Point) -> tuple[Array, Array]:
+    """Number the free features, channels first so that a run stays in one, and count them."""
+    axis = channel_axis(origin.shape) or 0
+    # Without a mask this is all NumPy, and so a constant.
+    free: Any = np.ones(origin.shape, bool) if threat.mask is None else fit(threat.mask, origin)
+    free = free.transpose(axis, *(other for other in range(free.ndim) if other != axis))
+    ranks = free.cumsum(dtype=np.int32).reshape(free.shape) - 1
+    return jnp.moveaxis(ranks, 0, axis), jnp.maximum(free.sum(dtype=np.int32), 1)
+
+
+def _flipped(signs: Point, level: Array, block: Array, ranks: Array, size: Array) -> Point:
+    length = _block_size(level, size)
+    chosen = (level >= 0) & (ranks >= block * length) & (ranks < (block + 1) * length)
     return jnp.where(chosen, -signs, signs)

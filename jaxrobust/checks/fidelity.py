@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 from scipy import special
 
 from jaxrobust.arrays import as_array, count, setting
-from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.statistics import upper_bound
@@ -64,8 +64,7 @@ def check_fidelity(
             f"deployed must be a function of a batch: got a {type(deployed).__name__}."
         )
     if model.stochastic:
-        why = "The model is stochastic, so single answers cannot be compared."
-        return Check("fidelity", Verdict.INCONCLUSIVE, why, "Compare both with the noise off.")
+        return skipped("fidelity", "The model is stochastic. Compare both with the noise off.")
     parts = [inputs[start : start + size] for start in range(0, len(inputs), size)]
     forward = jax.jit(lambda model, x: model(x))  # Traced afresh, so no weights are stale.
     ours = np.concatenate([np.asarray(forward(model, part), np.float64) for part in parts])
@@ -143,7 +142,7 @@ def _compare_labels(ours: np.ndarray, labels: np.ndarray, limit: float) -> Check
         return Check("fidelity", Verdict.FAIL, finding, _CAUSES, evidence)
     if upper_bound(0, n) > _UNSEEN_DISAGREEMENT:
         more = "Labels alone need at least 59 rows. Give more, or the system's scores."
-        return Check("fidelity", Verdict.INCONCLUSIVE, finding, more, evidence)
+        return Check("fidelity", Verdict.INCONCLUSIVE, finding, more, evidence, required=False)
     finding += " Labels cannot show a small change, such as quantisation."
     return Check("fidelity", Verdict.PASS, finding, evidence=evidence)
 

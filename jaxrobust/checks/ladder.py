@@ -15,13 +15,13 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from jaxrobust.arrays import as_key, is_traced
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.inequality import Decision, Flips, few_survive, no_weaker
+from jaxrobust.checks.inequality import FIRST_SAMPLE, Decision, Flips, few_survive, no_weaker
 from jaxrobust.engine.campaign import Campaign
 from jaxrobust.engine.run import run
 from jaxrobust.engine.task import sample_order
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
-from jaxrobust.objectives.losses import log_odds
+from jaxrobust.objectives.losses import log_odds, margin
 from jaxrobust.threats.base import Threat
 
 LADDER_CHECKS = ("more_steps", "more_restarts", "transfer", "huge_budget")
@@ -100,9 +100,11 @@ def masking_ladder(
             flips["clean_correct"], flips[name] = result.clean_correct, result.success
         elif surrogate is not None:
             made = run(rung.attack, surrogate, threat, x, y, until="budget", **own, **options)
-            rescore = PGD(0, start="clean", loss=rung.attack.loss)
+            classifies = read_goal(goal).classifies
+            rescore = PGD(0, start="clean", loss=margin if classifies else None)
             judged = run(rescore, model, threat, made.x_adv, y, **own, **options)
-            flips[name] = flips["clean_correct"] & ~judged.clean_correct
+            met = judged.loss > 0 if classifies else ~judged.clean_correct
+            flips[name] = flips["clean_correct"] & met
     return flips
 
 
@@ -147,6 +149,8 @@ def check_ladder(
         for name, rung in ladder.items()
     }
 
+    searched = campaign.worst.met[sample.rows]
+
     def compare(name: str, strong: str, weak: str) -> Check:
         return comparison(name, strong, weak, no_weaker(flips[strong], flips[weak], n, strict))
 
@@ -157,6 +161,11 @@ def check_ladder(
         if surrogate is None
         else compare("transfer", "200 steps x 10", "transfer"),
     ]
+    # Where a rung beat the main search, the rows outside the sample have had too little.
+    strongest = flips["200 steps x 10"](min(FIRST_SAMPLE, n))
+    if strongest.sum() > searched[: len(strongest)].sum():
+        rest = np.intersect1d(sample.rows[len(strongest) :], campaign.survivors)
+        campaign.attack("ladder: 200 steps x 10", ladder["200 steps x 10"].attack, rest)
     if why := _huge_budget_does_not_apply(campaign.task.threat, campaign.task.goal):
         return [*checks, skipped("huge_budget", why)]
     verdict, counts = few_survive(flips["huge budget"], _HUGE_SURVIVORS, n, strict)

@@ -175,7 +175,8 @@ class Campaign:
             part = slice(start, start + size)
             clean = take_rows(self.rows, rows[part])
             jobs = clean._replace(stream=streams[part].astype(np.int32))
-            if isinstance(task.goal, Misclassify):  # One program serves with and without targets.
+            # One program serves a preset's stages, with and without targets.
+            if isinstance(task.goal, Misclassify) and loss is self.task.loss:
                 steer = np.full(len(jobs.x), -1) if targets is None else targets[part]
                 jobs = jobs._replace(aim=jobs.aim._replace(target=steer.astype(np.int32)))
             jobs = jobs.with_rivals(attack, self.clean.outputs[rows[part]])

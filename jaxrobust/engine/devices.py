@@ -133,7 +133,7 @@ def make_launcher(
     if under_transformation():
         mesh, axes = _callers_mesh(x)
         return Launcher(mesh, axes, None, tiling, fast_gradient, captured)
-    chosen = _read_devices(devices)
+    chosen = read_devices(devices)
     if any(model is not None and model.on_host for model in (task.model, task.search_model)):
         chosen = chosen[:1]
     mesh = Mesh(np.array(chosen[: len(x)]), ("rows",), axis_types=(AxisType.Auto,))
@@ -145,7 +145,8 @@ def make_launcher(
     return launch.narrowed(max(len(x) // (4 * mesh.size), _FEWEST_ROWS))
 
 
-def _read_devices(devices: Any) -> list[jax.Device]:
+def read_devices(devices: Any) -> list[jax.Device]:
+    """Accept a list of devices, one device, how many, or `None` for all local ones."""
     local = jax.local_devices()
     if devices is None:
         return local

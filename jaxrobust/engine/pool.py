@@ -125,12 +125,10 @@ class _Pool:
         )
 
     def empty_slots(self, width: int) -> _Slots:
-        """Slots with no job. They hold a real input, since the model still runs on them."""
+        """Slots with no job."""
         zero = jnp.zeros(width, jnp.int32)
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._start, zero, zero))
-        data = blank.data._replace(x=self.rows.x[zero])
-        state = blank.state._replace(x=widen(data.x))
-        return blank._replace(row=zero + self.n, data=data, state=state)
+        return blank._replace(row=zero + self.n)
 
     def tile(self, slots: _Slots) -> Tile:
         """The points that the model is to score."""
@@ -157,8 +155,8 @@ class _Pool:
         last = jnp.max(jnp.where(filled, job, -1))
         cursor = jnp.where(jnp.all(filled == real), last, ahead[-1]) + 1
 
-        fresh = self._start(self._row_of(job), job // jnp.maximum(self.active, 1))
-        fresh = fresh._replace(row=jnp.where(filled, fresh.row, self.n), running=filled)
+        row = jnp.where(filled, self._row_of(job), self.n)
+        fresh = self._start(row, job // jnp.maximum(self.active, 1))
         return put_rows(slots, chosen, fresh), books._replace(cursor=cursor)
 
     def advance_until_free(
@@ -189,7 +187,9 @@ class _Pool:
         return jnp.minimum(self.order[job % jnp.maximum(self.active, 1)], self.n - 1)
 
     def _start(self, row: Array, restart: Array) -> _Slots:
-        data, zero = take_rows(self.rows, row), jnp.zeros_like(row)
+        """New slots. An empty one holds a blank input, since the model still runs on it."""
+        data, zero = take_rows(self.rows, jnp.minimum(row, self.n - 1)), jnp.zeros_like(row)
+        data = data._replace(x=where_rows(row < self.n, data.x, jnp.zeros_like(data.x)))
         if data.rivals is not None:
             target = data.rivals[jnp.arange(len(row)), restart % data.rivals.shape[1]]
             data = data._replace(aim=data.aim._replace(target=target))
@@ -198,11 +198,13 @@ class _Pool:
             self.task.threat, widen(data.x), keys[:, 0]
         )
         if data.start is not None:
-            state = state._replace(x=jnp.where(jnp.isnan(data.start), state.x, data.start))
+            state = jax.tree.map(
+                _unless_nan, self.attack.start_from(state, widen(data.start)), state
+            )
         state = cast_floats(state, widen(data.x).dtype)
         return _Slots(
             row,
-            zero == 0,
+            row < self.n,
             zero,
             keys[:, 1],
             data,
@@ -244,6 +246,10 @@ class _Pool:
         winners = jnp.where(_beats(rank, record) & ~rivalled, row, self.n)
         tally = books.tally.at[row].add(new.tally, mode="drop")
         return books._replace(best=put_rows(books.best, winners, new), tally=tally)
+
+
+def _unless_nan(new: Array, old: Array) -> Array:
+    return old if new is old else jnp.where(jnp.isnan(new), old, new)
 
 
 def _beats(a: Best, b: Best) -> Array:

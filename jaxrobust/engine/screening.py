@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrobust.arrays import take_rows
+from jaxrobust.arrays import take_rows, widen
 from jaxrobust.engine.devices import Launcher
 from jaxrobust.engine.judge import Judgement, judge
 from jaxrobust.engine.task import Rows, Task
+from jaxrobust.engine.tiles import Backend
 from jaxrobust.errors import InputError
 
 SOFTMAX_MESSAGE = (
@@ -43,6 +44,8 @@ def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: in
         return 0
 
     def predict(points: Array) -> np.ndarray:
+        if task.model.stochastic:  # Verdicts send its rows one by one, which would hide the fault.
+            return np.asarray(launch(_with_one_key, task, None, points))
         return np.asarray(judge(launch, task, few, points, 1, chunk)[0].outputs)
 
     # Reversed, and drawn halfway to one value, the mates stay within the range of the data.
@@ -62,6 +65,10 @@ def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: in
         "BatchNorm in training mode, or a normalisation over the whole batch. Switch the model to "
         "inference, and use stored statistics."
     )
+
+
+def _with_one_key(backend: Backend, task: Task, _: None, x: Array) -> Array:
+    return widen(task.model(x, task.key))
 
 
 def _differs(a: np.ndarray, b: np.ndarray) -> bool:

@@ -1,11 +1,14 @@
-"""A fingerprint of the arrays that functions close over.
+"""A fingerprint of the arrays and settings that functions close over.
 
-`jax.jit` bakes such arrays into the executable and finds it again by the function's identity. If
+`jax.jit` bakes such values into the executable and finds it again by the function's identity. If
 the weights were rebound in between, it would attack the old ones. With this fingerprint in the
 cache key, it compiles again instead.
 """
 
+import dis
+import functools
 import gc
+import sys
 import sysconfig
 import types
 import zlib
@@ -17,16 +20,20 @@ import numpy as np
 
 _MOST_OBJECTS = 50_000
 _LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.CodeType, types.FrameType)
+_OPAQUE = (str, bytes, int, type, types.ModuleType, types.CodeType, types.FrameType)
 
 
 class Captured:
-    """Equal to another if the same functions reach the same arrays."""
+    """Equal to another if the same functions reach the same values.
+
+    It covers arrays and floats at any depth, and whole numbers, flags and strings that a function
+    names directly. Deeper down, those are more often counters and logs than settings.
+    """
 
     def __init__(self, functions: Iterable[Any]) -> None:
         # Holding the arrays keeps their ids from being used again.
-        self.arrays = list(_reachable_arrays(functions))
-        self._key = tuple(map(_identify, self.arrays))
+        self._values = list(_reachable(functions))
+        self._key = tuple(map(_identify, self._values))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -35,38 +42,62 @@ class Captured:
         return isinstance(other, Captured) and self._key == other._key
 
 
-def _identify(array: Any) -> Any:
-    if isinstance(array, np.ndarray):  # It can change in place.
-        return array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return id(array)
+def _identify(value: Any) -> Any:
+    if isinstance(value, np.ndarray):  # It can change in place.
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return id(value) if isinstance(value, jax.Array) else repr(value)
 
 
-def _reachable_arrays(roots: Iterable[Any]) -> Iterator[Any]:
+def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
     queue, seen = list(roots), set()
     for item in queue:
-        if isinstance(item, _OPAQUE) or id(item) in seen:
+        if isinstance(item, float | np.generic):
+            yield item
+        elif isinstance(item, _OPAQUE) or id(item) in seen:
             continue
-        seen.add(id(item))
-        if isinstance(item, jax.Array | np.ndarray):
+        elif isinstance(item, jax.Array | np.ndarray):
+            seen.add(id(item))
             if item.dtype != object:
                 yield item
         elif len(queue) < _MOST_OBJECTS:
-            queue.extend(_references(item))
+            seen.add(id(item))
+            if isinstance(item, types.FunctionType):
+                named = list(_named_values(item))
+                yield from (value for value in named if isinstance(value, int | str))
+                queue += [*named, item.__defaults__, item.__kwdefaults__]
+            elif not (hasattr(type(item), "lower") and callable(item)):  # jit has its own cache.
+                queue += gc.get_referents(item)
 
 
-def _references(item: Any) -> list[Any]:
-    if isinstance(item, types.FunctionType):
-        found = [item.__closure__, item.__defaults__, item.__kwdefaults__]
-        if not item.__code__.co_filename.startswith(_LIBRARY_PATHS):
-            found += [item.__globals__.get(name) for name in _global_names(item.__code__)]
-        return found
-    if hasattr(type(item), "lower") and callable(item):  # A jitted function has its own cache.
-        return []
-    return gc.get_referents(item)
+def _named_values(function: types.FunctionType) -> Iterator[Any]:
+    """What a function reads from outside itself, through the user's modules and classes too."""
+    code = function.__code__
+    names, written = _names(code)
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    values = [
+        value for name, cell in cells if name not in written for value in gc.get_referents(cell)
+    ]
+    if not code.co_filename.startswith(_LIBRARY_PATHS):
+        values += [function.__globals__.get(name) for name in names]
+    for value in values:
+        yield value
+        if isinstance(value, type | types.ModuleType) and _is_users(value):
+            yield from (vars(value).get(name) for name in names)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _is_users(owner: type | types.ModuleType) -> bool:
+    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARY_PATHS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The global and attribute names that some code only reads, and the names that it writes."""
+    stores = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
+    written = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
+    names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            inner = _names(constant)
+            names, written = names + list(inner[0]), written | inner[1]
+    return tuple(name for name in names if name not in written), frozenset(written)

@@ -42,7 +42,7 @@ def from_nnx(
         module.set_attributes(nnx.Dropout, deterministic=False, raise_if_not_found=False)
     graph, state = nnx.split(module)
     leaves, structure = jax.tree.flatten(state)
-    kwargs = _inference_flags(module.__call__, stochastic) | kwargs
+    kwargs = _inference_flags(module.__call__, stochastic, kwargs)
     params = (Static(graph), structure, leaves, kwargs)
     return Model(_apply_nnx, params, stochastic=stochastic, output=output)
 
@@ -52,13 +52,21 @@ def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Arr
 
     graph, structure, leaves, kwargs = params
     module = nnx.merge(graph.value, jax.tree.unflatten(structure, leaves), copy=True)
+    # `nnx.reseed` goes by tag, and misses the streams forked from `nnx.Rngs(0)`.
+    streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
     if key is not None:
-        # `nnx.reseed` goes by tag, and misses the streams forked from `nnx.Rngs(0)`.
-        streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
         for stream, fresh in zip(streams, jax.random.split(key, len(streams)), strict=True):
             shape = stream.key[...].shape
             stream.key[...] = jax.random.split(fresh, shape) if shape else fresh
-    return module(x, **kwargs)
+    before = [stream.count.get_value() for stream in streams]
+    outputs = module(x, **kwargs)
+    drew = any(s.count.get_value() is not old for s, old in zip(streams, before, strict=True))
+    if drew and key is None:
+        raise InputError(
+            "The module draws random numbers in evaluation mode, and one frozen draw would be "
+            "attacked. Pass stochastic=True, or the flag that turns the randomness off."
+        )
+    return outputs
 
 
 def from_linen(
@@ -84,7 +92,7 @@ def from_linen(
     if not isinstance(module, linen.Module):
         raise InputError(f"from_linen needs a linen.Module: got a {type(module).__name__}.")
     if "method" not in kwargs:
-        kwargs = _inference_flags(module.__call__, stochastic) | kwargs
+        kwargs = _inference_flags(module.__call__, stochastic, kwargs)
     params = (Static(module), variables, kwargs)
     return Model(_apply_linen, params, stochastic=stochastic, output=output)
 
@@ -114,6 +122,16 @@ def _apply_linen(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> A
         ) from error
 
 
-def _inference_flags(call: Any, stochastic: bool) -> dict[str, bool]:
-    flags = _INFERENCE_FLAGS | {"deterministic": not stochastic}
-    return {name: flags[name] for name in inspect.signature(call).parameters if name in flags}
+def _inference_flags(call: Any, stochastic: bool, given: dict[str, Any]) -> dict[str, Any]:
+    """The given arguments, and an inference value for each usual flag that `call` takes."""
+    defaults = _INFERENCE_FLAGS | {"deterministic": not stochastic}
+    flags = {
+        name: defaults[name] for name in inspect.signature(call).parameters if name in defaults
+    }
+    unclear = [name for name in flags if "train" in name and name not in given]
+    if stochastic and unclear and "deterministic" not in flags:
+        raise InputError(
+            f"The module's {unclear[0]} flag may switch Dropout as well as BatchNorm, so say which "
+            f"you want: pass {unclear[0]}=True or {unclear[0]}=False with stochastic=True."
+        )
+    return flags | given

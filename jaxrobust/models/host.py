@@ -14,7 +14,8 @@ from jaxrobust.models.model import Model, Output
 Predict = Callable[[np.ndarray], Any]
 Pullback = Callable[[np.ndarray, np.ndarray], Any]
 
-_NEGLIGIBLE_TERM = 1e-3
+_NEGLIGIBLE_SHARE = 1e-3
+"""The share of a cotangent's weight, on its smallest classes, that is not worth further calls."""
 
 
 class HostFunction:
@@ -49,6 +50,16 @@ class HostFunction:
 
         call.defvjp(lambda x: (call(x), x), backward)
         return call(x)
+
+    def sample_gradient(self, x: Any) -> np.ndarray:
+        """One result of the user's gradient function, in whatever shape it comes."""
+        if self.loss_gradient is not None:
+            found = self.loss_gradient(x.copy(), np.zeros(len(x), int))
+        else:
+            example = self._example(x)
+            assert self.vjp is not None
+            found = self.vjp(x.copy(), np.ones((len(x), *example.shape[1:]), example.dtype))
+        return np.asarray(as_array(found, "the gradient"))
 
     def _example(self, x: Array) -> np.ndarray:
         """The outputs for two blank rows, which tell their shape and dtype."""
@@ -126,11 +137,13 @@ def _vjp_from_cross_entropy(predict: Predict, loss_gradient: Pullback, output: O
         if weights.shape[1] == 1:
             weights = np.concatenate([-weights, weights], axis=1)
         total, rows = np.zeros(x.shape), np.arange(len(x))
-        floor = _NEGLIGIBLE_TERM * np.abs(weights).max(1)
+        left = np.abs(weights).sum(1)
+        floor = _NEGLIGIBLE_SHARE * left
         for classes in np.argsort(-np.abs(weights), axis=1).T:
-            weight = np.where(np.abs(weights[rows, classes]) > floor, weights[rows, classes], 0)
+            weight = np.where(left > floor, weights[rows, classes], 0)
             if not weight.any():
                 break
+            left -= np.abs(weight)
             term = np.asarray(as_array(loss_gradient(x.copy(), classes), "the gradient"))
             total -= weight.reshape((-1,) + (1,) * (x.ndim - 1)) * term
         return total

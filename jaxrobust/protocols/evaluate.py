@@ -14,11 +14,12 @@ from jaxrobust.checks.check import Verdict, skipped
 from jaxrobust.checks.ladder import LADDER_CHECKS, check_ladder, rungs
 from jaxrobust.checks.model import check_model
 from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.devices import read_devices
 from jaxrobust.engine.run import require_attack
 from jaxrobust.engine.task import read_task
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import has_gradient
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, Targeted
 from jaxrobust.objectives.losses import log_odds
 from jaxrobust.protocols.preflight import fidelity_check, gradient_checks, refuse_misfits
@@ -114,7 +115,9 @@ def evaluate(
         raise InputError("The model has no gradient. Give one, or use jrb.evaluate_queries.")
     random = model.stochastic or guide.stochastic
     eot_samples = int(count(eot_samples, "eot_samples")) if random else 1
-    options = {"devices": devices, "tile": tile, "fast_gradient": fast_gradient}
+    if surrogate is not None and require_model(surrogate, "surrogate").on_host:
+        devices = read_devices(devices)[:1]
+    options: dict[str, Any] = {"devices": devices, "tile": tile, "fast_gradient": fast_gradient}
     budget = f"the {preset} preset" if own is None else f"{len(own)} given attack(s)"
 
     with progress_bar(progress) as bar:

@@ -18,7 +18,7 @@ from jaxrobust.objectives.losses import Loss
 from jaxrobust.protocols.progress import progress_bar
 from jaxrobust.queries.assessor import Assessor
 from jaxrobust.queries.canaries import Canaries
-from jaxrobust.queries.driver import Driver, QueryRun
+from jaxrobust.queries.driver import CONFIRMING_LEAD, Driver, QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.meter import Meter
 from jaxrobust.queries.oracle import Oracle
@@ -74,7 +74,7 @@ class MeteredJob:
     def observations(self) -> int:
         """The points that the search can try, after the clean check and any reserve."""
         interface = self.oracle.interface
-        return max(self.budget // interface.repeats - 1 - interface.random, 0)
+        return max(self.budget // interface.repeats - 1 - CONFIRMING_LEAD * interface.random, 0)
 
     def drive(
         self, proposer: Proposer, loss: Loss, starts_outside: bool, progress: bool | None
@@ -116,7 +116,7 @@ def _completion(run: QueryRun) -> Check:
     if not short.any():
         return Check("completion", Verdict.PASS, "No row was stopped before its search had ended.")
     unchecked = int(np.sum(short & ~run.examples.clean_correct))
-    why = run.stopped or "The budget could not pay for a clean answer."
+    why = run.stopped or "The budget ran out before an answer came."
     return Check(
         "completion",
         Verdict.INCONCLUSIVE,

@@ -17,13 +17,15 @@ from jaxrobust.engine.campaign import Campaign, Cost
 from jaxrobust.engine.run import require_fit
 from jaxrobust.engine.task import sample_order
 from jaxrobust.errors import InputError
+from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import require_model
 from jaxrobust.objectives.goals import Rule, Targeted, row_losses
-from jaxrobust.objectives.losses import Loss
+from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.queries.oracle import Oracle
 
 _FIDELITY_ROWS = 256
 _GRADIENT_ROWS = 16
+_TINY_LOGITS = 1e-6
 
 
 def _losses(goal: Rule, attacks: list[Attack]) -> list[Loss]:
@@ -41,6 +43,8 @@ def refuse_misfits(campaign: Campaign, surrogate: Any, attacks: list[Attack] | N
     for name, other in (("surrogate", surrogate), ("search_model", task.search_model)):
         if other is not None:
             shape = jax.eval_shape(lambda m: m(few.x, task.key), require_model(other, name)).shape
+            if not has_gradient(other):
+                raise InputError(f"{name} has no gradient, so no attack can be run on it.")
             if shape != outputs.shape:
                 raise InputError(
                     f"{name} gives shape {shape[1:]}, and the model {outputs.shape[1:]}. "
@@ -72,7 +76,9 @@ def gradient_checks(campaign: Campaign, attacks: list[Attack] | None) -> list[Ch
         return [skipped("gradient", "The model check failed.", required=True)]
     found = []
     guided = [attack for attack in attacks or [] if isinstance(attack, GradientAttack)]
-    for loss in _losses(task.goal, guided) or [task.loss]:
+    # Differences of a softmax's loss cannot resolve logits that are all nearly equal.
+    tiny = task.goal.classifies and np.abs(campaign.clean.outputs).max() < _TINY_LOGITS
+    for loss in [margin] if tiny else _losses(task.goal, guided) or [task.loss]:
         check = check_gradient(
             task.search_model or task.model,
             rows.x,

@@ -82,6 +82,7 @@ def evaluate_queries(
 def strongest_for(interface: Interface, threat: Threat) -> QueryAttack:
     """The default attack. Scores that are very coarse say little more than labels do."""
     coarse = interface.decimals is not None and interface.decimals <= _COARSE_DECIMALS
+    coarse |= interface.output == "logits" and interface.top_k == 1
     if interface.output != "labels" and not coarse:
         return Square() if isinstance(threat, Square.norms) else NES()
     if isinstance(threat, Linf):

@@ -22,11 +22,13 @@ def can_compile(oracle: Oracle, policy: QueryPolicy, budget: int) -> bool:
     model, interface = oracle.fn, oracle.interface
     limits = policy.total, policy.rate_limit, policy.time_limit, interface.decimals, interface.top_k
     plain = isinstance(model, Model) and not (model.on_host or interface.random)
-    return plain and budget > 1 and policy.confirm and all(limit is None for limit in limits)
+    return plain and budget > 2 and policy.confirm and all(limit is None for limit in limits)
 
 
 def run_compiled(attack: QueryAttack, task: Task, rows: Rows, budget: int) -> QueryRun:
     """Check, search and confirm. Whatever else goes through the model is booked as overhead."""
+    # The loop runs rewritten convolutions, so the last query is kept for the model as given.
+    attack = attack.with_queries(budget - 2)
     launch = make_launcher(task, rows.x, None, None, True)
     n, rows = len(rows.x), jax.device_get(rows)
     clean, passes = judge(launch, task, rows, rows.x, 1)
@@ -38,9 +40,9 @@ def run_compiled(attack: QueryAttack, task: Task, rows: Rows, budget: int) -> Qu
     passes += int(found.passes[:, 0].sum(dtype=np.int64))
     found = found._replace(best=take_rows(found.best, slice(n)))
 
-    # A survivor's best point has been answered already, and so has a success on the last query.
+    # A survivor's best point has been answered already.
     best, searched = found.best, found.best.tally[:, 0].astype(np.int64)
-    confirmed = best.hit & (1 + searched < budget)
+    confirmed = best.hit
     distance = jax.vmap(task.threat.norm)(best.x.astype(clean.loss.dtype) - rows.x)
     final = clean._replace(
         failure=best.hit.astype(np.float32),

@@ -13,6 +13,9 @@ from jaxrobust.queries.ledger import Ledger, Purpose
 from jaxrobust.queries.meter import Meter
 from jaxrobust.queries.proposers import Proposer
 
+CONFIRMING_LEAD = 3
+"""By how many fresh observations a random oracle's successes must lead, at the first attempt."""
+
 
 class QueryRun(NamedTuple):
     """What a run under a budget found and spent.
@@ -48,8 +51,9 @@ class Driver:
         self.best, self.distance = np.array(x), np.zeros(n, np.float32)
         self.loss, self.closest = np.full(n, -np.inf, np.float32), np.full(n, np.inf, np.float32)
         self.failure, self.points = np.full(n, np.nan, np.float32), np.zeros(n, np.int32)
+        self.attempts, self.unanswered = np.zeros(n, int), np.zeros(n, bool)
         # A random oracle's success needs fresh answers, so their price is kept back.
-        self.needed = interface.repeats * (1 + interface.random)
+        self.needed = interface.repeats * (1 + CONFIRMING_LEAD * interface.random)
 
     def run(self, canaries: Canaries, progress: Progress) -> QueryRun:
         """Go on until every row is broken or out of budget, or something stops the run."""
@@ -100,6 +104,7 @@ class Driver:
         proposer = self.proposer
         rows, seen = self._observe(proposer.points, live, "search")
         self.points[rows] += 1
+        self.unanswered[live] = ~np.isin(live, rows)
         self.meter.reject(rows[seen.refused | (proposer.candidates & ~seen.met)])
         crossed = rows[seen.met]
         self.closest[crossed] = np.minimum(self.closest[crossed], proposer.distance[crossed])
@@ -113,21 +118,39 @@ class Driver:
         proposer.tell(rows, seen.loss, seen.met)
 
     def _confirm(self, found: np.ndarray) -> None:
-        random = self.meter.oracle.interface.random
+        if self.meter.oracle.interface.random:
+            self._confirm_by_lead(found)
+            return
         # One answer of a deterministic oracle stands, unless a second one contradicts it.
-        self.success[found], self.unverified[found] = not random, True
-        if found.size and (random or self.meter.policy.confirm):
+        self.success[found] = self.unverified[found] = True
+        if found.size and self.meter.policy.confirm:
             rows, seen = self._observe(self.best, found, "confirmation")
-            self.success[rows], self.failure[rows] = seen.met, seen.failure
+            self.success[rows] = seen.met
+
+    def _confirm_by_lead(self, rows: np.ndarray) -> None:
+        """Ask afresh until successes lead failures by enough, or no longer lead at all.
+
+        A row needs a longer lead at each attempt, so a long search cannot get there by luck.
+        """
+        lead, asked, failures = np.zeros((3, len(self.x)))
+        needed = CONFIRMING_LEAD + self.attempts
+        self.attempts[rows] += 1
+        while rows.size:
+            rows, seen = self._observe(self.best, rows, "confirmation")
+            lead[rows] += np.where(seen.met, 1, -1)
+            asked[rows], failures[rows] = asked[rows] + 1, failures[rows] + seen.failure
+            self.failure[rows] = failures[rows] / asked[rows]
+            self.success[rows] = lead[rows] >= needed[rows]
+            rows = rows[(lead[rows] > 0) & ~self.success[rows]]
 
     def _result(self) -> AttackResult:
-        cut_short = ~self.checked
+        cut_short = ~self.checked | self.unanswered
         cut_short[self._live()] = True
         endings = {
             Status.CUT_SHORT: cut_short,
             Status.CLEAN_ERROR: ~self.correct,
             Status.SUCCESS: self.success,
-            Status.UNVERIFIED: self.unverified & (not self.meter.oracle.interface.random),
+            Status.UNVERIFIED: self.unverified,
             Status.NO_START: np.isinf(self.closest) & self.starts_outside,
         }
         return AttackResult(

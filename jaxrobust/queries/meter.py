@@ -100,7 +100,7 @@ class Meter:
                 self.stopped = self.stopped or "The total budget ran out."
                 return
             if self.policy.unit == "rows":
-                size = int(min(size, room / repeats))
+                size = int(min(size, room / repeats, max(self.policy.rate_limit or size, 1)))
             yield positions[:size]
             positions = positions[size:]
 

@@ -155,10 +155,15 @@ def read_answers(answers: Any, interface: Interface, rows: int) -> np.ndarray:
             values = np.stack([1 - values.ravel(), values.ravel()], axis=1)
         floor = 1e-300 if interface.decimals is None else 10.0**-interface.decimals / 4
         values = np.log(np.maximum(values, floor))
-    if interface.top_k is not None:  # All that is known of a missing class is that it is lower.
+    if interface.top_k is not None:  # A missing class is below every reported one.
         missing = ~np.isfinite(values)
         lowest = np.where(missing, np.inf, values).min(-1, keepdims=True)
-        values = np.where(missing, np.where(np.isfinite(lowest), lowest - 1, np.nan), values)
+        lowest = np.where(np.isfinite(lowest), lowest, np.nan)
+        guess = lowest - 1
+        if interface.output == "probabilities":  # It also has no more than is left over.
+            left = np.maximum(1 - np.nansum(np.exp(values), -1, keepdims=True), 1e-9)
+            guess = -np.log(np.exp(-lowest) + 1 / left)
+        values = np.where(missing, guess, values)
     return values.astype(np.float32)
 
 

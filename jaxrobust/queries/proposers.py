@@ -133,14 +133,18 @@ class CandidateProposer:
         self.last_sent = self.sent.copy()
         self._choice = np.arange(n) % recipes if adaptive else np.zeros(n, int)
         self.feasible, self.exhausted = np.ones(n, bool), np.zeros(n, bool)
+        self._spent = self.sent.copy()
         self.points, self.distance = take_rows(self._all, (self._choice, np.arange(n)))
 
     def tell(self, rows: np.ndarray, loss: np.ndarray, met: np.ndarray) -> None:
         """Move each answered row on to its next candidate."""
         self.sent[self._choice[rows], rows] = True
         self.last_sent[:, rows] = np.arange(len(self.sent))[:, None] == self._choice[rows]
+        # Two recipes can give the same point, which is not worth paying for twice.
+        same = self._all[0][:, rows] == self.points[rows]
+        self._spent[:, rows] |= same.all(axis=tuple(range(2, same.ndim)))
         np.add.at(self._wins, self._choice[rows], met)
         record = (self._wins + 1) / (self.sent.sum(1) + 2) if self._adaptive else 0 * self._wins
-        self._choice[rows] = np.where(self.sent[:, rows], -1, record[:, None]).argmax(0)
-        self.exhausted[rows] = self.sent[:, rows].all(0)
+        self._choice[rows] = np.where(self._spent[:, rows], -1, record[:, None]).argmax(0)
+        self.exhausted[rows] = self._spent[:, rows].all(0)
         self.points[rows], self.distance[rows] = take_rows(self._all, (self._choice[rows], rows))

@@ -114,6 +114,9 @@ class QueryReport(Report):
         bounds = interval(self.counts.n_flipped, self.counts.n_clean_correct)
         return f"Success rate {text.percent(rate, bounds)}, over all correct rows."
 
+    def _withstood(self) -> int:
+        return self.ledger.budget
+
     def _notes(self) -> list[str]:
         return []
 
@@ -122,7 +125,7 @@ class QueryReport(Report):
         stopped = int(np.sum(self.cut_short & self.examples.clean_correct))
         rows = (
             f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
-            f"{counts.n_flipped:,} flipped, {counts.n_survivors - stopped:,} {ledger.budget}-query "
+            f"{counts.n_flipped:,} flipped, {counts.n_survivors - stopped:,} {self._withstood()}-query "
             f"survivors{f', {stopped:,} cut short' * bool(stopped)}."
         )
         spent = ", ".join(f"{name} {column.sum():,}" for name, column in ledger.by_purpose.items())
@@ -172,6 +175,11 @@ class TransferReport(QueryReport):
             float(np.mean(self.examples.success[selected])) if selected.any() else None,
             float(selected.sum() / correct.sum()) if correct.any() else None,
         )
+
+    def _withstood(self) -> int:
+        """The candidates often run out before the budget does."""
+        survived = self.ledger.total[self.examples.status == Status.SURVIVED]
+        return int(survived.min()) if survived.size else self.ledger.budget
 
     def _notes(self) -> list[str]:
         protocols = {

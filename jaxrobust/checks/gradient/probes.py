@@ -193,7 +193,7 @@ def loss_and_noise(
     rows = np.tile(np.arange(len(wide)), 4)
     losses = surfaces.losses(np.concatenate([wide, *shaken]), take_rows(aim, rows)).reshape(4, -1)
     with np.errstate(invalid="ignore"):
-        return losses[0], np.abs(losses[1:] - losses[0]).mean(0)
+        return losses[0], np.abs(losses[1:] - losses[0]).mean(0) + np.spacing(np.abs(losses[0]))
 
 
 def output_precision(outputs: np.ndarray) -> float:

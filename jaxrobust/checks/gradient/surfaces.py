@@ -14,6 +14,7 @@ from jaxrobust.arrays import as_array, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.gradients.bpda import through_surrogates
 from jaxrobust.models.captured import Captured
+from jaxrobust.models.host import HostFunction
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, require_per_row, row_losses
 from jaxrobust.objectives.losses import BUILT_IN, Loss
@@ -74,6 +75,8 @@ class Surfaces:
 
     def gradient(self, x: np.ndarray, aim: Aim) -> np.ndarray:
         """The gradient under test, in whatever shape it comes."""
+        if (misshapen := self._misshapen_on_host(x)) is not None:
+            return misshapen
         self.forwards += len(x)
         self.backwards += len(x)
         if self.loss_gradient is None:
@@ -83,6 +86,17 @@ class Surfaces:
             with jax.default_matmul_precision("highest"):
                 found = self._given_gradient(self.loss_gradient, x, aim.y)
         return np.asarray(found).astype(np.float64)
+
+    def _misshapen_on_host(self, x: np.ndarray) -> np.ndarray | None:
+        """Inside a callback a wrong shape could only raise, so the first look is taken outside."""
+        function = self.model.function.value
+        if self.backwards or self.loss_gradient or not isinstance(function, HostFunction):
+            return None
+        if function.vjp is None:
+            return None
+        self.backwards += len(x)
+        sample = function.sample_gradient(x)
+        return None if sample.shape == x.shape else sample
 
     @property
     def _built_in(self) -> bool:
