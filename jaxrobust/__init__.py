@@ -3,15 +3,19 @@
 from jaxrobust import testing
 from jaxrobust.attacks import (
     APGD,
+    DDN,
     FGSM,
+    FMN,
     MIM,
     NES,
     PGD,
     SPSA,
     CoordinateDifferences,
     HopSkipJump,
+    RadiusSearch,
     RandomNoise,
     RayS,
+    SigmaZero,
     Square,
 )
 from jaxrobust.checks.check import Check, Verdict
@@ -33,19 +37,34 @@ from jaxrobust.models import (
     from_torch,
 )
 from jaxrobust.objectives import Goal, Targeted, cross_entropy, dlr, log_odds, margin
+from jaxrobust.protocols.audit import audit
+from jaxrobust.protocols.detector import Detector
 from jaxrobust.protocols.evaluate import evaluate
+from jaxrobust.protocols.minimum import minimum_perturbation
 from jaxrobust.protocols.queries import evaluate_queries
+from jaxrobust.protocols.sweep import sweep
 from jaxrobust.protocols.transfer import evaluate_transfer
+from jaxrobust.protocols.tune import tune
+from jaxrobust.protocols.verify import verify
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
+from jaxrobust.repairs import Obstacle, find_obstacles, repair
+from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.comparison import Comparison, compare
 from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.reports.loading import load
+from jaxrobust.reports.minimum import MinimumPerturbationReport
 from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
-from jaxrobust.threats import L1, L2, Linf, Threat
+from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.threats import L0, L1, L2, Linf, Threat
 
 __all__ = [
     "APGD",
+    "DDN",
     "FGSM",
+    "FMN",
+    "L0",
     "L1",
     "L2",
     "MIM",
@@ -53,38 +72,49 @@ __all__ = [
     "PGD",
     "SPSA",
     "AttackResult",
+    "AuditReport",
     "Check",
+    "Comparison",
     "CoordinateDifferences",
+    "Detector",
     "EvaluationReport",
     "Goal",
     "HopSkipJump",
     "InputError",
     "Ledger",
     "Linf",
+    "MinimumPerturbationReport",
     "Model",
     "NotReportableError",
+    "Obstacle",
     "Oracle",
     "QueryPolicy",
     "QueryReport",
+    "RadiusSearch",
     "RandomNoise",
     "RayS",
     "Report",
+    "SigmaZero",
     "Square",
     "Status",
+    "SweepReport",
     "Targeted",
     "Threat",
     "TransferReport",
     "Verdict",
+    "audit",
     "bpda",
     "central_differences",
     "check_fidelity",
     "check_gradient",
+    "compare",
     "cross_entropy",
     "dlr",
     "eot",
     "evaluate",
     "evaluate_queries",
     "evaluate_transfer",
+    "find_obstacles",
     "from_art",
     "from_equinox",
     "from_foolbox",
@@ -94,10 +124,16 @@ __all__ = [
     "from_numpy",
     "from_torch",
     "gradient_errors",
+    "load",
     "log_odds",
     "margin",
     "masking_ladder",
+    "minimum_perturbation",
+    "repair",
     "run",
+    "sweep",
     "testing",
+    "tune",
     "use_cpu_cores",
+    "verify",
 ]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
@@ -18,12 +19,20 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_sharded(x: Any) -> bool:
+    """Whether `x` is a concrete array that is cut into parts on several devices."""
+    concrete = isinstance(x, jax.Array) and not is_traced(x)
+    return concrete and isinstance(x.sharding, NamedSharding) and not x.is_fully_replicated
+
+
 def as_array(value: Any, name: str) -> Any:
     """Read a list, NumPy array or PyTorch tensor as an array, and leave a JAX array as it is."""
     if isinstance(value, jax.Array):
         return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy cannot take it as it is.
+            value = value.float().numpy().astype(jnp.bfloat16)
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
     try:
@@ -101,9 +110,13 @@ def put_rows(tree: T, index: Array, rows: T) -> T:
     return jax.tree.map(lambda leaf, new: leaf.at[index].set(new, mode="drop"), tree, rows)
 
 
+def unit_max(v: Array) -> Array:
+    """Scale the largest entry to one. Zero stays zero."""
+    largest = jnp.max(jnp.abs(v))
+    return v / jnp.where(largest > 0, largest, 1)
+
+
 def unit_l2(v: Array) -> Array:
     """Scale to length one, however small `v` is. Zero stays zero."""
-    # Dividing by the largest entry first keeps the squares from underflowing.
-    largest = jnp.max(jnp.abs(v))
-    v = v / jnp.where(largest > 0, largest, 1)
+    v = unit_max(v)  # This keeps the squares from underflowing.
     return v / jnp.maximum(jnp.sqrt(jnp.sum(v * v)), 0.5)

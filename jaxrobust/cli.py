@@ -1,33 +1,176 @@
 """The `jaxrobust` command."""
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
+import jax
+
+from jaxrobust import arguments as read
+from jaxrobust.checks.gradient import check_gradient
 from jaxrobust.demo import run_demo
 from jaxrobust.engine.devices import use_cpu_cores
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, NotDifferentiableError
+from jaxrobust.protocols.evaluate import evaluate
+from jaxrobust.protocols.presets import PRESETS
+from jaxrobust.protocols.verify import verify
+from jaxrobust.repairs import find_obstacles
+from jaxrobust.reports.loading import load
+from jaxrobust.reports.report import Report
+from jaxrobust.threats import L0, L1, L2, Linf
 
-_BAD_INPUT = 2
+_PASSED, _FAILED_CHECK, _BAD_INPUT, _CRASHED, _INTERRUPTED = 0, 1, 2, 3, 130
+_NORMS = {norm.__name__.lower(): norm for norm in (Linf, L2, L1, L0)}
+_EXPORTS = ("html", "markdown", "latex", "csv")
+_STATUSES = (
+    "exit status: 0 if the checks pass, 1 if one fails or the number is withheld, 2 for bad input, "
+    "3 for any other error, and 130 after Ctrl-C"
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="jaxrobust", description="Tell whether a robustness number can be trusted."
-    )
-    parser.add_argument("--version", action="version", version=metadata.version("jaxrobust"))
-    commands = parser.add_subparsers(required=True, metavar="command")
-    demo = commands.add_parser(
-        "demo", help="evaluate a sound model, and one with a hidden gradient"
-    )
-    demo.set_defaults(command=run_demo)
-    command = parser.parse_args(arguments).command
+    options = _parser().parse_args(arguments)
     try:
-        use_cpu_cores()
-        command()
+        if jax.config.jax_num_cpu_devices < 0:
+            with contextlib.suppress(InputError):  # JAX has started, in a program that called us.
+                use_cpu_cores()
+        return _PASSED if options.command(options) else _FAILED_CHECK
     except InputError as error:
         print(f"jaxrobust: {error}", file=sys.stderr)
         return _BAD_INPUT
-    return 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception:  # Python's own status for this, 1, would read as a failed check.
+        traceback.print_exc()
+        return _CRASHED
+
+
+def _evaluate(options: argparse.Namespace) -> bool:
+    threat = _NORMS[options.norm](options.eps, _bounds(options), levels=options.levels)
+    x, y = read.data(options.data, options.labels, options.divide, options.rows)
+    report = evaluate(
+        read.model(options.model),
+        threat,
+        x,
+        y,
+        key=jax.random.key(options.seed),
+        preset=options.preset,
+        adapt=not options.no_adapt,
+        folder=options.folder,
+    )
+    return _present(report, options)
+
+
+def _check(options: argparse.Namespace) -> bool:
+    x, y = read.data(options.data, options.labels, options.divide, options.rows)
+    model, key = read.model(options.model), jax.random.key(options.seed)
+    for obstacle in find_obstacles(model, x, key=key):
+        print(f"Obstacle: {obstacle}")
+    try:
+        check = check_gradient(model, x, y, key=key, bounds=_bounds(options))
+    except NotDifferentiableError as error:
+        print(f"gradient: fail. {error}")
+        return False
+    print(check)
+    return check.passed
+
+
+def _show(options: argparse.Namespace) -> bool:
+    return _present(load(options.report), options)
+
+
+def _verify(options: argparse.Namespace) -> bool:
+    report = load(options.report)
+    check = verify(report, read.model(options.model))
+    print(check)
+    return check.passed and report.reportable
+
+
+def _demo(options: argparse.Namespace) -> bool:
+    run_demo()
+    return True
+
+
+def _present(report: Report, options: argparse.Namespace) -> bool:
+    print(report)
+    for name in _EXPORTS:
+        if (path := getattr(options, name)) is not None:
+            getattr(report, f"to_{name}")(path)
+    return report.reportable
+
+
+def _bounds(options: argparse.Namespace) -> Any:
+    return None if options.unbounded else tuple(options.bounds)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jaxrobust",
+        description="Tell whether a robustness number can be trusted.",
+        epilog=_STATUSES,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("jaxrobust"))
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(run: Callable[..., bool], summary: str, *groups: Callable[..., None]) -> None:
+        name = run.__name__.lstrip("_")
+        own = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES)
+        own.set_defaults(command=run)
+        for add in groups:
+            add(own)
+
+    command(_evaluate, "check, attack and report", _add_model, _add_data, _add_search, _add_exports)
+    command(_check, "list what hides the gradient, and check it", _add_model, _add_data)
+    command(_show, "print or export a saved report", _add_report, _add_exports)
+    command(_verify, "replay a saved report's examples on a model", _add_report, _add_model)
+    command(_demo, "evaluate a sound model, and one with a hidden gradient")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", help="module:function, which takes no arguments and returns a jrb.Model"
+    )
+
+
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("report", type=Path, help="the report's folder")
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, help="an .npz file with x and y, or an .npy file of x")
+    add("labels", type=Path, nargs="?", help="an .npy file of y")
+    add("--divide", type=read.number, metavar="N", help="divide x by this, such as 255")
+    add("--rows", type=int, metavar="N", help="take the first so many")
+    add(
+        "--bounds",
+        type=read.number,
+        nargs=2,
+        default=(0, 1),
+        metavar=("LOW", "HIGH"),
+        help="default: 0 1",
+    )
+    add("--unbounded", action="store_true", help="inputs have no bounds")
+    add("--seed", type=int, default=0)
+
+
+def _add_search(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--eps", type=read.number, required=True, help="the radius, such as 0.3 or 8/255")
+    add("--norm", type=str.lower, choices=_NORMS, default="linf")
+    add("--levels", type=int, help="the size of the grid that inputs lie on, such as 256")
+    add("--preset", choices=PRESETS, default="standard")
+    add("--no-adapt", action="store_true", help="attack the gradient exactly as given")
+    add("--folder", type=Path, help="save the report here, and go on from here if stopped")
+
+
+def _add_exports(parser: argparse.ArgumentParser) -> None:
+    for name in _EXPORTS:
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {name}")

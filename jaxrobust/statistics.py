@@ -1,8 +1,10 @@
 """Intervals and tests on counts of rows."""
 
+import functools
 import math
 
-from scipy import special
+import numpy as np
+from scipy import optimize, special
 
 LEVEL = 0.05
 """One minus the confidence of every bound and interval."""
@@ -23,17 +25,59 @@ def interval(count: float, total: int) -> tuple[float, float]:
     return lower_bound(count, total, LEVEL / 2), upper_bound(count, total, LEVEL / 2)
 
 
+FEWEST_DRAWS = 5
+"""Below this, not even a failure on every draw shows that it happens more often than not."""
+
+
+@functools.cache
+def convincing_majority(draws: int) -> int:
+    """The fewest events in so many draws whose lower bound is over one half."""
+    counts = range(draws // 2, draws + 1)
+    return next((count for count in counts if lower_bound(count, draws) > 0.5), draws + 1)
+
+
 def excess_is_real(more: int, fewer: int) -> bool:
     """Whether an exact sign test shows that `more` rows truly outnumber `fewer`."""
     return lower_bound(more, more + fewer) > 0.5
 
 
 def excess_is_below(more: int, fewer: int, total: int, limit: float) -> bool:
-    """Whether the paired difference (more - fewer) / total is shown to be under `limit`.
+    """Whether the paired difference (more - fewer) / total is shown to be under `limit`."""
+    return _paired_score(more, fewer, total, limit) < special.ndtri(LEVEL)
 
-    This is the score test of Tango 1998, which stays valid when few rows differ.
-    """
+
+def paired_interval(more: int, fewer: int, total: int) -> tuple[float, float]:
+    """The two-sided interval on the paired difference (more - fewer) / total."""
+
+    def upper(more: int, fewer: int) -> float:
+        def excess(limit: float) -> float:
+            return _paired_score(more, fewer, total, limit) - special.ndtri(LEVEL / 2)
+
+        start, end = max((more - fewer) / total, -1 + 1e-9) + 1e-12, 1 - 1e-9
+        return 1.0 if more == total or excess(end) > 0 else optimize.brentq(excess, start, end)
+
+    return -upper(fewer, more), upper(more, fewer)
+
+
+def median_interval(values: np.ndarray) -> tuple[float, float]:
+    """The interval on a median from order statistics. It is unbounded below 6 values."""
+    ordered, n = np.sort(values), len(values)
+    tails = special.bdtr(np.arange(n), n, 0.5)
+    if not (outside := int(np.sum(tails <= LEVEL / 2))):
+        return -math.inf, math.inf
+    return float(ordered[outside - 1]), float(ordered[-outside])
+
+
+def censored_quantile(values: np.ndarray, share: float) -> float:
+    """The usual interpolated quantile, where infinity stands for "beyond what was searched"."""
+    ordered, position = np.sort(values), share * (len(values) - 1)
+    low, high = float(ordered[math.floor(position)]), float(ordered[math.ceil(position)])
+    return high if math.isinf(high) else low + (high - low) * (position % 1)
+
+
+def _paired_score(more: int, fewer: int, total: int, limit: float) -> float:
+    """The score statistic of Tango 1998, which stays valid when few rows differ."""
     b = (2 * total - more + fewer) * limit - more - fewer
-    share = (math.sqrt(b * b + 8 * total * fewer * limit * (1 - limit)) - b) / (4 * total)
-    score = (more - fewer - total * limit) / math.sqrt(total * (2 * share + limit * (1 - limit)))
-    return score < special.ndtri(LEVEL)
+    root = math.sqrt(max(b * b + 8 * total * fewer * limit * (1 - limit), 0))
+    variance = total * ((root - b) / (2 * total) + limit * (1 - limit))
+    return (more - fewer - total * limit) / math.sqrt(max(variance, 1e-300))

@@ -143,7 +143,7 @@ def test_square_never_pays_for_a_proposal_that_changes_nothing():
 
     def flat(x):
         seen.append(x[0])
-        return np.array([[1.0, 0]])
+        return np.array([[2.0, 0]])
 
     x, policy = np.full((1, 6, 6, 1), 0.5), jrb.QueryPolicy(canaries=0)
     threat = jrb.Linf(0.1, mask=np.arange(6)[:, None] == 4)

@@ -63,7 +63,7 @@ def test_clips_and_pools_are_soft_when_warm_and_exact_when_cold(name):
     assert np.mean(warm > 0) > np.mean(exact > 0)
     np.testing.assert_allclose(outputs_and_gradient(OTHERS[name], 0.0)[1], exact, atol=1e-6)
     if "pool" in name or "max" in name:
-        assert warm.sum() == pytest.approx(exact.sum(), rel=1e-5)
+        assert float(warm.sum()) == pytest.approx(float(exact.sum()), rel=1e-5)
 
 
 @jax.custom_jvp

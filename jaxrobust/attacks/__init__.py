@@ -3,20 +3,26 @@
 from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.base import Attack, GradientAttack, Probe
 from jaxrobust.attacks.coordinates import CoordinateDifferences
+from jaxrobust.attacks.ddn import DDN
 from jaxrobust.attacks.fgsm import FGSM
+from jaxrobust.attacks.fmn import FMN
 from jaxrobust.attacks.hop_skip_jump import HopSkipJump
 from jaxrobust.attacks.mim import MIM
 from jaxrobust.attacks.nes import NES
 from jaxrobust.attacks.noise import RandomNoise
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.attacks.query import Answer, QueryAttack
+from jaxrobust.attacks.radius_search import RadiusSearch
 from jaxrobust.attacks.rays import RayS
+from jaxrobust.attacks.sigma_zero import SigmaZero
 from jaxrobust.attacks.spsa import SPSA
 from jaxrobust.attacks.square import Square
 
 __all__ = [
     "APGD",
+    "DDN",
     "FGSM",
+    "FMN",
     "MIM",
     "NES",
     "PGD",
@@ -28,7 +34,9 @@ __all__ = [
     "HopSkipJump",
     "Probe",
     "QueryAttack",
+    "RadiusSearch",
     "RandomNoise",
     "RayS",
+    "SigmaZero",
     "Square",
 ]

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from jaxrobust.arrays import count, setting, where_rows
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, cross_entropy, dlr_or_margin, read_loss
+from jaxrobust.threats import L1, L2, Linf
 from jaxrobust.threats.base import Point, Scalar, Threat
-from jaxrobust.threats.l1 import L1, smallest_where
+from jaxrobust.threats.l1 import smallest_where
 
 
 class Incumbent(NamedTuple):
@@ -90,6 +92,8 @@ class APGD(GradientAttack):
     targets: int = eqx.field(static=True)
     loss: Loss | None = eqx.field(static=True)
 
+    norms = (Linf, L2, L1)
+
     def __init__(
         self,
         steps: ArrayLike = 100,
@@ -120,19 +124,18 @@ class APGD(GradientAttack):
         return isinstance(threat, L1)
 
     def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> APGDState | SparseState:
-        """Start from noise of norm eps."""
+        """Start from noise of norm eps. Under L1, a projection makes that sparse."""
+        if isinstance(threat, L1):
+            wide, span = threat.with_eps(3 * threat.eps), threat.feature_range(origin)
+            spread = jnp.where(jnp.isfinite(span), span, wide.radius(origin) / 16)
+            noise = spread * jax.random.normal(key, origin.shape, origin.dtype)
+            return _new_phase(wide.project(origin + noise, origin), origin)
         zero, lowest = jnp.zeros((), jnp.int32), jnp.asarray(-jnp.inf, origin.dtype)
-        one, sparse = jnp.ones_like(lowest), isinstance(threat, L1)
-        if sparse:
-            threat = threat.with_eps(3 * threat.eps)
-        noise = threat.noise(key, origin, on_boundary=sparse)
+        one, noise = jnp.ones_like(lowest), threat.noise(key, origin)
         length = threat.norm(noise)
-        x = threat.project(
-            origin + threat.radius(origin) * noise / jnp.where(length > 0, length, 1), origin
-        )
+        move = threat.radius(origin) * noise / jnp.where(length > 0, length, 1)
+        x = threat.project(origin + move, origin)
         best = Incumbent(x, lowest, jnp.zeros_like(x))
-        if sparse:
-            return SparseState(x, best, one, 0.2 * x.size * one, x.size * one)
         gap = self._share(22)
         return APGDState(x, x, best, 2 * one, -lowest, zero, gap, gap, lowest, zero == 0)
 
@@ -191,6 +194,7 @@ class APGD(GradientAttack):
         size, k, support = where_rows(checking, (size, support / 1.5, support), state[2:])
         x, _, gradient = where_rows(sparser, state.best, here)
 
+        gradient = threat.unblocked(gradient, x, origin)  # The paper's steepest step heeds the box.
         magnitude = jnp.abs(gradient)
         below = smallest_where(
             lambda t: jnp.sum(magnitude > t) < jnp.maximum(k, 1), jnp.max(magnitude)
@@ -199,7 +203,11 @@ class APGD(GradientAttack):
         move = size * threat.radius(origin) * signs / jnp.maximum(threat.norm(signs), 1)
         moved = threat.project(jnp.where(shrinking, state.best.x, x + move), origin)
 
-        changed = jnp.sum(moved != origin).astype(origin.dtype)
-        forgotten = state.best._replace(loss=jnp.full_like(here.loss, -jnp.inf))
-        restarted = SparseState(moved, forgotten, jnp.ones_like(size), changed / 1.5, changed)
-        return where_rows(shrinking, restarted, SparseState(moved, state.best, size, k, support))
+        going_on = SparseState(moved, state.best, size, k, support)
+        return where_rows(shrinking, _new_phase(moved, origin), going_on)
+
+
+def _new_phase(x: Point, origin: Point) -> SparseState:
+    changed = jnp.sum(x != origin).astype(origin.dtype)
+    nothing = Incumbent(x, jnp.full_like(changed, -jnp.inf), jnp.zeros_like(x))
+    return SparseState(x, nothing, jnp.ones_like(changed), changed / 1.5, changed)

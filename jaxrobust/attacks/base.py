@@ -1,8 +1,11 @@
 """What the engine needs of an attack."""
 
 import abc
+import copy
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+import inspect
+import warnings
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -40,6 +43,7 @@ class Attack(eqx.Module):
     Attributes:
         norms: The threats that it works under.
         starts_outside: Whether it works inwards from a far point that meets the goal.
+        minimises: Whether it seeks the nearest success, and so goes on after the first.
     """
 
     steps: eqx.AbstractVar[Array]
@@ -48,6 +52,7 @@ class Attack(eqx.Module):
 
     norms: ClassVar[tuple[type[Threat], ...]] = (Threat,)
     starts_outside: ClassVar[bool] = False
+    minimises: ClassVar[bool] = False
 
     @abc.abstractmethod
     def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> Any:
@@ -73,6 +78,20 @@ class Attack(eqx.Module):
         return type(self).__name__
 
     @property
+    def uses_gradient(self) -> bool:
+        """Whether it is told the gradient at each point."""
+        return False
+
+    @property
+    def gradient_draws(self) -> Array | int:
+        """The draws of a stochastic model that each gradient is averaged over."""
+        return 1
+
+    def temperature(self, state: Any, index: Array) -> Array | None:
+        """How soft the model's derivatives are at each of a batch of points, if at all."""
+        return None
+
+    @property
     def default_loss(self) -> Loss:
         """What it climbs if neither it nor the goal was given a loss."""
         return cross_entropy
@@ -96,6 +115,20 @@ class Attack(eqx.Module):
         values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {name: _plain(value) for name, value in values if value is not None}
 
+    def replace(self, **changes: Any) -> Self:
+        """The same attack with some settings changed. Values are read as the constructor does."""
+        parameters = inspect.signature(type(self)).parameters
+        if unknown := [name for name in changes if name not in parameters]:
+            raise InputError(
+                f"{self.name} has no setting {unknown[0]!r}: it has {list(parameters)}."
+            )
+        needed = {n: getattr(self, n) for n, p in parameters.items() if p.default is p.empty}
+        with warnings.catch_warnings(action="ignore"):  # The others are at their defaults here.
+            read, changed = type(self)(**(needed | changes)), copy.copy(self)
+        for name in changes:
+            object.__setattr__(changed, name, getattr(read, name))
+        return changed
+
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
 
@@ -110,8 +143,18 @@ class GradientAttack(Attack):
     eot_samples: eqx.AbstractVar[Array]
     smoothing: eqx.AbstractVar[Array | None]
 
-    def temperature(self, index: Array) -> Array | None:
-        """How soft the model's derivatives are at a point. It falls quadratically to zero."""
+    @property
+    def uses_gradient(self) -> bool:
+        """Always."""
+        return True
+
+    @property
+    def gradient_draws(self) -> Array:
+        """`eot_samples`."""
+        return self.eot_samples
+
+    def temperature(self, state: Any, index: Array) -> Array | None:
+        """It falls quadratically from `smoothing` to zero."""
         if self.smoothing is None:
             return None
         return self.smoothing * (1 - index / jnp.maximum(self.steps, 1)) ** 2
@@ -122,7 +165,19 @@ def cosine(index: Array, steps: Array) -> Scalar:
     return (1 + jnp.cos(jnp.pi * index / jnp.maximum(steps, 1))) / 2
 
 
+def step_unit(threat: Threat, origin: Point, known: Scalar, estimate: Scalar) -> Scalar:
+    """What a minimum-norm attack's steps scale with, which the papers take to be 1.
+
+    It is the features' range. Without bounds it is the first usable estimate of the L2 distance.
+    """
+    usable = jnp.where((estimate > 0) & jnp.isfinite(estimate), estimate, 1)
+    span = threat.feature_range(origin)
+    return jnp.where(known > 0, known, jnp.where(jnp.isfinite(span) & (span > 0), span, usable))
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, Attack):
+        return repr(value)
     if eqx.is_array(value) and not is_traced(value):
         return float(f"{value:.6g}") if value.dtype.kind == "f" else np.asarray(value).item()
     if callable(value):

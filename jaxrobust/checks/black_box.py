@@ -3,10 +3,8 @@
 from jaxrobust.attacks.nes import NES
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.attacks.square import Square
-from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.inequality import no_weaker
-from jaxrobust.checks.ladder import Sample, comparison
-from jaxrobust.engine.campaign import Campaign
+from jaxrobust.checks.check import Check
+from jaxrobust.checks.sample import Sample
 from jaxrobust.threats.base import Threat
 
 _QUERIES = 1000
@@ -21,12 +19,14 @@ def score_based_attack(threat: Threat, queries: int) -> QueryAttack:
     return Square(queries) if isinstance(threat, Square.norms) else NES(queries)
 
 
-def check_black_box(campaign: Campaign, strict: bool) -> Check:
-    """Compare an independent score-based run with all that gradients flipped, on a sample."""
-    sample, attack = Sample(campaign), score_based_attack(campaign.task.threat, _QUERIES)
-    if not len(sample.rows):
-        return Check("black_box", Verdict.INCONCLUSIVE, "The model gets no row right.")
+def check_black_box(sample: Sample) -> Check:
+    """Compare an independent score-based run with all that gradients flipped."""
+    campaign = sample.campaign
+    attack = score_based_attack(campaign.task.threat, _QUERIES)
     white_box = campaign.flipped_by_gradients[sample.rows]
-    black_box = sample.flips(f"check: {attack.name}", attack)
-    decision = no_weaker(lambda n: white_box[:n], black_box, len(sample.rows), strict)
-    return comparison("black_box", "the white-box search", attack.name, decision, _ADVICE)
+    if campaign.task.model.stochastic:
+        white_box = campaign.worst.failure[sample.rows]
+    black_box = attack.name, sample.flips(f"check: {attack.name}", attack)
+    return sample.compare(
+        "black_box", ("the white-box search", lambda n: white_box[:n]), black_box, _ADVICE
+    )

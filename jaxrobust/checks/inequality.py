@@ -13,7 +13,9 @@ NEGLIGIBLE = 0.01
 """A violation that is shown to be under this share of the rows passes."""
 
 Flips = Callable[[int], np.ndarray]
-"""Gives which of the first n rows of the sample an attack flips."""
+"""Gives how often an attack's point fails on each of the sample's first n rows, from 0 to 1."""
+_CLEAR_GAP = 0.25
+"""On a stochastic model, two attacks differ on a row only by more than its draws do by chance."""
 
 
 class Decision(NamedTuple):
@@ -27,8 +29,10 @@ def no_weaker(strong: Flips, weak: Flips, available: int, strict: bool) -> Decis
     """Test that `strong` flips at least as many rows as `weak`."""
 
     def look(n: int) -> Decision:
-        a, b = strong(n), weak(n)
-        against, towards = int((b & ~a).sum()), int((a & ~b).sum())
+        gap = weak(n).astype(float) - strong(n)
+        a, b = strong(n) > 0.5, weak(n) > 0.5
+        against = int((b & ~a & (gap > _CLEAR_GAP)).sum())
+        towards = int((a & ~b & (gap < -_CLEAR_GAP)).sum())
         evidence = {
             "rows": n,
             "strong_flips": int(a.sum()),
@@ -48,7 +52,7 @@ def few_survive(flips: Flips, limit: float, available: int, strict: bool) -> Dec
     """Test that no more than the share `limit` of the rows survive."""
 
     def look(n: int) -> Decision:
-        survivors = int((~flips(n)).sum())
+        survivors = int((flips(n) <= 0.5).sum())
         evidence = {"rows": n, "survivors": survivors}
         if survivors <= limit * n:
             return Decision(Verdict.PASS, evidence)

@@ -14,12 +14,12 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxrobust.arrays import as_key, is_traced
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.inequality import FIRST_SAMPLE, Decision, Flips, few_survive, no_weaker
-from jaxrobust.engine.campaign import Campaign
+from jaxrobust.checks.check import Check, skipped
+from jaxrobust.checks.inequality import FIRST_SAMPLE, Flips, few_survive
+from jaxrobust.checks.sample import Sample, judged
 from jaxrobust.engine.run import run
-from jaxrobust.engine.task import sample_order
 from jaxrobust.models.model import Model
+from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import log_odds, margin
 from jaxrobust.threats.base import Threat
@@ -28,10 +28,6 @@ LADDER_CHECKS = ("more_steps", "more_restarts", "transfer", "huge_budget")
 
 _HUGE_FACTOR = 100
 _HUGE_SURVIVORS = 0.01
-_MASKED = (
-    "This is a sign of gradient masking. Wrap any step that rounds, compares or is not smooth in "
-    "jrb.bpda, or give a smooth search_model, and evaluate again."
-)
 
 
 class Rung(NamedTuple):
@@ -108,52 +104,20 @@ def masking_ladder(
     return flips
 
 
-class Sample:
-    """The correct rows in a seeded order, and what each attack has flipped of the first so many."""
-
-    def __init__(self, campaign: Campaign) -> None:
-        self.campaign = campaign
-        order = sample_order(campaign.task.key, campaign.rows.ids)
-        self.rows = order[campaign.clean.correct[order]]
-
-    def flips(self, name: str, attack: Any, **options: Any) -> Flips:
-        """Run the attack on as many rows as are asked for, and on none twice."""
-        known = np.zeros(0, bool)
-
-        def first(n: int) -> np.ndarray:
-            nonlocal known
-            if n > len(known):
-                more = self.campaign.attack(name, attack, self.rows[len(known) : n], **options)
-                known = np.concatenate([known, more.success])
-            return known[:n]
-
-        return first
-
-
-def check_ladder(
-    campaign: Campaign, ladder: dict[str, Rung], surrogate: Model | None, strict: bool
-) -> list[Check]:
+def check_ladder(sample: Sample, surrogate: Model | None) -> list[Check]:
     """Run the rungs on a sample of the correct rows, and judge the four inequalities."""
-    sample = Sample(campaign)
-    if not (n := len(sample.rows)):
-        why = "The model gets no row right, so there is nothing to attack."
-        todo = "Check the labels, the preprocessing and the channel order."
-        return [Check(name, Verdict.INCONCLUSIVE, why, todo) for name in LADDER_CHECKS]
-    flips = {
-        name: sample.flips(
-            f"ladder: {name}",
-            rung.attack,
-            threat=rung.threat,
-            surrogate=surrogate if rung.on_surrogate else None,
-        )
-        for name, rung in ladder.items()
-    }
+    campaign, n = sample.campaign, len(sample.rows)
+    ladder = rungs(campaign.task.threat, campaign.task.goal, sample.eot_samples)
 
-    searched = campaign.worst.met[sample.rows]
+    def flips(name: str) -> Flips:
+        attack, threat, on_surrogate = ladder[name]
+        elsewhere = {"model": surrogate, "retire": False} if on_surrogate else {}
+        return sample.flips(f"ladder: {name}", attack, threat=threat, **elsewhere)
 
     def compare(name: str, strong: str, weak: str) -> Check:
-        return comparison(name, strong, weak, no_weaker(flips[strong], flips[weak], n, strict))
+        return sample.compare(name, (strong, flips(strong)), (weak, flips(weak)))
 
+    searched = campaign.flipped[sample.rows]
     checks = [
         compare("more_steps", "20 steps", "1 step"),
         compare("more_restarts", "200 steps x 10", "20 steps"),
@@ -162,46 +126,28 @@ def check_ladder(
         else compare("transfer", "200 steps x 10", "transfer"),
     ]
     # Where a rung beat the main search, the rows outside the sample have had too little.
-    strongest = flips["200 steps x 10"](min(FIRST_SAMPLE, n))
+    strongest = sample.verdicts["ladder: 200 steps x 10"].met[:FIRST_SAMPLE]
     if strongest.sum() > searched[: len(strongest)].sum():
         rest = np.intersect1d(sample.rows[len(strongest) :], campaign.survivors)
-        campaign.attack("ladder: 200 steps x 10", ladder["200 steps x 10"].attack, rest)
+        campaign.attack(
+            sample.named("ladder: 200 steps x 10"), ladder["200 steps x 10"].attack, rest
+        )
+
     if why := _huge_budget_does_not_apply(campaign.task.threat, campaign.task.goal):
         return [*checks, skipped("huge_budget", why)]
-    verdict, counts = few_survive(flips["huge budget"], _HUGE_SURVIVORS, n, strict)
+    verdict, counts = few_survive(flips("huge budget"), _HUGE_SURVIVORS, n, sample.strict)
     finding = "With a huge budget, {survivors} of {rows} rows survived; 1 in 100 may."
-    return [*checks, _check("huge_budget", verdict, finding.format(**counts), counts, _MASKED)]
-
-
-def comparison(
-    name: str, strong: str, weak: str, decision: Decision, on_failure: str = _MASKED
-) -> Check:
-    """The check that `strong` flipped no fewer rows than `weak`."""
-    verdict, counts = decision
-    finding = (
-        f"Of {counts['rows']} rows, {strong} flipped {counts['strong_flips']}, and {weak} "
-        f"{counts['weak_flips']}."
-    )
-    if counts["weak_flips"] > counts["strong_flips"]:
-        finding += f" {counts['only_weak']} fell to {weak} alone, which should be the weaker."
-        finding += " The gap is shown to be under 1 point." * (verdict == Verdict.PASS)
-    return _check(name, verdict, finding, counts, on_failure)
-
-
-def _check(
-    name: str, verdict: Verdict, finding: str, counts: dict[str, Any], on_failure: str
-) -> Check:
-    next_steps = {
-        Verdict.FAIL: on_failure,
-        Verdict.INCONCLUSIVE: "There are too few rows to tell this from chance. Evaluate more.",
-    }
-    return Check(name, verdict, finding, next_steps.get(verdict, ""), counts)
+    return [*checks, judged("huge_budget", verdict, finding.format(**counts), counts)]
 
 
 def _huge_budget_does_not_apply(threat: Threat, goal: Rule) -> str:
     eps, span = np.asarray(threat.eps), np.asarray(threat.upper) - np.asarray(threat.lower)
     if not goal.classifies:
         return "With a custom goal, no budget is known to be enough."
+    if isinstance(goal, Evade):
+        return (
+            "A detector may rightly catch every large change, so no budget is known to be enough."
+        )
     if (threat.mask is not None and not np.all(threat.mask)) or (eps.any() and not eps.all()):
         return "Some features are frozen, so no budget is known to be enough."
     if not eps.any() and not np.isfinite(span).all():

@@ -1,5 +1,7 @@
 """Checks of the model's clean outputs, and of the fast gradient against `jax.grad`."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,14 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import take_rows, widen
 from jaxrobust.attacks.fgsm import FGSM
+from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.engine.campaign import Campaign, Cost
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.records import Cost
 from jaxrobust.engine.scorer import Tile, make_scorer
 from jaxrobust.engine.task import Rows, Task, row_keys
 from jaxrobust.engine.tiles import Backend
+from jaxrobust.gradients.precision import uses_half_precision
 
 _FAST_ROWS = 8
 _FAST_TOLERANCE = 1e-3
@@ -44,19 +49,20 @@ def check_model(campaign: Campaign) -> Check:
 
 def check_fast_gradient(campaign: Campaign) -> Check:
     """Compare the rewritten gradient that the search uses with `jax.grad`, on the first batch."""
-    launch, task = campaign.launch, campaign.task
-    if not (launch.on_cpu and launch.fast_gradient) or (task.search_model or task.model).on_host:
+    launch, task = campaign.dispatch.launch, replace(campaign.task, search_model=None)
+    if not (launch.on_cpu and launch.fast_gradient) or campaign.guide.on_host:
         return skipped("fast_gradient", "The search uses the model's gradient as it is.")
+    task = replace(task, model=campaign.guide)
     size = _FAST_ROWS * launch.shards
     rows = take_rows(campaign.rows, np.arange(size) % len(campaign.rows.x))
-    fast, plain = (
-        np.reshape(g, (size, -1)) for g in jax.device_get(launch(_both, task, None, rows))
-    )
-    campaign.cost += Cost(2 * size, 2 * size)
+    fast, plain = (np.reshape(g, (size, -1)) for g in launch.fetch(launch(_both, task, None, rows)))
+    campaign.charge(Cost(2 * size, 2 * size))
     largest = np.abs(plain).max(1)
     # A row on a ReLU kink or a pooling tie may round to its other side, so go by the median row.
     error = float(np.median(np.abs(fast - plain).max(1) / np.where(largest > 0, largest, 1)))
     finding = f"The fast gradient differs from jax.grad by {error:.1e} of its largest entry."
+    if error > _FAST_TOLERANCE and uses_half_precision(task.model, rows.x, task.key):
+        return skipped("fast_gradient", "In half precision, rounding alone sets the two apart.")
     if error <= _FAST_TOLERANCE:
         return Check("fast_gradient", Verdict.PASS, finding, evidence={"error": error})
     fix = "Pass fast_gradient=False, and report this as a bug."
@@ -66,9 +72,8 @@ def check_fast_gradient(campaign: Campaign) -> Check:
 def _both(backend: Backend, task: Task, _: None, rows: Rows) -> tuple[Array, Array]:
     keys = row_keys(task.key, rows.ids)
     # Real inputs are full of exact ties, which two orders of summation may break differently.
-    noise = jax.vmap(lambda key, x: task.threat.noise(key, x))(keys, widen(rows.x))
-    moved = widen(rows.x) + jax.vmap(task.threat.radius)(widen(rows.x)) * noise
-    points = jax.vmap(task.threat.project)(moved, widen(rows.x)).astype(rows.x.dtype)
+    starts = jax.vmap(PGD().init, (None, 0, 0))(task.threat, widen(rows.x), keys)
+    points = starts.x.astype(rows.x.dtype)
     tile = Tile(points, rows, jnp.zeros_like(rows.ids), keys)
     fast, plain = (
         make_scorer(backend._replace(fast_gradient=rewrite), task, FGSM(), tile)(tile).gradient

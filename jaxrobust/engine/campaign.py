@@ -1,253 +1,318 @@
 """Many attacks on one data set, from the host: the worst case of each row, and what it cost."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
-from jaxrobust.attacks.base import Attack, GradientAttack
-from jaxrobust.attacks.query import QueryAttack
-from jaxrobust.engine.devices import make_launcher
-from jaxrobust.engine.judge import Judgement, judge
-from jaxrobust.engine.pool import Best, Found, search
+from jaxrobust.attacks.base import Attack
+from jaxrobust.engine.dispatch import Dispatcher
+from jaxrobust.engine.judge import Judgement
+from jaxrobust.engine.pool import Best, Found
+from jaxrobust.engine.records import Attempt, Cost
 from jaxrobust.engine.result import AttackResult
 from jaxrobust.engine.run import assemble
-from jaxrobust.engine.screening import SOFTMAX_MESSAGE, looks_like_probabilities, screen
-from jaxrobust.engine.task import VERDICT_STREAM, Rows, Task
+from jaxrobust.engine.screening import SOFTMAX_MESSAGE, differs, looks_like_probabilities, screen
+from jaxrobust.engine.standings import Standings
+from jaxrobust.engine.task import VERDICT_STREAM, Rows, Task, sample_order
 from jaxrobust.errors import InputError
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Misclassify
+from jaxrobust.objectives.goals import Rule
 from jaxrobust.objectives.losses import loss_name
+from jaxrobust.storage.journal import Journal
+from jaxrobust.storage.tensors import Arrays, digest
 from jaxrobust.threats.base import Threat
 
 Progress = Callable[[str, int, int], None]
 """Told a stage's name, how many of its jobs are done, and how many it has."""
 
-_SHARD_BYTES = 32 << 20
-_TILES_PER_CALL = 32
-_CPU_NARROWING, _ACCELERATOR_NARROWING = (12, 2), (1, 64)
-"""A tile holds at most one in so many of a device's rows, and at least so many."""
+_ALWAYS = 0.98
+"""A row of a stochastic model is attacked until it fails on this share of the draws."""
 
 
-@dataclass(frozen=True)
-class Cost:
-    """Rows that really went through a model, padding and idle slots included."""
-
-    forwards: int = 0
-    backwards: int = 0
-
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.forwards + other.forwards, self.backwards + other.backwards)
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One attack that was tried.
+class Stage(NamedTuple):
+    """One attack on some rows, with one job for each entry of `rows`.
 
     Attributes:
-        name: The stage that it belongs to.
-        attack: The attack's name.
-        settings: Its settings.
-        rows: How many rows it was run on.
-        flips: How many of them it flipped, verified.
-        new_flips: How many of those count in the result, and no earlier attack had flipped.
-        cost: Its passes, with verification.
+        name: Stages that share it share an `Attempt`.
+        attack: What each job runs.
+        rows: Row indices, which may repeat.
+        targets: A class for each job to steer towards, or -1. Any flip still counts.
+        variants: Tells apart the draws of jobs on the same row.
+        threat: Another threat to search and judge in. A wider one's points are not kept.
+        model: What a gradient attack runs on, in place of the campaign's `stand_in`.
+        goal: Another goal to search for. Points are still judged by the campaign's.
+        retire: Whether a job ends at its first success.
+        warm: Whether to start from each row's worst point so far.
+        seed: What the draws come from, in place of the name.
     """
 
     name: str
-    attack: str
-    settings: dict[str, Any]
-    rows: int
-    flips: int
-    new_flips: int
-    cost: Cost
-
-
-class Outcome(NamedTuple):
-    """What each job of a stage found, as judged by the real model."""
-
-    success: np.ndarray
-    loss: np.ndarray
-    outputs: np.ndarray
+    attack: Attack
+    rows: np.ndarray
+    targets: np.ndarray | None = None
+    variants: np.ndarray | int = 0
+    threat: Threat | None = None
+    model: Model | None = None
+    goal: Rule | None = None
+    retire: bool = True
+    warm: bool = False
+    seed: str = ""
 
 
 class Campaign:
-    """Runs attacks on chosen rows, and keeps the worst verified point of each row.
-
-    Jobs go to the devices in batches of one shape, so a kind of attack compiles once, and device
-    memory does not grow with the data.
+    """Runs stages, judges their points on the model as given, and keeps each row's worst.
 
     Attributes:
         clean: The verdict on the clean inputs.
-        worst: The verdict on each row's worst point so far.
-        flipped_by_gradients: The rows that a white-box attack flipped.
+        stand_in: What gradient attacks run on, such as a repaired model, or `None` for the model.
+        observers: Each is told the rows and verdicts of every batch that is within the threat.
         attempts: Every attack tried, in order.
-        cost: All passes so far.
     """
 
     def __init__(
         self,
         task: Task,
         rows: Rows,
+        dispatch: Dispatcher,
         *,
-        draws: int,
-        devices: Sequence[jax.Device] | int | None,
-        tile: int | None,
-        fast_gradient: bool,
-        progress: Progress,
+        draws: int = 1,
+        nearest: bool = False,
+        journal: Journal | None = None,
+        progress: Progress = lambda stage, done, total: None,
     ) -> None:
-        self.launch = make_launcher(task, rows.x, devices, tile, fast_gradient)
-        if self.launch.traced:
-            raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
-        n = len(rows.x)
-        self._chunk, self.cost = self.launch.chunk(n), Cost()
-        if tile is None:  # Late stages have few jobs, and would leave wide tiles mostly idle.
-            parts, fewest = _CPU_NARROWING if self.launch.on_cpu else _ACCELERATOR_NARROWING
-            self.launch = self.launch.narrowed(max(n // (parts * self.launch.shards), fewest))
-        self.task, self.draws, self.progress = task, draws, progress
+        self.task, self.dispatch, self.draws, self.progress = task, dispatch, draws, progress
+        self.journal = journal or Journal()
         self.rows: Any = jax.device_get(rows)
+        self.stand_in: Model | None = None
+        self.observers: list[Callable[[np.ndarray, Any], None]] = []
         self.attempts: list[Attempt] = []
+        self.clean: Any = jax.tree.map(np.array, self._score_clean())
+        self.rows = self.rows._replace(lead=self.clean.lead)
+        self.standings = Standings(self.rows.x, self.clean, task.model.stochastic, nearest)
+        n = len(self.rows.x)
+        self._hit, self._tally = np.zeros(n, bool), np.zeros((n, 3), np.int32)
+        self._by_gradients, self._limit = np.full(n, np.nan), np.inf
+        self._ranker: Model | None = None
         self._seen: dict[str, tuple[set[int], set[int]]] = {}
 
-        self.clean: Any = self.judge(self.rows, self.rows.x)
-        self.cost += Cost(screen(self.launch, task, self.rows, self.clean, self._chunk))
-        if looks_like_probabilities(task, self.clean.outputs):
-            raise InputError(SOFTMAX_MESSAGE)
-        self.rows = self.rows._replace(lead=self.clean.lead)
-        self.worst: Any = jax.tree.map(np.copy, self.clean._replace(failure=0 * self.clean.failure))
-        self.flipped_by_gradients = np.zeros(n, bool)
-        self._points = np.array(self.rows.x)
-        self._hit, self._tally = np.zeros(n, bool), np.zeros((n, 3), np.int32)
+    @property
+    def cost(self) -> Cost:
+        """All passes so far."""
+        return self.dispatch.cost
+
+    def charge(self, cost: Cost) -> None:
+        """Count passes that were made elsewhere."""
+        self.dispatch.cost += cost
+
+    @property
+    def guide(self) -> Model:
+        """The model whose gradients the search follows."""
+        return self.stand_in or self.task.search_model or self.task.model
+
+    @property
+    def worst(self) -> Any:
+        """The verdict on each row's worst point so far."""
+        return self.standings.worst
+
+    @property
+    def flipped(self) -> np.ndarray:
+        """Whether each row was right when clean, and has been flipped."""
+        return self.clean.correct & self.worst.met & (self.worst.distance <= self._limit)
+
+    @property
+    def flipped_by_gradients(self) -> np.ndarray:
+        """Whether a white-box attack flipped each row."""
+        return self._by_gradients <= self._limit
 
     @property
     def survivors(self) -> np.ndarray:
-        """The indices of the correct rows that nothing has flipped yet."""
-        return np.flatnonzero(self.clean.correct & ~self.worst.met)
+        """The indices of the rows that an attack can still make worse."""
+        if self.task.model.stochastic:
+            return np.flatnonzero(self.clean.valid & (self.worst.failure < _ALWAYS))
+        return np.flatnonzero(self.clean.correct & ~self.flipped)
 
-    def judge(self, rows: Rows, points: Any, task: Task | None = None) -> Judgement:
-        """Score points on the model as given, and count the passes."""
-        judged, passes = judge(
-            self.launch, task or self.task, rows, points, self.draws, self._chunk
+    def sample(self) -> np.ndarray:
+        """The correct rows, in a seeded order."""
+        order = sample_order(self.task.key, self.rows.ids)
+        return order[self.clean.correct[order]]
+
+    @contextlib.contextmanager
+    def within(self, radius: float) -> Iterator[None]:
+        """For a while, search and count only within a smaller radius."""
+        task, self._limit = self.task, radius * (1 + 1e-5)
+        self.task = replace(task, threat=task.threat.with_eps(np.minimum(task.threat.eps, radius)))
+        yield
+        self.task, self._limit = task, np.inf
+
+    def change_goal(self, goal: Rule) -> None:
+        """Go on with a goal that has another loss, and the same successes."""
+        self.task = replace(self.task, goal=goal)
+        self.rank_by(self._ranker)
+
+    def rank_by(self, model: Model | None) -> None:
+        """Take outputs and losses from `model`, as the real ones say too little. Not verdicts."""
+        self._ranker = model
+        for kept, points in ((self.clean, self.rows.x), (self.worst, self.standings.points)):
+            scored = self.judge(
+                self.rows, points, replace(self.task, model=model or self.task.model)
+            )
+            kept.outputs[:], kept.loss[:] = scored.outputs, scored.loss
+
+    def judge(self, rows: Rows, points: Any, task: Task) -> Any:
+        """Score points, and count the passes."""
+
+        def score() -> Arrays:
+            return self.dispatch.judge(task, rows, points, self.draws)._asdict()
+
+        return Judgement(**self._remembered(f"judge {digest((rows.ids, rows.stream))}", score))
+
+    def attack(self, name: str, attack: Attack, rows: np.ndarray, **options: Any) -> Any:
+        """Run a `Stage` with these fields, and give the verdict on each job's best point."""
+        return self._run(Stage(name, attack, rows, **options), None, Cost())
+
+    def attack_together(self, stages: Sequence[Stage], width: int = 1) -> list[Any]:
+        """Run stages that differ only in their numbers, on the same rows, vmapped `width` wide."""
+        first, before = stages[0], self.cost
+        if width == 1 or not len(first.rows):
+            return [self._run(stage, None, Cost()) for stage in stages]
+        padded = [*stages, *[first] * (width - len(stages))]
+        attacks, threats = zip(
+            *((s.attack, s.threat or self.task.threat) for s in padded), strict=True
         )
-        self.cost += Cost(passes)
-        return judged
-
-    def attack(
-        self,
-        name: str,
-        attack: Attack,
-        rows: np.ndarray,
-        *,
-        targets: np.ndarray | None = None,
-        variants: np.ndarray | int = 0,
-        threat: Threat | None = None,
-        surrogate: Model | None = None,
-        warm: bool = False,
-    ) -> Outcome:
-        """Run one job for each entry of `rows`, and keep what is within the campaign's threat.
-
-        Args:
-            name: The stage's name. It seeds the draws, and calls that share it share an `Attempt`.
-            attack: What each job runs.
-            rows: Row indices, which may repeat.
-            targets: A class for each job to steer towards, or -1. Any flip still counts.
-            variants: Tells apart the draws of jobs on the same row.
-            threat: Another threat to search in. The outcome is then judged under that one.
-            surrogate: A model to attack in place of the real one, for the whole budget.
-            warm: Whether to start from each row's worst point so far.
-        """
-        before, broken = self.cost, int(self.worst.met.sum())
-        loss = self.task.goal.choose_loss(attack.loss, attack.default_loss)
-        judged_as = replace(self.task, threat=self.task.threat if threat is None else threat)
-        task = replace(judged_as, loss=loss)
-        if surrogate is not None:
-            task = replace(task, model=surrogate, search_model=None)
-        streams = (zlib.crc32(name.encode()) + np.zeros(len(rows), int) + variants) % VERDICT_STREAM
-
-        outcomes, size = [], self._capacity()
-        for start in range(0, len(rows), size):
-            self.progress(name, start, len(rows))
-            part = slice(start, start + size)
-            clean = take_rows(self.rows, rows[part])
-            jobs = clean._replace(stream=streams[part].astype(np.int32))
-            # One program serves a preset's stages, with and without targets.
-            if isinstance(task.goal, Misclassify) and loss is self.task.loss:
-                steer = np.full(len(jobs.x), -1) if targets is None else targets[part]
-                jobs = jobs._replace(aim=jobs.aim._replace(target=steer.astype(np.int32)))
-            jobs = jobs.with_rivals(attack, self.clean.outputs[rows[part]])
-            if warm or isinstance(attack, QueryAttack):  # And one serves warm and cold starts.
-                points = self._points[rows[part]]
-                jobs = jobs._replace(start=points if warm else np.full_like(points, np.nan))
-            best = self._search(task, attack, jobs, retire=surrogate is None)
-            judged: Any = self.judge(clean, best.x, judged_as)
-            if threat is None:
-                self._keep(rows[part], best, judged)
-                if surrogate is None and isinstance(attack, GradientAttack):
-                    self.flipped_by_gradients[rows[part][judged.met]] = True
-            outcomes.append(Outcome(judged.met, judged.loss, judged.outputs))
-
-        empty = Outcome(self.worst.met[:0], self.worst.loss[:0], self.worst.outputs[:0])
-        outcome = jax.tree.map(lambda *parts: np.concatenate(parts), empty, *outcomes)
-        spent = Cost(self.cost.forwards - before.forwards, self.cost.backwards - before.backwards)
-        settings = attack.settings() | {"loss": loss_name(loss)}
-        new = int(self.worst.met.sum()) - broken
-        self._log(Attempt(name, attack.name, settings, 0, 0, new, spent), rows, outcome.success)
-        return outcome
+        task, jobs = self._search_task(first), self._jobs(first, slice(None))
+        found = self.dispatch.search_together(task, attacks, threats, jobs)
+        share = Cost(*(passes // len(stages) for passes in astuple(self.cost - before)))
+        return [self._run(stage, best, share) for stage, best in zip(stages, found, strict=False)]
 
     def finish(self) -> AttackResult:
         """Verify every row's worst point once more, on draws that played no part in choosing it."""
-        fresh = self.rows._replace(stream=self.rows.stream + 1)
-        final = self.judge(fresh, self._points)
+        points, stochastic = self.standings.points, self.task.model.stochastic
+        final = self.judge(self.rows._replace(stream=self.rows.stream + 1), points, self.task)
         # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
-        hit = (self._hit | self.worst.met) & (not self.task.model.stochastic)
-        best: Any = Best(self._points, self.worst.loss, hit, self.rows.stream, self._tally)
+        hit = (self._hit | self.worst.met) & (not stochastic)
+        best: Any = Best(points, self.worst.loss, hit, self.rows.stream, self._tally)
         found: Any = Found(best, None, self._tally)
-        return assemble(self.clean, found, final, self.task.model.stochastic)
+        return assemble(self.clean, found, final, stochastic)
 
-    def _capacity(self) -> int:
-        """The jobs in one call: enough to keep the pools full, within a bound on memory."""
-        tile = self.launch.tile
-        tiles = np.clip(_SHARD_BYTES // (tile * self.rows.x[0].nbytes), 2, _TILES_PER_CALL)
-        return self.launch.shards * tile * int(tiles)
+    def _score_clean(self) -> Any:
+        task, dispatch = self.task, self.dispatch
+        clean: Any = dispatch.judge(task, self.rows, self.rows.x, self.draws)
+        self.charge(Cost(screen(dispatch.launch, task, self.rows, clean, dispatch.chunk)))
+        if looks_like_probabilities(task, clean.outputs):
+            raise InputError(SOFTMAX_MESSAGE)
+        # No fingerprint reaches weights behind a callback, but their outputs tell.
+        stored = Judgement(**self._remembered("clean", clean._asdict))
+        if stored.outputs.shape != clean.outputs.shape or differs(stored.outputs, clean.outputs):
+            raise InputError(
+                "The folder holds another run. What changed: weights, since the clean outputs "
+                "differ. Undo that to go on with it, or name a new folder."
+            )
+        return stored
 
-    def _search(self, task: Task, attack: Attack, jobs: Rows, retire: bool) -> Best:
-        """Deal the jobs out to the devices in turn, so that each gets as many."""
-        n, size = len(jobs.x), self._capacity()
-        dealt = np.arange(size).reshape(-1, self.launch.shards).T.ravel()
-        batch = take_rows(jobs, np.minimum(dealt, n - 1))._replace(active=dealt < n)
-        launch = replace(self.launch, captured=Captured(task.functions()))
-        found = jax.device_get(launch(search, task, (attack, np.asarray(retire)), batch))
-        self.cost += Cost(*map(int, found.passes.sum(0, dtype=np.int64)))
-        return take_rows(found.best, np.argsort(dealt)[:n])
+    def _remembered(self, label: str, call: Callable[[], Arrays]) -> Any:
+        def with_cost() -> Arrays:
+            return call() | {"cost": np.array(astuple(self.cost - before))}
 
-    def _keep(self, rows: np.ndarray, best: Any, judged: Any) -> None:
-        """Keep each row's worst point. Its first verified success is never replaced."""
-        np.add.at(self._tally, rows, best.tally)
-        np.logical_or.at(self._hit, rows, best.hit)
-        worst, met = self.worst, judged.met
-        settled = worst.met & (not self.task.model.stochastic)
-        for job in np.flatnonzero(judged.feasible & ~np.isnan(judged.loss)):
-            row = rows[job]
-            standing = worst.failure[row], worst.loss[row]
-            if not settled[row] and (judged.failure[job], judged.loss[job]) > standing:
-                self._points[row] = best.x[job]
-                settled[row] = met[job] and not self.task.model.stochastic
-                for kept, new in zip(worst, judged, strict=True):
-                    kept[row] = new[job]
+        before = self.cost
+        arrays = dict(self.journal.remember(label, with_cost))
+        self.dispatch.cost = before + Cost(*arrays.pop("cost").tolist())
+        return arrays
 
-    def _log(self, attempt: Attempt, rows: np.ndarray, success: np.ndarray) -> None:
-        tried, flipped = self._seen.setdefault(attempt.name, (set(), set()))
-        tried.update(rows.tolist())
-        flipped.update(rows[success].tolist())
-        attempt = replace(attempt, rows=len(tried), flips=len(flipped))
+    def _run(self, stage: Stage, found: Best | None, paid: Cost) -> Any:
+        before, broken = self.cost - paid, int(self.flipped.sum())
+        label = f"{stage.name} {digest((stage.rows, stage.targets, stage.variants))}"
+        parts, done = [take_rows(self.worst, slice(0))], 0
+        while done < len(stage.rows):
+            self.progress(stage.name, done, len(stage.rows))
+            part = slice(done, done + self.dispatch.capacity)
+            batch = self._remembered(f"{label} {done}", lambda p=part: self._work(stage, p, found))
+            parts.append(Judgement(*(batch[name] for name in Judgement._fields)))
+            rows = stage.rows[done : done + len(batch["loss"])]
+            if self._counts(stage):
+                self._keep(stage, rows, batch, parts[-1])
+            done += len(rows)
+        judged = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        self._log(stage, judged.met, int(self.flipped.sum()) - broken, self.cost - before)
+        return judged
+
+    def _work(self, stage: Stage, part: slice, found: Best | None) -> Arrays:
+        """Search and judge one batch. Of its points, only the new records are handed on."""
+        rows = stage.rows[part]
+        if found is None:
+            jobs = self._jobs(stage, part)
+            best = self.dispatch.search(self._search_task(stage), stage.attack, jobs, stage.retire)
+        else:
+            best = take_rows(found, part)
+        task, clean = (
+            replace(self.task, threat=stage.threat or self.task.threat),
+            take_rows(self.rows, rows),
+        )
+        judged = self.dispatch.judge(task, clean, best.x, self.draws)
+        if self._ranker is not None:
+            ranked = self.dispatch.judge(
+                replace(task, model=self._ranker), clean, best.x, self.draws
+            )
+            judged = judged._replace(outputs=ranked.outputs, loss=ranked.loss)
+        winners = self.standings.winners(rows, judged)[: len(rows) * self._counts(stage)]
+        kept = {"winners": winners, "points": best.x[winners], "hit": best.hit, "tally": best.tally}
+        return judged._asdict() | kept
+
+    def _search_task(self, stage: Stage) -> Task:
+        attack, goal = stage.attack, stage.goal or self.task.goal
+        loss = goal.choose_loss(attack.loss, attack.default_loss)
+        task = replace(self.task, threat=stage.threat or self.task.threat, goal=goal, loss=loss)
+        model = (stage.model or self.stand_in) if attack.uses_gradient else None
+        return task if model is None else replace(task, model=model, search_model=None)
+
+    def _jobs(self, stage: Stage, part: slice) -> Rows:
+        """Targets and starts are always filled in, so that one program serves every stage."""
+        rows, goal = stage.rows[part], self.task.goal
+        streams = (
+            zlib.crc32((stage.seed or stage.name).encode())
+            + np.zeros(len(stage.rows), int)
+            + stage.variants
+        )
+        jobs = take_rows(self.rows, rows)
+        jobs = jobs._replace(
+            stream=(streams[part] % VERDICT_STREAM).astype(np.int32),
+            start=self.standings.points[rows] if stage.warm else np.full_like(jobs.x, np.nan),
+        )
+        if goal.steerable and self._search_task(stage).loss is self.task.loss:
+            steer = np.full(len(rows), -1) if stage.targets is None else stage.targets[part]
+            jobs = jobs._replace(aim=jobs.aim._replace(target=steer.astype(np.int32)))
+        return jobs.with_rivals(stage.attack, goal.logits(self.clean.outputs[rows]))
+
+    def _counts(self, stage: Stage) -> bool:
+        return stage.threat is None or bool(np.all(stage.threat.eps <= self.task.threat.eps))
+
+    def _keep(self, stage: Stage, rows: np.ndarray, batch: Arrays, judged: Any) -> None:
+        winners = batch["winners"]
+        self.standings.replace(rows[winners], batch["points"], take_rows(judged, winners))
+        np.add.at(self._tally, rows, batch["tally"])
+        if stage.model is None and stage.goal is None:
+            np.logical_or.at(self._hit, rows, batch["hit"])
+        if stage.attack.uses_gradient and stage.retire:
+            np.fmin.at(self._by_gradients, rows[judged.met], judged.distance[judged.met])
+        for observe in self.observers:
+            observe(rows, judged)
+
+    def _log(self, stage: Stage, met: np.ndarray, new_flips: int, cost: Cost) -> None:
+        tried, flipped = self._seen.setdefault(stage.name, (set(), set()))
+        tried.update(stage.rows.tolist())
+        flipped.update(stage.rows[met & self.clean.correct[stage.rows]].tolist())
+        settings = stage.attack.settings() | {"loss": loss_name(self._search_task(stage).loss)}
+        attempt = Attempt(
+            stage.name, stage.attack.name, settings, len(tried), len(flipped), new_flips, cost
+        )
         for i, old in enumerate(self.attempts):
-            if old.name == attempt.name:
-                new_flips, cost = old.new_flips + attempt.new_flips, old.cost + attempt.cost
-                self.attempts[i] = replace(attempt, new_flips=new_flips, cost=cost)
+            if old.name == stage.name:
+                totals = {"new_flips": old.new_flips + new_flips, "cost": old.cost + cost}
+                self.attempts[i] = replace(attempt, **totals)
                 return
         self.attempts.append(attempt)

@@ -15,8 +15,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxrobust.arrays import count
+from jaxrobust.engine import hosts
 from jaxrobust.engine.task import Task
-from jaxrobust.engine.tiles import Backend, Tiling, choose_tiling
+from jaxrobust.engine.tiles import Backend, Tiling, choose_tiling, memory_of
 from jaxrobust.errors import InputError
 from jaxrobust.gradients.compat import under_transformation
 from jaxrobust.models.captured import Captured
@@ -81,6 +82,11 @@ class Launcher:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @property
+    def spans_hosts(self) -> bool:
+        """Whether other processes take part."""
+        return not self.traced and hosts.spans_hosts(list(self.mesh.devices.flat))
+
+    @property
     def tile(self) -> int:
         """The rows in a tile, outside a trace."""
         return self.tiling.cpu if self.on_cpu else self.tiling.accelerator
@@ -89,6 +95,14 @@ class Launcher:
         """The same, with tiles of no more than `rows`, rounded down to a power of two."""
         tile = min(self.tile, 1 << rows.bit_length() - 1)
         return replace(self, tiling=Tiling(tile, tile))
+
+    def halved(self, error: Exception) -> "Launcher":
+        """The same with half the tile, if `error` says that memory ran out. Otherwise raise it."""
+        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+        # One host that backed off alone would leave the others waiting for it.
+        if not exhausted or self.tile == 1 or self.spans_hosts:
+            raise error
+        return self.narrowed(self.tile // 2)
 
     def chunk(self, rows: int) -> int:
         """How many of `rows` to send in one plain forward pass over all devices."""
@@ -103,6 +117,10 @@ class Launcher:
             rows = self._place(rows, PartitionSpec(self.axes))
         return _compiled(self, program, task, shared, rows)
 
+    def fetch(self, result: T) -> T:
+        """Bring a program's result to the host, or to every host."""
+        return hosts.gather(result) if self.spans_hosts else jax.device_get(result)
+
     def pad(self, rows: T) -> T:
         """Repeat the last row up to a multiple of `shards`."""
 
@@ -116,7 +134,8 @@ class Launcher:
     def _place(self, tree: T, spec: PartitionSpec) -> T:
         if self.shards == 1:
             return jax.device_put(tree, self.mesh.devices.item())
-        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+        place = hosts.scatter if self.spans_hosts else jax.device_put
+        return place(tree, NamedSharding(self.mesh, spec))
 
 
 def make_launcher(
@@ -128,14 +147,19 @@ def make_launcher(
 ) -> Launcher:
     """Choose where the programs for this task run."""
     tile = None if tile is None else int(count(tile, "tile"))
-    tiling = choose_tiling(task.search_model or task.model, x, tile)
-    captured = Captured(task.functions())
+    guide, captured = task.search_model or task.model, Captured(task.functions())
     if under_transformation():
         mesh, axes = _callers_mesh(x)
-        return Launcher(mesh, axes, None, tiling, fast_gradient, captured)
+        return Launcher(mesh, axes, None, choose_tiling(guide, x, tile), fast_gradient, captured)
     chosen = read_devices(devices)
-    if any(model is not None and model.on_host for model in (task.model, task.search_model)):
-        chosen = chosen[:1]
+    local = [device for device in chosen if not hosts.spans_hosts([device])]
+    if not local:
+        raise InputError("devices has none that belongs to this process. Pass jax.devices().")
+    if task.model.on_host or guide.on_host:
+        chosen = local[:1]
+    elif len(x) < len(chosen):
+        chosen = local
+    tiling = choose_tiling(guide, x, tile, memory_of(local[0]))
     mesh = Mesh(np.array(chosen[: len(x)]), ("rows",), axis_types=(AxisType.Auto,))
     on_cpu = chosen[0].platform == "cpu"
     launch = Launcher(mesh, ("rows",), on_cpu, tiling, fast_gradient, captured)

@@ -14,7 +14,11 @@ from jaxrobust.engine.devices import Launcher
 from jaxrobust.engine.task import VERDICT_STREAM, Rows, Task, row_keys
 from jaxrobust.engine.tiles import Backend
 from jaxrobust.objectives.goals import TIE_MARGIN, magnitude, row_losses
+from jaxrobust.statistics import convincing_majority
+from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import is_valid_input
+
+_BLOCK = 256
 
 
 class Judgement(NamedTuple):
@@ -29,6 +33,7 @@ class Judgement(NamedTuple):
         valid: Whether the clean input and its labels are valid.
         feasible: Whether the point is within the threat.
         distance: Its distance from the clean input.
+        bar: What `failure` must exceed for a success.
     """
 
     outputs: Float[Array, "rows *outputs"]
@@ -39,6 +44,7 @@ class Judgement(NamedTuple):
     valid: Bool[Array, " rows"]
     feasible: Bool[Array, " rows"]
     distance: Float[Array, " rows"]
+    bar: Float[Array, " rows"]
 
     @property
     def correct(self) -> Bool[Array, " rows"]:
@@ -47,8 +53,8 @@ class Judgement(NamedTuple):
 
     @property
     def met(self) -> Bool[Array, " rows"]:
-        """Whether the point is allowed, and meets the goal on most draws."""
-        return self.feasible & (self.failure > 0.5)
+        """Whether the point is allowed, and is shown to meet the goal on most draws."""
+        return self.feasible & (self.failure > self.bar)
 
 
 def judge(
@@ -87,10 +93,21 @@ def judge(
     inputs, parts = jax.device_get((rows, points)), []
     for start in range(0, n, chunk):
         batch = take_rows(inputs, np.minimum(np.arange(start, start + chunk), n - 1))
-        each = (jax.device_get(draw(np.int32(number), batch)) for number in range(draws))
+        each = (launch.fetch(draw(np.int32(number), batch)) for number in range(draws))
         parts.append(_mean(functools.reduce(_add, each), draws))
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:n], *parts)
     return joined, len(parts) * chunk * draws
+
+
+def distances(threat: Threat, points: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Each point's distance from its clean input, a block of rows at a time."""
+    blocks = (slice(start, start + _BLOCK) for start in range(0, len(x), _BLOCK))
+    return np.concatenate([_distances(threat, points[rows], x[rows]) for rows in blocks])
+
+
+@jax.jit
+def _distances(threat: Threat, points: Array, x: Array) -> Array:
+    return jax.vmap(threat.norm)(widen(points) - widen(x))
 
 
 _AVERAGED = ("outputs", "accuracy", "failure", "loss", "lead")
@@ -101,7 +118,9 @@ def _add(total: Judgement, one: Judgement) -> Judgement:
 
 
 def _mean(total: Judgement, draws: int) -> Judgement:
-    return total._replace(**{name: getattr(total, name) / draws for name in _AVERAGED})
+    bar = (convincing_majority(draws) - 0.5) / draws if draws > 1 else 0.5
+    means = {name: getattr(total, name) / draws for name in _AVERAGED}
+    return total._replace(**means, bar=0 * total.bar + bar)
 
 
 def _judge_once(backend: Backend, task: Task, draw: Array, batch: tuple[Rows, Array]) -> Judgement:
@@ -116,8 +135,9 @@ def _judge_once(backend: Backend, task: Task, draw: Array, batch: tuple[Rows, Ar
         accuracy=goal.correct(outputs, rows.aim).astype(jnp.float32),
         failure=goal.met(outputs, rows.aim, rows.lead).astype(jnp.float32),
         loss=row_losses(goal, task.loss, outputs, rows.aim),
-        lead=TIE_MARGIN * magnitude(outputs).astype(jnp.float32),
+        lead=TIE_MARGIN * magnitude(goal.logits(outputs)).astype(jnp.float32),
         valid=jax.vmap(is_valid_input, (None, 0))(threat, origin) & goal.valid(outputs, rows.aim),
         feasible=jax.vmap(threat.contains)(point, origin),
-        distance=jax.vmap(threat.norm)(point - origin),
+        distance=_distances(threat, point, origin),
+        bar=jnp.full(len(points), 0.5, jnp.float32),
     )

@@ -31,7 +31,7 @@ class Best(NamedTuple):
 
     Attributes:
         x: The point.
-        loss: Its loss.
+        loss: What points are ranked by: the loss, or the result of `_nearness`.
         hit: Whether it met the goal and so ended the search.
         restart: The restart that found it.
         tally: How many points were scored, had a zero gradient, and were not finite.
@@ -76,7 +76,7 @@ def search(backend: Backend, task: Task, orders: tuple[Attack, Array], rows: Row
     n = len(rows.x)
     width = min(backend.tile, n)
     # One lucky draw says nothing about a stochastic model.
-    pool = _Pool(task, attack, rows, retire & (not task.model.stochastic))
+    pool = _Pool(task, attack, rows, retire & (not (task.model.stochastic or attack.minimises)))
     group = min(_CPU_GROUP, width) if backend.on_cpu else width
     slots = pool.empty_slots(width)
     scorer = make_scorer(backend, task, attack, pool.tile(slots))
@@ -133,7 +133,8 @@ class _Pool:
     def tile(self, slots: _Slots) -> Tile:
         """The points that the model is to score."""
         points = submitted(self.attack, self.task.threat, slots.state.x, slots.data.x)
-        return Tile(points, slots.data, slots.index, slots.keys)
+        temperature = self.attack.temperature(slots.state, slots.index)
+        return Tile(points, slots.data, slots.index, slots.keys, temperature)
 
     def needs_exchange(self, slots: _Slots, books: _Books) -> Array:
         """Whether some slot has a result to hand in, or could take a job."""
@@ -221,10 +222,15 @@ class _Pool:
         if closest is not None:
             distance = jax.vmap(threat.norm)(point - origin)
             closest = jnp.where(scores.met, jnp.minimum(closest, distance), closest)
-        hit = scores.met & allowed & self.retire
+        hit, rank = scores.met & allowed & self.retire, loss
+        if self.attack.minimises:
+            rank = _nearness(loss, scores.met, jax.vmap(threat.norm)(point - origin))
+        elif self.task.model.stochastic and self.attack.uses_gradient:
+            # Among noisy losses, an early point would often win by luck.
+            allowed &= slots.index >= self.attack.steps * 3 // 4
         # A later point wins a tie, so the search still moves where the loss has saturated.
-        better = hit | ((loss >= best.loss) & (loss > -jnp.inf) & allowed)
-        x, best_loss = where_rows(better, (points, loss), (best.x, best.loss))
+        better = hit | ((rank >= best.loss) & (loss > -jnp.inf) & allowed)
+        x, best_loss = where_rows(better, (points, rank), (best.x, best.loss))
         events = jnp.stack([jnp.ones_like(hit), scores.zero, scores.non_finite], axis=1)
         probe = Probe(slots.index, loss, scores.gradient, scores.met)
         step = jax.vmap(self.attack.step, (0, 0, None, 0))
@@ -246,6 +252,11 @@ class _Pool:
         winners = jnp.where(_beats(rank, record) & ~rivalled, row, self.n)
         tally = books.tally.at[row].add(new.tally, mode="drop")
         return books._replace(best=put_rows(books.best, winners, new), tally=tally)
+
+
+def _nearness(loss: Array, met: Array, distance: Array) -> Array:
+    """Above zero for a success, and the higher the nearer. Below, it follows the loss."""
+    return jnp.where(met, 1 / distance, -jax.nn.softplus(-loss))
 
 
 def _unless_nan(new: Array, old: Array) -> Array:

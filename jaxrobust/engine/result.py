@@ -79,7 +79,8 @@ class AttackResult(eqx.Module):
         zero_gradients: At how many of them the gradient was zero.
         non_finite: At how many the loss or the gradient was NaN or infinite.
         failure_probability: For a stochastic model, the share of fresh draws on which `x_adv`
-            meets the goal. `success` means more than half, as does `clean_correct`.
+            meets the goal. `clean_correct` means right on more than half, and `success` that a
+            one-sided 95% bound puts this share over a half.
         history: If asked for, the loss at every point, and NaN where a row had been retired.
         closest: For an attack that starts outside the ball, the distance of the nearest point
             that met the goal, within the threat or not. Infinite if there was none.

@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, take_rows
+from jaxrobust.arrays import is_sharded, take_rows
 from jaxrobust.attacks.base import Attack
-from jaxrobust.engine.devices import make_launcher
+from jaxrobust.engine.devices import Launcher, make_launcher
 from jaxrobust.engine.judge import Judgement, judge
 from jaxrobust.engine.pool import Found, search
 from jaxrobust.engine.result import AttackResult, Status, first_that_applies
@@ -20,15 +20,19 @@ from jaxrobust.engine.screening import (
     looks_like_probabilities,
     screen,
 )
-from jaxrobust.engine.task import Rows, Task, read_task
+from jaxrobust.engine.task import Rows, Task, read_draws, read_task
 from jaxrobust.errors import InputError
+from jaxrobust.gradients.compat import under_transformation
 from jaxrobust.gradients.interpreter import interpret_without_gradient
+from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Misclassify, Rule
+from jaxrobust.objectives.goals import Rule
 from jaxrobust.threats.base import Threat
 
 T = TypeVar("T")
 Until = Literal["success", "budget"]
+
+_SCREENED_ROWS = 4
 
 
 def run(
@@ -65,13 +69,14 @@ def run(
         goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
         until: `"success"` retires a row at its first flip, and leaves clean errors untouched.
             `"budget"` attacks every row for all its steps and returns the highest-loss point, as
-            adversarial training and transfer need.
+            adversarial training and transfer need. A minimum-norm attack always takes all its
+            steps, and returns its nearest flip.
         search_model: Gives the gradients in place of `model`, which still scores every point.
         row_ids: Each row's id, by default its position. With its id, a row gets the same result
             in any batch.
         draws: How many fresh draws judge a stochastic model.
         devices: The devices to spread rows over, or how many. The default is all local ones.
-            Under a trace it is ignored, and rows follow the sharding of `x`.
+            Rows that are sharded already stay where they are, as all do under a trace.
         tile: The rows that a device takes through the model at once.
         fast_gradient: Whether to rewrite convolutions and pooling into faster forms on a CPU.
 
@@ -99,29 +104,72 @@ def run(
         row_ids=row_ids,
     )
     require_fit(attack, task, rows)
+    plan = _Plan(read_draws(draws, model), tile, fast_gradient, Captured(task.functions()))
+    retire = np.asarray(until == "success")
+    if under_transformation():
+        return _traced(plan, attack, task, rows, retire)
+    if devices is None and is_sharded(rows.x):
+        _screen_first_rows(plan, task, rows)
+        return _on_shards(plan, attack, task, rows, retire)
     launch = make_launcher(task, rows.x, devices, tile, fast_gradient)
-    n, repeats, retire = len(rows.x), int(count(draws, "draws")), np.asarray(until == "success")
-    rows = launch.pad(rows)
-    real = np.arange(len(rows.x)) < n
+    while True:
+        try:
+            return _placed_like(x, _attack_and_verify(launch, plan, attack, task, rows, retire))
+        except jax.errors.JaxRuntimeError as error:
+            launch = launch.halved(error)
 
-    def attack_and_verify() -> AttackResult:
-        clean, _ = judge(launch, task, rows, rows.x, repeats)
-        if not launch.traced:
-            screen(launch, task, rows, clean, launch.chunk(len(rows.x)))
-            if looks_like_probabilities(task, clean.outputs):
-                warnings.warn(SOFTMAX_MESSAGE, stacklevel=3)
-        judged = rows._replace(lead=clean.lead)
-        attacked = judged._replace(active=real & clean.valid & (clean.correct | ~retire))
-        attacked = attacked.with_rivals(attack, clean.outputs)
-        found = launch(search, task, (attack, retire), attacked)
-        if not launch.traced:
-            found = jax.device_get(found)
-        final, _ = judge(launch, task, judged, found.best.x, repeats)
-        return take_rows(assemble(clean, found, final, model.stochastic), slice(n))
 
-    if launch.traced:
-        return interpret_without_gradient(attack_and_verify)
-    return _placed_like(x, attack_and_verify())
+class _Plan(NamedTuple):
+    draws: int
+    tile: int | None
+    fast_gradient: bool
+    captured: Captured
+
+
+def _attack_and_verify(
+    launch: Launcher, plan: _Plan, attack: Attack, task: Task, rows: Rows, retire: Any
+) -> AttackResult:
+    n, rows = len(rows.x), launch.pad(rows)
+    clean = _clean_pass(launch, plan, task, rows)
+    judged, real = rows._replace(lead=clean.lead), np.arange(len(rows.x)) < n
+    attacked = judged._replace(active=real & clean.valid & (clean.correct | ~retire))
+    found = launch(search, task, (attack, retire), attacked.with_rivals(attack, clean.outputs))
+    if not launch.traced:
+        found = launch.fetch(found)
+    final, _ = judge(launch, task, judged, found.best.x, plan.draws)
+    return take_rows(assemble(clean, found, final, task.model.stochastic), slice(n))
+
+
+def _clean_pass(launch: Launcher, plan: _Plan, task: Task, rows: Rows) -> Judgement:
+    clean, _ = judge(launch, task, rows, rows.x, plan.draws)
+    if not launch.traced:
+        screen(launch, task, rows, clean, launch.chunk(len(rows.x)))
+        if looks_like_probabilities(task, clean.outputs):
+            warnings.warn(SOFTMAX_MESSAGE, stacklevel=4)
+    return clean
+
+
+def _traced(plan: _Plan, attack: Attack, task: Task, rows: Rows, retire: Any) -> AttackResult:
+    launch = make_launcher(task, rows.x, None, plan.tile, plan.fast_gradient)
+    return interpret_without_gradient(
+        lambda: _attack_and_verify(launch, plan, attack, task, rows, retire)
+    )
+
+
+_on_shards = jax.jit(_traced, static_argnums=0)
+
+
+def _screen_first_rows(plan: _Plan, task: Task, rows: Rows) -> None:
+    """Sharded images stay where they are, so the model is screened on a few of one shard."""
+    if not rows.x.is_fully_addressable:
+        return
+    first = next(shard for shard in rows.x.addressable_shards if not shard.index[0].start)
+    x = np.asarray(first.data[:_SCREENED_ROWS])
+    if x.shape[1:] == rows.x.shape[1:]:
+        labelled = jax.device_get(rows._replace(x=None))
+        few, task = take_rows(labelled, slice(len(x)))._replace(x=x), jax.device_get(task)
+        clean = _clean_pass(make_launcher(task, x, 1, None, False), plan, task, few)
+        task.goal.check_labels(labelled.aim, clean.outputs.shape[-1])
 
 
 def require_attack(attack: Any) -> Attack:
@@ -135,7 +183,7 @@ def require_attack(attack: Any) -> Attack:
 def require_fit(attack: Attack, task: Task, rows: Rows) -> None:
     """Refuse an attack that does not suit the threat or the goal."""
     attack.check(task.threat, rows.x.shape[1:])
-    if attack.rivals and not isinstance(task.goal, Misclassify):
+    if attack.rivals and not task.goal.steerable:
         raise InputError(
             f"{attack.name} chooses its own targets, which only suits the default goal of any "
             "misclassification. Pass targets=0."

@@ -1,5 +1,6 @@
 """The model's side of one step: losses, gradients and the goal, for a tile of points."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import per_row, where_rows, widen
-from jaxrobust.attacks.base import Attack, GradientAttack
+from jaxrobust.attacks.base import Attack
 from jaxrobust.engine.task import Rows, Task
 from jaxrobust.engine.tiles import Backend
+from jaxrobust.gradients.compat import explained_differentiation
 from jaxrobust.gradients.fast import fast_on_cpu
 from jaxrobust.gradients.smoothing import smoothed
 from jaxrobust.models.model import Model
@@ -24,12 +26,13 @@ _LEAD_FACTOR = 4
 
 
 class Tile(NamedTuple):
-    """A point for each slot, with its row, its place in its restart, and that restart's key."""
+    """A point for each slot: its row, its place in its restart, that restart's key, its heat."""
 
     points: Float[Array, "slots *features"]
     rows: Rows
     index: Int[Array, " slots"]
     keys: PRNGKeyArray
+    temperature: Float[Array, " slots"] | None = None
 
 
 class Scores(NamedTuple):
@@ -44,6 +47,8 @@ class Scores(NamedTuple):
 
 def submitted(attack: Attack, threat: Threat, points: Array, clean: Array) -> Array:
     """An attack's points as the model gets them: on the grid of levels, in the input's dtype."""
+    if attack.minimises and threat.levels is not None:
+        return jax.vmap(_realise_no_further, (None, 0, 0))(threat, points, clean)
     realised = jax.vmap(threat.realise)(points, clean)
     if not attack.leaves_ball(threat) or threat.levels is None:
         return realised
@@ -51,20 +56,25 @@ def submitted(attack: Attack, threat: Threat, points: Array, clean: Array) -> Ar
     return where_rows(jax.vmap(threat.contains)(points, widen(clean)), realised, beyond)
 
 
+def _realise_no_further(threat: Threat, point: Array, clean: Array) -> Array:
+    return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
+
+
 def passes_per_point(task: Task, attack: Attack) -> tuple[Array | int, Array | int]:
     """The forward and backward passes that scoring one point takes."""
-    if not isinstance(attack, GradientAttack):
+    if not attack.uses_gradient:
         return 1, 0
     models = [task.model] if task.search_model is None else [task.model, task.search_model]
-    draws = attack.eot_samples if any(model.stochastic for model in models) else 1
-    return len(models) * draws, draws
+    draws = attack.gradient_draws if any(model.stochastic for model in models) else 1
+    nearby = models[-1].nearby_points
+    return (len(models) + nearby) * draws, max(nearby, 1) * draws
 
 
 def make_scorer(
     backend: Backend, task: Task, attack: Attack, example: Tile
 ) -> Callable[[Tile], Scores]:
     """Build the scoring function for tiles shaped like `example`. Call this outside the loop."""
-    takes_gradient = isinstance(attack, GradientAttack)
+    takes_gradient = attack.uses_gradient
     guide = task.search_model if takes_gradient and task.search_model is not None else task.model
 
     def score(model: Model, tile: Tile, points: Array, draw: Array) -> tuple[Array, Array]:
@@ -72,7 +82,7 @@ def make_scorer(
             return jax.random.fold_in(jax.random.fold_in(key, index), draw)
 
         keys = jax.vmap(fresh)(tile.keys, tile.index) if model.stochastic else None
-        temperature = attack.temperature(tile.index) if takes_gradient and model is guide else None
+        temperature = tile.temperature if model is guide else None
         outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
         met = task.goal.met(outputs, rows.aim, _LEAD_FACTOR * rows.lead)
         return row_losses(task.goal, task.loss, outputs, rows.aim), met
@@ -81,8 +91,10 @@ def make_scorer(
         if not takes_gradient:
             loss, met = score(task.model, tile, tile.points, draw)
             return loss, jnp.zeros((len(loss), 0), loss.dtype), met
-        loss, pull, met = jax.vjp(lambda x: score(guide, tile, x, draw), tile.points, has_aux=True)
-        gradient = widen(pull(jnp.ones_like(loss))[0])
+        with explained_differentiation():
+            scored = functools.partial(score, guide, tile, draw=draw)
+            loss, pull, met = jax.vjp(scored, tile.points, has_aux=True)
+            gradient = widen(pull(jnp.ones_like(loss))[0])
         if guide is not task.model:
             loss, met = score(task.model, tile, tile.points, draw)
         return loss, gradient, met
@@ -93,7 +105,7 @@ def make_scorer(
 
     def scorer(tile: Tile) -> Scores:
         if takes_gradient and (guide.stochastic or task.model.stochastic):
-            return _cleaned(*_averaged(one_draw, tile, attack.eot_samples))
+            return _cleaned(*_averaged(one_draw, tile, jnp.asarray(attack.gradient_draws)))
         return _cleaned(*one_draw(tile, first))
 
     return scorer

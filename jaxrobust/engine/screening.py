@@ -1,5 +1,7 @@
 """Refusals that need the model's answers on the clean inputs. They run on the host."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ def looks_like_probabilities(task: Task, outputs: np.ndarray) -> bool:
     """Whether outputs that were declared as logits are a distribution in every row."""
     if not task.goal.classifies or task.model.output != "logits":
         return False
-    return is_distribution(outputs)
+    return is_distribution(task.goal.logits(outputs))
 
 
 def is_distribution(outputs: np.ndarray) -> bool:
@@ -37,7 +39,7 @@ def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: in
     Returns:
         The forward passes made.
     """
-    task.goal.check_labels(rows.aim, clean.outputs.shape[-1])
+    task.goal.check_labels(rows.aim, task.goal.logits(clean.outputs).shape[-1])
     first = np.minimum(np.arange(chunk), len(rows.x) - 1)
     few = take_rows(jax.device_get(rows), first)
     if chunk < 2:
@@ -45,7 +47,7 @@ def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: in
 
     def predict(points: Array) -> np.ndarray:
         if task.model.stochastic:  # Verdicts send its rows one by one, which would hide the fault.
-            return np.asarray(launch(_with_one_key, task, None, points))
+            return np.asarray(launch.fetch(launch(_with_one_key, task, None, points)))
         return np.asarray(judge(launch, task, few, points, 1, chunk)[0].outputs)
 
     # Reversed, and drawn halfway to one value, the mates stay within the range of the data.
@@ -53,9 +55,9 @@ def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: in
     swapped = ((wide[::-1] + wide.min()) / 2).astype(few.x.dtype)
     swapped[::2] = few.x[::2]
     outputs = predict(few.x) if task.model.stochastic else np.asarray(clean.outputs)[first]
-    if not _differs(predict(swapped)[::2], outputs[::2]):
+    if not differs(predict(swapped)[::2], outputs[::2]):
         return chunk * (1 + task.model.stochastic)
-    if _differs(predict(few.x), outputs):
+    if differs(predict(few.x), outputs):
         raise InputError(
             "The model gave two different answers for the same batch. Turn Dropout off, or if the "
             "randomness is part of the defence, take a key and pass stochastic=True."
@@ -71,6 +73,7 @@ def _with_one_key(backend: Backend, task: Task, _: None, x: Array) -> Array:
     return widen(task.model(x, task.key))
 
 
-def _differs(a: np.ndarray, b: np.ndarray) -> bool:
+def differs(a: Any, b: Any) -> bool:
+    """Whether two batches of outputs differ by more than rounding."""
     a, b = (np.nan_to_num(v, posinf=0, neginf=0) for v in (a, b))
     return bool(np.abs(a - b).max() > 1e-3 * np.abs(b).max())

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import as_array, as_key, is_traced
+from jaxrobust.arrays import as_array, as_key, count, is_traced
 from jaxrobust.attacks.base import Attack
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Aim, Rule, likeliest_rivals, read_goal
 from jaxrobust.objectives.losses import Loss
+from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
 
@@ -106,6 +107,11 @@ def read_task(
     )
     blank: Any = np.zeros(n, np.int32), np.zeros(n, np.float32), np.ones(n, bool)
     return task, Rows(x, rule.aim(y, n), _read_ids(row_ids, n), *blank)
+
+
+def read_draws(draws: Any, model: Model) -> int:
+    """How many fresh draws give a verdict on this model."""
+    return int(count(draws, "draws", FEWEST_DRAWS)) if model.stochastic else 1
 
 
 def _read_ids(row_ids: Any, rows: int) -> Array:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 from jaxtyping import Array
 
 from jaxrobust.gradients.survey import survey
@@ -9,8 +10,10 @@ from jaxrobust.models.model import Model
 
 _CPU_BYTES = 6 << 20
 _CPU_ROWS = (4, 64)
-_ACCELERATOR_BYTES = 4 << 30
-_ACCELERATOR_ROWS = (8, 2048)
+_USUAL_MEMORY = 16 << 30
+"""What an accelerator is taken to have under a trace, where the device is not known."""
+_MEMORY_SHARE = 4
+_ACCELERATOR_ROWS = (1, 2048)
 _HOST_ROWS = 64
 
 
@@ -29,14 +32,19 @@ class Backend(NamedTuple):
     fast_gradient: bool
 
 
-def choose_tiling(model: Model, x: Array, tile: int | None) -> Tiling:
+def memory_of(device: jax.Device) -> int:
+    """The bytes that JAX may use on a device."""
+    return (device.memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
+
+
+def choose_tiling(model: Model, x: Array, tile: int | None, memory: int = _USUAL_MEMORY) -> Tiling:
     """As many rows as stay in cache on a CPU, and in memory elsewhere, unless `tile` says."""
     if tile is not None or model.on_host:
         return Tiling(tile or _HOST_ROWS, tile or _HOST_ROWS)
     row = survey(model, x).activation_bytes
     return Tiling(
         _power_of_two(_CPU_BYTES // row, *_CPU_ROWS),
-        _power_of_two(_ACCELERATOR_BYTES // row, *_ACCELERATOR_ROWS),
+        _power_of_two(memory // _MEMORY_SHARE // row, *_ACCELERATOR_ROWS),
     )
 
 

@@ -1,7 +1,7 @@
 """Backward pass differentiable approximation (Athalye et al. 2018, arXiv 1802.00420)."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -63,14 +63,44 @@ def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return declared_bpda(*primals), tangents[1]
 
 
+@jax.custom_jvp
+def declared_average(exact: Array, mean: Array) -> Array:
+    """`exact`, with the derivative of its mean over nearby points."""
+    return exact
+
+
+declared_average.defjvp(lambda primals, tangents: (declared_average(*primals), tangents[1]))
+
+
+@jax.custom_jvp
+def held_constant(value: Array) -> Array:
+    """A `stop_gradient` within a surrogate, which the gradient check has to see through."""
+    return value
+
+
+held_constant.defjvp(lambda primals, tangents: (primals[0], jnp.zeros_like(tangents[0])))
+
+_CHECKED_INPUT = {"declared_bpda": 1, "declared_average": 0, "held_constant": 0}
+
+
 def through_surrogates(fn: Callable[..., Array]) -> Callable[..., Array]:
     """`fn`, with every declared stage replaced by its surrogate in the forward pass too."""
-    return rewritten(fn, {"custom_jvp_call": lambda eqn, xs: [xs[1]] if is_declared(eqn) else None})
+
+    def opened(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any] | None:
+        chosen = _CHECKED_INPUT.get(_marker(eqn))
+        return None if chosen is None else [inputs[chosen]]
+
+    return rewritten(fn, {"custom_jvp_call": opened})
 
 
 def is_declared(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is the end of a stage that was wrapped in `bpda`."""
-    return custom_derivative_source(eqn).startswith(f"{declared_bpda.__name__} at ")
+    """Whether an equation ends a stage whose derivative is that of its second input, by design."""
+    return _marker(eqn).startswith("declared_")
+
+
+def _marker(eqn: core.JaxprEqn) -> str:
+    name, _, place = custom_derivative_source(eqn).partition(" at ")
+    return name if place.startswith(__file__) else ""
 
 
 def _without_gradient(tree: PyTree) -> PyTree:

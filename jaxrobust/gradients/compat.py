@@ -1,9 +1,12 @@
 """Everything that depends on the version of JAX."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
+
+from jaxrobust.errors import NotDifferentiableError
 
 
 def under_transformation() -> bool:
@@ -36,7 +39,36 @@ def custom_derivative_source(eqn: core.JaxprEqn) -> str:
     """The function behind a `custom_jvp` or `custom_vjp` call, as "name at file:line"."""
     if not eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
         return ""
-    return open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info.func_src_info or ""
+    return callee_source(eqn)
+
+
+def frames(eqn: core.JaxprEqn) -> Iterator[tuple[str, int, str]]:
+    """The file, line and function of each call that led to an equation, innermost first."""
+    if (traceback := eqn.source_info.traceback) is not None:
+        for frame in traceback.frames:
+            yield frame.file_name, frame.line_num, frame.function_name
+
+
+def callee_source(eqn: core.JaxprEqn) -> str:
+    """The function behind a call, as "name at file:line"."""
+    jaxpr = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
+    return open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""
+
+
+@contextlib.contextmanager
+def explained_differentiation() -> Iterator[None]:
+    """Turn JAX's refusals to differentiate into one that says what to do."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        text = str(error)
+        loop = "Reverse-mode differentiation does not work for lax.while_loop" in text
+        if not loop and "callbacks do not support JVP" not in text:
+            raise
+        raise NotDifferentiableError(
+            f"JAX cannot differentiate the model's {'while_loop' if loop else 'host callback'}. "
+            "Attack jrb.repair(model, x), wrap that stage in jrb.bpda, or let evaluate adapt."
+        ) from error
 
 
 def is_library_relu(eqn: core.JaxprEqn) -> bool:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 Rewrite = Callable[[core.JaxprEqn, Sequence[Any]], list[Any] | None]
 """Gives an equation's outputs from its inputs, or `None` to leave the equation as it is."""
 
+Evaluator = Callable[[Any, Sequence[Any]], list[Any]]
+"""Gives a jaxpr's outputs from its inputs."""
 Rules = Mapping[str, Rewrite]
 """A rewrite for each primitive, by name."""
 
@@ -60,6 +62,16 @@ def equations(closed: Any) -> Iterator[core.JaxprEqn]:
             yield from equations(inner)
 
 
+def is_container(eqn: core.JaxprEqn) -> bool:
+    """Whether `descend` can open the equation. Only the lowering can choose a platform's branch."""
+    return eqn.primitive.name in _CONTAINERS and eqn.params.get("branches_platforms") is None
+
+
+def descend(eqn: core.JaxprEqn, inputs: Sequence[Any], run: Evaluator) -> list[Any]:
+    """Apply a call, a loop or a branch, with `run` evaluating the jaxprs inside it."""
+    return list(_CONTAINERS[eqn.primitive.name](eqn.params, inputs, run))
+
+
 class Values(dict[Any, Any]):
     """The value of each variable of a jaxpr."""
 
@@ -83,35 +95,33 @@ def _apply(eqn: core.JaxprEqn, inputs: Sequence[Any], rules: Rules) -> list[Any]
     name = eqn.primitive.name
     if name in rules and (outputs := rules[name](eqn, inputs)) is not None:
         return outputs
-    if name in _CONTAINERS and _holds_any(eqn, rules):
-        return list(_CONTAINERS[name](eqn.params, inputs, rules))
+    if is_container(eqn) and _holds_any(eqn, rules):
+        return descend(eqn, inputs, lambda jaxpr, values: interpret(jaxpr, values, rules))
     return compat.bind(eqn, inputs)
 
 
 def _holds_any(eqn: core.JaxprEqn, rules: Rules) -> bool:
-    if eqn.params.get("branches_platforms") is not None:  # Only the lowering can choose a branch.
-        return False
     inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in equations(jaxpr))
     return any(e.primitive.name in rules for e in inner)
 
 
-def _call(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequence[Any]:
-    return interpret(params.get("jaxpr", params.get("call_jaxpr")), inputs, rules)
+def _call(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
+    return run(params.get("jaxpr", params.get("call_jaxpr")), inputs)
 
 
-def _remat(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequence[Any]:
+def _remat(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
     def body(*values: Any) -> list[Any]:
-        return interpret(params["jaxpr"], values, rules)
+        return run(params["jaxpr"], values)
 
     return jax.checkpoint(body, policy=params["policy"])(*inputs)
 
 
-def _scan(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequence[Any]:
+def _scan(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
     n_consts, n_carry = compat.scan_arity(params)
     consts, rest = list(inputs[:n_consts]), list(inputs[n_consts:])
 
     def body(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = interpret(params["jaxpr"], consts + carry + sliced, rules)
+        outputs = run(params["jaxpr"], consts + carry + sliced)
         return outputs[:n_carry], outputs[n_carry:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
@@ -119,19 +129,16 @@ def _scan(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequen
     return carry + stacked
 
 
-def _cond(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequence[Any]:
-    branches = [
-        lambda values, branch=branch: interpret(branch, values, rules)
-        for branch in params["branches"]
-    ]
+def _cond(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
+    branches = [lambda values, branch=branch: run(branch, values) for branch in params["branches"]]
     return lax.switch(inputs[0], branches, list(inputs[1:]))
 
 
-def _while(params: dict[str, Any], inputs: Sequence[Any], rules: Rules) -> Sequence[Any]:
+def _while(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     return lax.while_loop(
-        lambda carry: interpret(params["cond_jaxpr"], [*inputs[:first], *carry], rules)[0],
-        lambda carry: interpret(params["body_jaxpr"], [*inputs[first:second], *carry], rules),
+        lambda carry: run(params["cond_jaxpr"], [*inputs[:first], *carry])[0],
+        lambda carry: run(params["body_jaxpr"], [*inputs[first:second], *carry]),
         list(inputs[second:]),
     )
 

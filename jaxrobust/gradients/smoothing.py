@@ -141,9 +141,8 @@ class _Smoother:
 
 
 def _row_by_row(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-    """Rows are smoothed under vmap, which a callback must be told how to follow."""
-    method = eqn.params["vmap_method"] or "sequential"
-    return compat.bind(eqn.replace(params=eqn.params | {"vmap_method": method}), inputs)
+    """Rows are smoothed under vmap, whose extra axis a callback does not expect."""
+    return compat.bind(eqn.replace(params=eqn.params | {"vmap_method": "sequential"}), inputs)
 
 
 def _is_activation(eqn: core.JaxprEqn) -> bool:

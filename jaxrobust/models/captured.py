@@ -32,8 +32,8 @@ class Captured:
 
     def __init__(self, functions: Iterable[Any]) -> None:
         # Holding the arrays keeps their ids from being used again.
-        self._values = list(_reachable(functions))
-        self._key = tuple(map(_identify, self._values))
+        self.values = list(_reachable(functions))
+        self._key = tuple(map(_identify, self.values))
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -1,4 +1,4 @@
-"""Models made of other models, for transfer attacks."""
+"""Models made of other models."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,35 @@ def _mean(models: Sequence[Model], x: Array, key: PRNGKeyArray | None = None) ->
     if len(shapes := {output.shape[1:] for output in outputs}) > 1:
         raise InputError(f"The surrogates give outputs of different shapes: {sorted(shapes)}.")
     return jnp.mean(jnp.stack(outputs), axis=0)
+
+
+def with_frozen_draw(model: Model, key: PRNGKeyArray) -> Model:
+    """A stochastic model that makes the same draw for every row, every time."""
+    return Model(_frozen, (model, key), on_host=model.on_host)
+
+
+def _frozen(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
+    model, key = params
+    return model.predict_rows(x, jnp.broadcast_to(key, len(x)))
+
+
+def with_alarm(model: Model, detector: Model) -> Model:
+    """The model's logits, with the detector's score as one more column."""
+    parts = model, detector
+    stochastic, on_host = (any(getattr(m, a) for m in parts) for a in ("stochastic", "on_host"))
+    return Model(_beside, parts, stochastic=stochastic, on_host=on_host)
+
+
+def _beside(parts: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None) -> Array:
+    logits, score = (widen(part(x, key)) for part in parts)
+    if score.shape == (len(x), 2):
+        score = score[:, 1] - score[:, 0]
+    if score.size != len(x) or logits.ndim != 2:
+        raise InputError(
+            f"A detector must give one score a row, beside a classifier's logits: got shapes "
+            f"{score.shape} and {logits.shape}."
+        )
+    return jnp.concatenate([logits, score.reshape(-1, 1)], axis=1)
 
 
 def with_input_diversity(model: Model, features: tuple[int, ...], chance: float) -> Model | None:

@@ -48,6 +48,7 @@ class Model(eqx.Module):
         stochastic: Whether a call needs a key.
         output: What the wrapped function returns. A call always gives logits.
         on_host: Whether it runs outside JAX, through a callback.
+        nearby_points: At how many points its derivative is taken, if it is an average of some.
     """
 
     weights: PyTree
@@ -56,6 +57,7 @@ class Model(eqx.Module):
     stochastic: bool = eqx.field(static=True)
     output: Output = eqx.field(static=True)
     on_host: bool = eqx.field(static=True)
+    nearby_points: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -65,6 +67,7 @@ class Model(eqx.Module):
         stochastic: bool = False,
         output: Output = "logits",
         on_host: bool = False,
+        nearby_points: int = 0,
     ) -> None:
         if not callable(fn):
             raise InputError(f"fn must be a function of a batch: got a {type(fn).__name__}.")
@@ -74,16 +77,20 @@ class Model(eqx.Module):
         self.function = Static(fn)
         self.settings = None if params is None else Static(settings)
         self.stochastic, self.output, self.on_host = stochastic, output, on_host
+        self.nearby_points = nearby_points
 
     def __call__(
         self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows classes"]:
         """Logits for a batch. A deterministic model ignores `key`."""
+        return _to_logits(self.raw(x, key), self.output, len(x))
+
+    def raw(self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None) -> Any:
+        """What the wrapped function returns."""
         if self.stochastic and key is None:
             raise InputError("This model is stochastic, so call it as model(x, key).")
         params = [] if self.settings is None else [eqx.combine(self.weights, self.settings.value)]
-        outputs = self.function.value(*params, x, *([key] if self.stochastic else []))
-        return _to_logits(outputs, self.output, len(x))
+        return self.function.value(*params, x, *([key] if self.stochastic else []))
 
     def functions(self) -> list[Any]:
         """What gets traced with the model, and so may bake in the arrays that it closes over."""

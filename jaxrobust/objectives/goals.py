@@ -36,12 +36,30 @@ class Rule(eqx.Module):
 
     classifies: ClassVar[bool] = True
 
+    @property
+    def steerable(self) -> bool:
+        """Whether any wrong class will do, so that an attack may choose its own targets."""
+        return False
+
+    def logits(self, outputs: Any) -> Any:
+        """The part of the outputs that holds the classes."""
+        return outputs
+
+    def toward(self, outputs: np.ndarray, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """How near each row is to falling by way of its target, which it does at zero."""
+        rows = np.arange(len(outputs))
+        return outputs[rows, targets] - outputs[rows, y]
+
     def aim(self, y: Any, rows: int) -> Aim:
         """Read the user's `y`."""
         return Aim(read_labels(y, rows))
 
     def shared(self) -> "Rule":
         """The goal without its per-row arrays."""
+        return self
+
+    def with_targets(self, targets: Any) -> "Rule":
+        """Undo `shared`, for some of the rows."""
         return self
 
     def check_outputs(self, outputs: Array) -> None:
@@ -90,6 +108,11 @@ class Rule(eqx.Module):
 class Misclassify(Rule):
     """The default goal: any class other than the label wins. A tie is not a success."""
 
+    @property
+    def steerable(self) -> bool:
+        """Yes."""
+        return True
+
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
         """The loss of the label, steered to a target if the attack chose one."""
         if aim.target is None:
@@ -137,6 +160,10 @@ class Targeted(Rule):
     def shared(self) -> Rule:
         """The goal without its targets."""
         return eqx.tree_at(lambda goal: goal.targets, self, None)
+
+    def with_targets(self, targets: Any) -> Rule:
+        """The goal for these targets."""
+        return Targeted(targets)
 
     def valid(self, outputs: Array, aim: Aim) -> Flags:
         """Whether each row's label and target are two different classes of the model."""

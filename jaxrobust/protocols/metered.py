@@ -1,6 +1,8 @@
 """What the protocols under a query budget share: their inputs, the loop, and the report's parts."""
 
+import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,21 +11,25 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrobust.arrays import as_key, count, is_traced
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.engine.campaign import Cost
+from jaxrobust.engine.records import Cost
 from jaxrobust.engine.result import Status
 from jaxrobust.engine.task import host_rng
 from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, read_goal
 from jaxrobust.objectives.losses import Loss
+from jaxrobust.protocols import provenance
+from jaxrobust.protocols.batches import read_data
 from jaxrobust.protocols.progress import progress_bar
 from jaxrobust.queries.assessor import Assessor
 from jaxrobust.queries.canaries import Canaries
 from jaxrobust.queries.driver import CONFIRMING_LEAD, Driver, QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
-from jaxrobust.queries.meter import Meter
+from jaxrobust.queries.meter import Meter, largest_call
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import Proposer
-from jaxrobust.reports.report import describe_threat
+from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.storage.journal import Journal, open_journal
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
 
@@ -54,6 +60,7 @@ class MeteredJob:
         if not isinstance(policy := policy or QueryPolicy(), QueryPolicy):
             raise InputError(f"policy must be a jrb.QueryPolicy: got {policy!r}.")
         oracle.check_threat(require_threat(threat))
+        x, y = read_data(x, y, needs_labels=goal is None)
         rule, inputs = read_goal(goal), read_inputs(x, threat)
         aim = rule.aim(y, len(inputs))
         if is_traced((inputs, aim, threat, key)):
@@ -76,24 +83,50 @@ class MeteredJob:
         interface = self.oracle.interface
         return max(self.budget // interface.repeats - 1 - CONFIRMING_LEAD * interface.random, 0)
 
+    def fingerprint(self, **settings: Any) -> dict[str, str]:
+        """What makes this run itself. Limits on the time and the rate, and retries, may change."""
+        pace = ("time_limit", "rate_limit", "retries", "backoff")
+        policy = {name: value for name, value in vars(self.policy).items() if name not in pace}
+        # The rate limit also caps the size of a call.
+        policy["call size"] = largest_call(self.policy)
+        settings |= {"key": self.key, "budget": self.budget, "goal": self.goal, "policy": policy}
+        settings["oracle"] = vars(self.oracle.interface)
+        model = (
+            self.oracle.fn
+            if isinstance(self.oracle.fn, Model) and not self.oracle.fn.on_host
+            else None
+        )
+        return provenance.fingerprint(model, self.threat, self.x, self.aim, settings)
+
     def drive(
-        self, proposer: Proposer, loss: Loss, starts_outside: bool, progress: bool | None
+        self,
+        proposer: Proposer,
+        loss: Loss,
+        starts_outside: bool,
+        progress: bool | None,
+        folder: str | Path | None,
+        digests: dict[str, str],
     ) -> QueryRun:
-        """Run the loop in Python."""
+        """Run the loop in Python, with its journal in the folder if there is one."""
         n = len(self.x)
-        meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key)
-        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
-        canaries = Canaries(meter, self.x, host_rng(self.key))
-        with progress_bar(progress) as bar:
+        kept = (
+            contextlib.nullcontext(Journal()) if folder is None else open_journal(folder, digests)
+        )
+        with kept as journal, progress_bar(progress) as bar:
+            meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key, journal)
+            assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
+            canaries = Canaries(meter, self.x, host_rng(self.key))
             return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
 
-    def report_fields(self, run: QueryRun, knowledge: str) -> dict[str, Any]:
+    def report_fields(
+        self, run: QueryRun, knowledge: str, digests: dict[str, str]
+    ) -> dict[str, Any]:
         """All that a `QueryReport` needs, but its attacks."""
         budget = f"{self.budget} queries for each example"
         if self.policy.total is not None:
             budget += f", and {self.policy.total} {self.policy.unit} in all"
         knowledge = f"{knowledge}: {self.oracle.interface.describe()}"
-        stated = describe_threat(
+        stated = ThreatModel.of(
             self.threat,
             self.x.shape[1:],
             goal=self.goal.describe(),
@@ -105,6 +138,10 @@ class MeteredJob:
             "examples": run.examples,
             "checks": {"canaries": run.canaries, "completion": _completion(run)},
             "cost": Cost(int(run.ledger.total.sum()) + run.ledger.overhead),
+            "inputs": provenance.snapshot(
+                self.x, self.aim, np.arange(len(self.x), dtype=np.int32), self.threat
+            ),
+            "provenance": provenance.record(digests, self.key, 1, jax.local_devices()),
             "ledger": run.ledger,
             "interface": self.oracle.interface,
             "policy": self.policy,

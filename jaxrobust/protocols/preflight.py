@@ -8,19 +8,21 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
-from jaxrobust.attacks.base import Attack, GradientAttack
+from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, skipped
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.gradient import check_gradient
-from jaxrobust.checks.model import check_fast_gradient
-from jaxrobust.engine.campaign import Campaign, Cost
-from jaxrobust.engine.run import require_fit
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.records import Cost
+from jaxrobust.engine.run import require_attack, require_fit
 from jaxrobust.engine.task import sample_order
 from jaxrobust.errors import InputError
+from jaxrobust.gradients.precision import in_float32, uses_half_precision
 from jaxrobust.models.host import has_gradient
-from jaxrobust.models.model import require_model
-from jaxrobust.objectives.goals import Rule, Targeted, row_losses
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.goals import Rule, row_losses
 from jaxrobust.objectives.losses import Loss, margin
+from jaxrobust.protocols.presets import PRESETS
 from jaxrobust.queries.oracle import Oracle
 
 _FIDELITY_ROWS = 256
@@ -28,14 +30,34 @@ _GRADIENT_ROWS = 16
 _TINY_LOGITS = 1e-6
 
 
+def require_preset(preset: Any) -> None:
+    """Refuse any other name."""
+    if not isinstance(preset, str) or preset not in PRESETS:
+        raise InputError(f"preset must be one of {list(PRESETS)}: got {preset!r}.")
+
+
+def read_attacks(attacks: Any) -> list[Attack] | None:
+    """Accept one attack, several, or `None` for a preset."""
+    if attacks is None:
+        return None
+    listed = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
+    if not listed:
+        raise InputError("attacks is empty, so every row would survive. Leave it out for a preset.")
+    return [require_attack(attack) for attack in listed]
+
+
 def _losses(goal: Rule, attacks: list[Attack]) -> list[Loss]:
     return list(dict.fromkeys(goal.choose_loss(a.loss, a.default_loss) for a in attacks))
 
 
-def refuse_misfits(campaign: Campaign, surrogate: Any, attacks: list[Attack] | None) -> None:
+def refuse_misfits(
+    campaign: Campaign, surrogate: Any, attacks: list[Attack] | None, guided: bool = True
+) -> None:
     """Refuse now what would otherwise only fail after a long search."""
     task, few = campaign.task, take_rows(campaign.rows, slice(2))
     outputs = campaign.clean.outputs[:2]
+    if guided and not has_gradient(campaign.guide):
+        raise InputError("The model has no gradient. Give one, or use jrb.evaluate_queries.")
     for attack in attacks or []:
         require_fit(attack, task, few)
     for loss in _losses(task.goal, attacks or []):
@@ -53,42 +75,45 @@ def refuse_misfits(campaign: Campaign, surrogate: Any, attacks: list[Attack] | N
 
 
 def fidelity_check(
-    campaign: Campaign, deployed: Callable[[np.ndarray], Any] | Oracle | None
+    campaign: Campaign, model: Model, deployed: Callable[[np.ndarray], Any] | Oracle | None
 ) -> Check:
     """Compare the model with the deployed system, on a sample of the rows."""
     if deployed is None:
         return skipped("fidelity", "No deployed system was given.")
     x = campaign.rows.x[sample_order(campaign.task.key, campaign.rows.ids)[:_FIDELITY_ROWS]]
-    campaign.cost += Cost(len(x))
+    campaign.charge(Cost(len(x)))
     if not isinstance(deployed, Oracle):
-        return check_fidelity(campaign.task.model, deployed, x)
-    return check_fidelity(campaign.task.model, deployed.fn, x, output=deployed.interface.output)
+        return check_fidelity(model, deployed, x)
+    return check_fidelity(model, deployed.fn, x, output=deployed.interface.output)
 
 
-def gradient_checks(campaign: Campaign, attacks: list[Attack] | None) -> list[Check]:
-    """Check the gradient that guides the search, for each loss that it is taken of."""
+def gradient_checks(campaign: Campaign, guide: Model, attacks: list[Attack] | None) -> list[Check]:
+    """Check a gradient that is to guide the search, for each loss that it is taken of."""
     task, correct = campaign.task, campaign.clean.correct
+    if not (campaign.clean.outputs < np.inf).all():
+        return [skipped("gradient", "The model check failed.", required=True)]
     order = sample_order(task.key, campaign.rows.ids)
     sides = [order[side[order]][:_GRADIENT_ROWS] for side in (correct, ~correct)]
     rows = take_rows(campaign.rows, np.concatenate(sides))
-    goal = Targeted(rows.aim.target) if isinstance(task.goal, Targeted) else task.goal
-    if not (campaign.clean.outputs < np.inf).all():
-        return [skipped("gradient", "The model check failed.", required=True)]
-    found = []
-    guided = [attack for attack in attacks or [] if isinstance(attack, GradientAttack)]
+    options = {"key": task.key, "goal": task.goal.with_targets(rows.aim.target)}
+    options["bounds"] = task.threat.lower, task.threat.upper
+
+    def checked(model: Model, x: Any, loss: Loss) -> Check:
+        check = check_gradient(model, x, rows.aim.y, loss=loss, **options)
+        campaign.charge(Cost(check.evidence["forwards"], check.evidence["backwards"]))
+        return check
+
+    found: list[Check] = []
+    guided = [attack for attack in attacks or [] if attack.uses_gradient]
     # Differences of a softmax's loss cannot resolve logits that are all nearly equal.
     tiny = task.goal.classifies and np.abs(campaign.clean.outputs).max() < _TINY_LOGITS
     for loss in [margin] if tiny else _losses(task.goal, guided) or [task.loss]:
-        check = check_gradient(
-            task.search_model or task.model,
-            rows.x,
-            rows.aim.y,
-            key=task.key,
-            loss=loss,
-            goal=goal,
-            bounds=(task.threat.lower, task.threat.upper),
+        check = checked(guide, rows.x, loss)
+        blurred = not check.passed and check.cause not in ("zero", "non_finite")
+        if blurred and not guide.on_host and uses_half_precision(guide, rows.x, task.key):
+            check = checked(in_float32(guide, rows.x.dtype), rows.x.astype(np.float32), loss)
+            check = replace(check, finding=f"On a float32 copy of the program: {check.finding}")
+        found.append(
+            replace(check, name=f"gradient ({check.evidence['loss']})" if found else "gradient")
         )
-        campaign.cost += Cost(check.evidence["forwards"], check.evidence["backwards"])
-        name = f"gradient ({check.evidence['loss']})" if found else "gradient"
-        found.append(replace(check, name=name))
-    return [*found, check_fast_gradient(campaign)]
+    return found

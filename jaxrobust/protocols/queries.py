@@ -1,17 +1,19 @@
 """`evaluate_queries`: a black-box attack under a budget, with a ledger for each example."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxrobust.attacks import NES, HopSkipJump, QueryAttack, RandomNoise, RayS, Square
-from jaxrobust.engine.campaign import Attempt
+from jaxrobust.engine.records import Attempt
 from jaxrobust.engine.run import require_attack
 from jaxrobust.engine.task import read_task
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.protocols.metered import MeteredJob
+from jaxrobust.protocols.session import kept_in
 from jaxrobust.queries.compiled import can_compile, run_compiled
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Interface, Oracle
@@ -25,14 +27,15 @@ _COARSE_DECIMALS = 1
 def evaluate_queries(
     oracle: Oracle,
     threat: Threat,
-    x: ArrayLike,
-    y: Any,
+    x: Any,
+    y: Any = None,
     *,
     key: PRNGKeyArray,
     budget: int,
     attack: QueryAttack | None = None,
     goal: Rule | None = None,
     policy: QueryPolicy | None = None,
+    folder: str | Path | None = None,
     progress: bool | None = None,
 ) -> QueryReport:
     """Attack a model through its answers alone, and account for every query.
@@ -43,7 +46,7 @@ def evaluate_queries(
     Args:
         oracle: The model, with its declared interface.
         threat: Such as `Linf(8 / 255)`.
-        x: A float batch.
+        x: As in `evaluate`.
         y: Labels, or whatever a custom goal takes.
         key: Decides every random draw.
         budget: The most queries for each example, with its clean check, repeats, retries and
@@ -52,6 +55,8 @@ def evaluate_queries(
             under L2.
         goal: As in `run`.
         policy: Batching, retries, canaries, and limits on the total, the rate and the time.
+        folder: Where each query is recorded before it is sent, and the report is saved. Called
+            again, the run goes on from there, and pays for no answer twice.
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
 
     Example:
@@ -65,18 +70,19 @@ def evaluate_queries(
     job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy)
     attack = _fit(strongest_for(oracle.interface, threat) if attack is None else attack, job)
     loss = job.goal.choose_loss(attack.loss, attack.default_loss)
-    if can_compile(oracle, job.policy, job.budget):
+    digests = job.fingerprint(protocol="queries", attack=attack)
+    if folder is None and can_compile(oracle, job.policy, job.budget):
         task, rows = read_task(
-            oracle.fn, threat, job.x, y, key=key, goal=goal, loss=loss, default_loss=loss
+            oracle.fn, threat, job.x, job.aim.y, key=key, goal=goal, loss=loss, default_loss=loss
         )
         run = run_compiled(attack, task, rows, job.budget)
     else:
         proposer = AttackProposer(attack, threat, job.x, job.key)
-        run = job.drive(proposer, loss, attack.starts_outside, progress)
-    fields = job.report_fields(run, "Black box")
+        run = job.drive(proposer, loss, attack.starts_outside, progress, folder, digests)
+    fields = job.report_fields(run, "Black box", digests)
     correct, flips = int(np.sum(run.examples.clean_correct)), int(np.sum(run.examples.success))
     tried = Attempt("search", attack.name, attack.settings(), correct, flips, flips, fields["cost"])
-    return QueryReport(attacks=(tried,), **fields)
+    return kept_in(folder, QueryReport(attacks=(tried,), **fields))
 
 
 def strongest_for(interface: Interface, threat: Threat) -> QueryAttack:

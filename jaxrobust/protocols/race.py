@@ -13,11 +13,12 @@ import numpy as np
 from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.base import GradientAttack
 from jaxrobust.attacks.pgd import PGD
+from jaxrobust.attacks.sigma_zero import SigmaZero
 from jaxrobust.checks.black_box import score_based_attack
-from jaxrobust.engine.campaign import Campaign, Outcome
-from jaxrobust.objectives.goals import Misclassify, likeliest_rivals
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.objectives.goals import likeliest_rivals
 from jaxrobust.protocols.presets import SMOOTH, Preset, Round, Variant
-from jaxrobust.threats.l1 import L1
+from jaxrobust.threats import L0, L1
 
 COHORT = 1024
 """Rows whose ids have the same quotient by this share their effort."""
@@ -39,10 +40,11 @@ class Race:
         moved: How far each pair's results in the last round lay from its best before them.
     """
 
-    def __init__(self, campaign: Campaign, preset: Preset, eot_samples: int, smooth: bool) -> None:
+    def __init__(
+        self, campaign: Campaign, preset: Preset, eot_samples: int, smooth: bool, suffix: str = ""
+    ) -> None:
         self.campaign, self.preset = campaign, preset
-        guide = campaign.task.search_model or campaign.task.model
-        self.eot_samples, self.smooth = eot_samples, smooth and not guide.on_host
+        self.eot_samples, self.smooth, self.suffix = eot_samples, smooth, suffix
         self._enter(np.full((len(campaign.rows.x), 1), _NO_TARGET))
 
     def run(self) -> int:
@@ -51,6 +53,7 @@ class Race:
         self._scout()
         for number, stage in enumerate(self.preset.rounds, start=1):
             self._race(number, stage)
+        self._untargeted()
         self._black_box()
         return self.preset.minimum_effort(self.targets.shape[1])
 
@@ -71,8 +74,11 @@ class Race:
 
     def _scout(self) -> None:
         """Give a few steps to each class that is likeliest at the opening's best point."""
-        campaign, outputs = self.campaign, self.campaign.worst.outputs
-        if not isinstance(campaign.task.goal, Misclassify) or outputs.shape[1] == 2:
+        campaign, outputs = (
+            self.campaign,
+            self.campaign.task.goal.logits(self.campaign.worst.outputs),
+        )
+        if not campaign.task.goal.steerable or outputs.shape[1] == 2:
             return
         self._enter(likeliest_rivals(outputs, campaign.rows.aim.y, self.preset.targets, np))
         columns, rows = np.meshgrid(np.arange(self.targets.shape[1]), campaign.survivors)
@@ -91,6 +97,18 @@ class Race:
             attack = self._attack(stage.steps, variant, stage.restarts)
             self._run(name, attack, (rows[standing], columns[standing]))
 
+    def _untargeted(self) -> None:
+        """Give every survivor the search that targeted PGD is no match for, where there is one."""
+        campaign, steps = self.campaign, 10 * self.preset.opening
+        if campaign.task.model.stochastic:  # Its draws may share their errors out among classes.
+            campaign.attack(
+                "any class" + self.suffix, self._attack(steps, SMOOTH), campaign.survivors
+            )
+        if isinstance(campaign.task.threat, L0):
+            like = self._attack(steps, SMOOTH)
+            sparse = SigmaZero(5 * steps, loss=like.loss, smoothing=like.smoothing)
+            campaign.attack("sparse" + self.suffix, sparse, campaign.survivors)
+
     def _within_reach(self) -> np.ndarray:
         """Where restarts agree, more of them will not close a wide gap."""
         campaign = self.campaign
@@ -102,16 +120,21 @@ class Race:
         return -self.best <= self.preset.reach * most[cohort, None]
 
     def _black_box(self) -> None:
-        """Go on from the best points with scores alone, for as long as that pays in a cohort."""
+        """Go on from the best points with scores alone, for as long as that pays in a cohort.
+
+        One draw of a stochastic model cannot tell a gain from luck, so that gets no such stage.
+        """
         campaign = self.campaign
         cohort, scores = campaign.rows.ids // COHORT, campaign.worst.loss[:, None].astype(float)
-        for number in range(_BLACK_BOX_RUNS):
+        for number in range(0 if campaign.task.model.stochastic else _BLACK_BOX_RUNS):
             rows = self._highest(scores, self.preset.black_box_share * 2**number)[0]
             if not rows.size:
                 return
             attack = score_based_attack(campaign.task.threat, self.preset.queries)
-            outcome = campaign.attack("black box", attack, rows, variants=number, warm=True)
-            paying = np.isin(cohort, cohort[rows[outcome.success]])
+            outcome = campaign.attack(
+                "black box" + self.suffix, attack, rows, variants=number, warm=True
+            )
+            paying = np.isin(cohort, cohort[rows[outcome.met]])
             scores = np.where(paying, campaign.worst.loss, np.nan)[:, None]
 
     def _highest(self, scores: np.ndarray, share: float) -> Pairs:
@@ -129,29 +152,40 @@ class Race:
         return rows, columns
 
     def _attack(self, steps: int, variant: Variant, restarts: int = 1) -> GradientAttack:
-        task = self.campaign.task
-        shared: dict[str, Any] = {
-            "loss": task.loss,
-            "smoothing": variant.smoothing if self.smooth else None,
-            "eot_samples": self.eot_samples,
-        }
-        if isinstance(task.threat, L1):
-            return APGD(steps, restarts, **shared)
-        shared |= {"step_size": variant.step_size, "start": variant.start}
-        return PGD(steps, restarts, decay=1, momentum=_MOMENTUM, **shared)
+        return guided_attack(self.campaign, steps, variant, self.smooth, self.eot_samples, restarts)
 
     def _run(self, name: str, attack: GradientAttack, pairs: Pairs) -> None:
-        rows, targets = pairs[0], self.targets[pairs]
+        rows, targets, campaign = pairs[0], self.targets[pairs], self.campaign
         if not rows.size:
             return
-        outcome = self.campaign.attack(name, attack, rows, targets=targets, variants=targets + 1)
+        judged = campaign.attack(
+            name + self.suffix, attack, rows, targets=targets, variants=targets + 1
+        )
         with np.errstate(invalid="ignore"):
-            reached = self._objective(outcome, rows, targets)
+            reached = judged.loss
+            if (targets != _NO_TARGET).any():
+                reached = campaign.task.goal.toward(
+                    judged.outputs, campaign.rows.aim.y[rows], targets
+                )
             self.moved[pairs] = np.fmax(self.moved[pairs], np.abs(reached - self.best[pairs]))
         self.best[pairs] = np.fmax(self.best[pairs], reached)
 
-    def _objective(self, outcome: Outcome, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        if (targets == _NO_TARGET).all():
-            return outcome.loss
-        jobs, labels = np.arange(len(rows)), self.campaign.rows.aim.y[rows]
-        return outcome.outputs[jobs, targets] - outcome.outputs[jobs, labels]
+
+def guided_attack(
+    campaign: Campaign,
+    steps: int,
+    variant: Variant,
+    smooth: bool,
+    eot_samples: int,
+    restarts: int = 1,
+) -> GradientAttack:
+    """The gradient attack of the presets. All of one campaign's share a compiled program."""
+    shared: dict[str, Any] = {
+        "loss": campaign.task.loss,
+        "smoothing": variant.smoothing if smooth and not campaign.guide.on_host else None,
+        "eot_samples": eot_samples,
+    }
+    if isinstance(campaign.task.threat, L1):
+        return APGD(steps, restarts, **shared)
+    shared |= {"step_size": variant.step_size, "start": variant.start}
+    return PGD(steps, restarts, decay=1, momentum=_MOMENTUM, **shared)

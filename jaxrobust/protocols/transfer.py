@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from jaxrobust.arrays import count, setting
+from jaxrobust.arrays import count, setting, take_rows
 from jaxrobust.attacks.mim import MIM
-from jaxrobust.engine.campaign import Attempt, Cost
+from jaxrobust.engine.records import Attempt, Cost
 from jaxrobust.engine.run import run
 from jaxrobust.errors import InputError
 from jaxrobust.models.combine import ensemble, with_input_diversity
@@ -18,6 +19,7 @@ from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.objectives.losses import Loss, log_odds, loss_name, margin, read_loss
 from jaxrobust.protocols.metered import MeteredJob
+from jaxrobust.protocols.session import kept_in
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import CandidateProposer
@@ -25,6 +27,8 @@ from jaxrobust.reports.queries import TransferReport
 from jaxrobust.threats.base import Threat
 
 Protocol = Literal["fixed", "adaptive"]
+
+_BLOCK_BYTES = 32 << 20
 
 
 class _Recipe(NamedTuple):
@@ -39,8 +43,8 @@ def evaluate_transfer(
     oracle: Oracle,
     surrogates: Sequence[Model] | Model,
     threat: Threat,
-    x: ArrayLike,
-    y: Any,
+    x: Any,
+    y: Any = None,
     *,
     key: PRNGKeyArray,
     budget: int,
@@ -51,6 +55,7 @@ def evaluate_transfer(
     diversity: float = 0.5,
     goal: Rule | None = None,
     policy: QueryPolicy | None = None,
+    folder: str | Path | None = None,
     progress: bool | None = None,
 ) -> TransferReport:
     """Attack surrogates with `MIM`, and send the results to the target until one works.
@@ -64,7 +69,7 @@ def evaluate_transfer(
         surrogates: Models of the same task that take `x` as the target does. Put any resize or
             normalisation of theirs inside them.
         threat: In the target's coordinates.
-        x: A float batch.
+        x: As in `evaluate`.
         y: Labels, or whatever a custom goal takes.
         key: Decides every random draw.
         budget: The most queries for each example, with its clean check.
@@ -77,6 +82,7 @@ def evaluate_transfer(
             2019, arXiv 1803.06978). It applies to inputs with two long axes.
         goal: As in `run`.
         policy: As in `evaluate_queries`.
+        folder: As in `evaluate_queries`.
         progress: As in `evaluate_queries`.
     """
     job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy)
@@ -87,30 +93,54 @@ def evaluate_transfer(
     if protocol == "fixed":
         recipes = recipes[: max(job.observations, 1)]
 
-    made = []
-    for recipe, part in zip(recipes, jax.random.split(job.key, len(recipes)), strict=True):
-        guide = with_input_diversity(recipe.surrogate, job.x.shape[1:], chance)
-        options = {"key": part, "goal": goal, "until": "budget", "search_model": guide}
-        made.append(run(recipe.attack, recipe.surrogate, threat, job.x, y, **options))
+    keys = jax.random.split(job.key, len(recipes))
+    made = [_candidates(job, *each, chance) for each in zip(recipes, keys, strict=True)]
     points, distance, fooled = (
         np.stack([getattr(result, name) for result in made])
         for name in ("x_adv", "distance", "success")
     )
 
+    digests = job.fingerprint(protocol=protocol, recipes=recipes, diversity=chance)
     proposer = CandidateProposer(points, distance, adaptive=protocol == "adaptive")
-    done = job.drive(proposer, job.goal.choose_loss(None, margin), False, progress)
+    done = job.drive(proposer, job.goal.choose_loss(None, margin), False, progress, folder, digests)
     attempts = []
     for recipe, sent, last in zip(recipes, proposer.sent, proposer.last_sent, strict=True):
         flips, settings = int(np.sum(last & done.examples.success)), recipe.attack.settings()
         cost = Cost(int(sent.sum()) * oracle.interface.repeats)
         attempts.append(Attempt(recipe.name, "MIM", settings, int(sent.sum()), flips, flips, cost))
     kind = "Transfer of a fixed list" if protocol == "fixed" else "Transfer with adaptive queries"
-    return TransferReport(
+    report = TransferReport(
         attacks=tuple(attempts),
         protocol=protocol,
         fooled_surrogate=(fooled & proposer.sent).any(0),
-        **job.report_fields(done, kind),
+        **job.report_fields(done, kind, digests),
     )
+    return kept_in(folder, report)
+
+
+def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: float) -> Any:
+    """One recipe's result for every row, made a block at a time to keep device memory flat."""
+    guide, n = with_input_diversity(recipe.surrogate, job.x.shape[1:], chance), len(job.x)
+    size, parts = max(_BLOCK_BYTES // job.x[0].nbytes, 1), []
+    for ids in np.split(np.arange(n), range(size, n, size)):
+        y, targets = take_rows(job.aim, ids)
+        options = {
+            "key": key,
+            "goal": job.goal.with_targets(targets),
+            "until": "budget",
+            "row_ids": ids,
+        }
+        found = run(
+            recipe.attack,
+            recipe.surrogate,
+            job.threat,
+            job.x[ids],
+            y,
+            search_model=guide,
+            **options,
+        )
+        parts.append(jax.device_get(found))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _recipes(

@@ -1,6 +1,7 @@
-"""The only way to an oracle: it charges first, and then sends."""
+"""The only way to an oracle: it records and charges first, and then sends."""
 
 import time
+import zlib
 from collections.abc import Iterator
 
 import jax
@@ -10,16 +11,26 @@ from jaxtyping import PRNGKeyArray
 from jaxrobust.errors import InputError
 from jaxrobust.queries.ledger import PURPOSES, Ledger, Purpose, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
+from jaxrobust.storage.journal import Journal
+from jaxrobust.storage.tensors import Arrays
 from jaxrobust.threats.base import Threat
 
 NO_ROW = -1
 """The row of a query that belongs to no example."""
 
 
+def largest_call(policy: QueryPolicy) -> int:
+    """The most rows in one call, which is no more than a second's worth."""
+    rate = policy.rate_limit if policy.unit == "rows" else None
+    return int(min(policy.batch_size, max(rate or np.inf, 1)))
+
+
 class Meter:
     """Sends batches within the budgets, and keeps the ledger.
 
     Attributes:
+        journal: Has every call before it is made, and then its answers. Those of an earlier run are
+            charged again as they are read, and not sent again.
         stopped: Why nothing more will be sent, or an empty string.
         reserved: The part of the total that only queries of no example may use.
     """
@@ -32,7 +43,9 @@ class Meter:
         budget: int,
         rows: int,
         key: PRNGKeyArray,
+        journal: Journal,
     ) -> None:
+        self.journal = journal
         self.oracle, self.threat, self.policy, self.budget = oracle, threat, policy, budget
         self.stopped, self.reserved = "", 0
         self._spent = {purpose: np.zeros(rows, np.int64) for purpose in PURPOSES}
@@ -95,12 +108,12 @@ class Meter:
     def _batches(self, positions: np.ndarray, repeats: int, overhead: bool) -> Iterator[np.ndarray]:
         """Cut into batches, each of which the total can pay for with all its repeats."""
         while positions.size:
-            size, room = self.policy.batch_size, self._room(overhead)
+            size, room = largest_call(self.policy), self._room(overhead)
             if room < repeats:
                 self.stopped = self.stopped or "The total budget ran out."
                 return
             if self.policy.unit == "rows":
-                size = int(min(size, room / repeats, max(self.policy.rate_limit or size, 1)))
+                size = int(min(size, room / repeats))
             yield positions[:size]
             positions = positions[size:]
 
@@ -108,23 +121,58 @@ class Meter:
         self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
     ) -> tuple[np.ndarray, np.ndarray]:
         """One call, with its retries. A row drops out when it cannot pay for another."""
-        overhead, failure = bool((rows == NO_ROW).all()), None
-        for attempt in range(self.policy.retries + 1):
-            kept = np.flatnonzero((rows == NO_ROW) | (self.left[rows] > 0))
-            pause = self.policy.backoff * 2 ** (attempt - 1) if attempt else 0
-            if not kept.size or not self._wait_for_turn(len(kept), pause, overhead):
+        overhead, failures, first = bool((rows == NO_ROW).all()), 0, True
+        while (kept := np.flatnonzero((rows == NO_ROW) | (self.left[rows] > 0))).size:
+            sent = {"rows": rows[kept], "points": np.array(zlib.crc32(points[kept].tobytes()))}
+            if earlier := self._sent_earlier(sent):
+                outcome = self._earlier_outcome()
+            elif self._wait_for_turn(len(kept), self.policy.backoff * (2**failures // 2), overhead):
+                self.journal.append("sent", sent)
+            else:
                 break
-            self._charge(rows[kept], "retry" if attempt else purpose)
-            try:
-                return kept, self._call(points[kept])
-            except Exception as error:
-                if isinstance(error, InputError) and self._shape is None:
-                    raise
-                failure = error
-        else:
-            self._unreachable = True
-            self.stopped = f"The endpoint kept failing, last with {failure!r}."
+            self._charge(rows[kept], purpose if first else "retry")
+            first, outcome = False, outcome if earlier else self._try(points[kept])
+            if isinstance(outcome, np.ndarray):
+                self._shape = outcome.shape[1:]
+                return kept, outcome
+            # The failures of an earlier run are paid for, but say nothing of the endpoint now.
+            if (failures := failures + (not earlier)) > self.policy.retries:
+                self._unreachable = True
+                self.stopped = f"The endpoint kept failing, last with {outcome!r}."
+                break
         return np.zeros(0, int), np.zeros(0)
+
+    def _sent_earlier(self, sent: Arrays) -> bool:
+        """Whether the journal has this call next. An earlier run's last canaries are charged."""
+        while (entry := self.journal.peek()) is not None:
+            if all(np.array_equal(entry.arrays[name], sent[name]) for name in sent):
+                return bool(self.journal.take())
+            if not (entry.arrays["rows"] == NO_ROW).all():
+                raise InputError(
+                    "The queries in the folder are not the ones that this run would send, as can "
+                    "happen on another kind of machine. Nothing was sent. Go on where it began."
+                )
+            self.journal.take()
+            self._charge(entry.arrays["rows"], "search")
+            self._earlier_outcome()
+        return False
+
+    def _earlier_outcome(self) -> np.ndarray | Exception | None:
+        """The answers in the journal. A call that failed, or was cut off, has none."""
+        if (entry := self.journal.peek()) is None or entry.label != "answered":
+            return None
+        self.journal.take()
+        return entry.arrays["answers"]
+
+    def _try(self, points: np.ndarray) -> np.ndarray | Exception:
+        try:
+            answers = self._call(points)
+        except Exception as error:
+            if isinstance(error, InputError) and self._shape is None:
+                raise
+            return error
+        self.journal.append("answered", {"answers": answers})
+        return answers
 
     def _call(self, points: np.ndarray) -> np.ndarray:
         answers = self.oracle.send(
@@ -134,7 +182,6 @@ class Meter:
             raise InputError(
                 f"The answers changed shape, from {self._shape} to {answers.shape[1:]}."
             )
-        self._shape = answers.shape[1:]
         return answers
 
     def _wait_for_turn(self, rows: int, pause: float, overhead: bool) -> bool:

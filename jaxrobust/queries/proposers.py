@@ -49,11 +49,13 @@ class AttackProposer:
         n, self._size = len(x), min(len(x), _CHUNK)
         self.points, self.distance = np.array(x), np.zeros(n, np.float32)
         self.feasible, self.exhausted = np.zeros(n, bool), np.zeros(n, bool)
-        self._shared = jax.device_put((attack, threat))
+        # Every row's state lasts for the whole run, so it is kept out of an accelerator's memory.
+        host = jax.local_devices(backend="cpu")[0]
+        self._shared, key = jax.device_put(((attack, threat), key), host)
         self._chunks: list[Any] = []
         for start in range(0, n, self._size):
             ids = np.minimum(np.arange(start, start + self._size, dtype=np.int32), n - 1)
-            clean = jnp.asarray(x[ids])
+            clean = jax.device_put(x[ids], host)
             carry, ready = _begin(*self._shared, clean, ids, key)
             self._chunks.append((clean, carry))
             self._publish(start, ready)

@@ -1,14 +1,59 @@
 """The report of `evaluate`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 
-from jaxrobust.engine.campaign import Attempt
-from jaxrobust.errors import NotReportableError
-from jaxrobust.reports import text
-from jaxrobust.reports.report import Report
+from jaxrobust.engine.records import Attempt
+from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.repairs import Obstacle
+from jaxrobust.reports.document import Field, Table, percent
+from jaxrobust.reports.figures import axes_or_new, literal
+from jaxrobust.reports.parts import Adaptation
+from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
 from jaxrobust.statistics import interval
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """How a stochastic model was attacked, and what ignoring its randomness would have claimed.
+
+    Attributes:
+        eot_samples: The draws behind each gradient.
+        gradient_noise: The variance of one draw's gradient, over the squared length of the mean.
+        frozen_survivors: The rows that are right on one frozen draw, after an attack on that draw.
+        frozen_on_fresh_draws: How many are right at those same points, on fresh draws, on average.
+    """
+
+    eot_samples: int
+    gradient_noise: float
+    frozen_survivors: int
+    frozen_on_fresh_draws: float
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """A detector at one threshold.
+
+    Attributes:
+        threshold: A higher score raises the alarm.
+        false_alarms: How many of all the clean rows raise it.
+        evasions: How many correct rows were flipped without raising it.
+    """
+
+    threshold: float
+    false_alarms: int
+    evasions: int
+
+
+@dataclass(frozen=True)
+class Detection:
+    """A detector at its own threshold, and at others in rising order."""
+
+    given: OperatingPoint
+    trade_off: tuple[OperatingPoint, ...]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -17,9 +62,19 @@ class EvaluationReport(Report):
 
     Attributes:
         targeted: Whether the goal was a chosen class.
+        obstacles: What hid the gradient, if the evaluation looked.
+        adaptations: The checks that did not pass as given, and what was done about each.
+        randomness: For a stochastic model.
+        detection: For a model with a detector.
     """
 
     targeted: bool
+    obstacles: tuple[Obstacle, ...]
+    adaptations: tuple[Adaptation, ...]
+    randomness: Randomness | None
+    detection: Detection | None
+
+    kind = "evaluation"
 
     @property
     def clean_accuracy(self) -> float:
@@ -72,40 +127,93 @@ class EvaluationReport(Report):
         strongest = max(self.attacks, key=lambda attempt: attempt.new_flips, default=None)
         return strongest if strongest and strongest.new_flips else None
 
+    @property
+    def false_alarm_rate(self) -> float | None:
+        """The share of all clean rows that the detector flags, or `None` if there is none."""
+        found = self.detection
+        return None if found is None else found.given.false_alarms / self.counts.n_evaluated
+
+    def plot(self, axes: Any = None, label: str | None = None) -> Any:
+        """Draw the survivors against the passes spent, on Matplotlib axes, and return those."""
+        axes, correct = axes_or_new(axes), self.counts.n_clean_correct
+        passes = np.cumsum([0, *(attempt.cost.passes for attempt in self.attacks)])
+        left = correct - np.cumsum([0, *(attempt.new_flips for attempt in self.attacks)])
+        name = literal(label or "after each attack") + " (withheld)" * (not self.reportable)
+        axes.step(passes, left, ".-", where="post", label=name)
+        axes.set(
+            xlabel="Passes", ylabel=f"Survivors, of {correct} correct", ylim=(0, 1.02 * correct + 1)
+        )
+        axes.legend()
+        return axes
+
+    def plot_trade_off(self, axes: Any = None) -> Any:
+        """Draw the detector's false alarms against the attacks that got past it."""
+        if self.detection is None:
+            raise InputError("This evaluation had no detector, so there is no trade-off to draw.")
+        axes, counts, given = axes_or_new(axes), self.counts, self.detection.given
+        curve = [(point.false_alarms, point.evasions) for point in self.detection.trade_off]
+        axes.plot(*zip(*curve, strict=True), ".-")
+        axes.plot(given.false_alarms, given.evasions, "o", label=f"threshold {given.threshold:.4g}")
+        axes.set_xlabel(f"False alarms, of {counts.n_evaluated} clean rows")
+        axes.set_ylabel(f"Flipped and not flagged, of {counts.n_clean_correct} correct")
+        axes.legend()
+        return axes
+
     def _surviving(self) -> float:
         failure = self.examples.failure_probability
         return self.counts.n_survivors if failure is None else float(np.sum(1 - failure))
 
     def _headline(self) -> str:
         if not self.reportable:
-            return text.WITHHELD
+            return WITHHELD
         if self.targeted:
             rate = self.target_success_rate
-            shown = "undefined" if rate is None else text.percent(rate, self.interval)
+            shown = "undefined" if rate is None else percent(rate, self.interval)
             return f"Target success rate {shown}, over the correct rows."
         name = "Robust" if self.examples.failure_probability is None else "Expected"
         return (
-            f"{name} accuracy {text.percent(self.robust_accuracy, self.interval)}, clean "
+            f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean "
             f"{self.clean_accuracy:.2%}. A stronger search may find more: this is no certificate."
         )
 
-    def __str__(self) -> str:
-        counts, best = self.counts, self.strongest_attack
-        rows = (
-            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
-            f"{counts.n_flipped:,} flipped, {counts.n_survivors:,} survived."
-        )
+    def _fields(self) -> list[Field]:
+        best = self.strongest_attack
         strongest = f"{best.name}, with {best.new_flips:,} flips." if best else "None found a flip."
-        cost = f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes."
-        lines = [
-            text.field("Verdict", self.verdict),
-            text.field("Result", self._headline()),
-            text.field("Rows", rows),
-            *text.threat_lines(self.threat_model),
-            text.field("Strongest", strongest),
-            text.field("Cost", cost),
-            *text.warning_lines(self.examples),
-            *text.check_lines(self.checks.values()),
-            *text.attack_lines(self.attacks),
+        return [
+            ("Result", self._headline()),
+            self._rows(f"{self.counts.n_survivors:,} survived"),
+            *threat_fields(self.threat_model),
+            *self._system_fields(),
+            *adaptation_fields(self.obstacles, self.adaptations),
+            ("Strongest", strongest),
+            self._passes(),
         ]
-        return "\n".join(lines)
+
+    def _system_fields(self) -> list[Field]:
+        fields, n = [], self.counts.n_evaluated
+
+        def share(count: float) -> str:
+            return f"{round(count, 1):,} of {n:,}" + f" ({count / n:.2%})" * self.reportable
+
+        if (found := self.randomness) is not None:
+            claim = (
+                f"Each gradient averaged {found.eot_samples} draws, whose noise is "
+                f"{found.gradient_noise:.2g} times their mean, in variance. An attack on one frozen "
+                f"draw would have claimed that {share(found.frozen_survivors)} rows survive. On "
+                f"fresh draws, its points leave {share(found.frozen_on_fresh_draws)}."
+            )
+            fields.append(("Randomness", claim))
+        if self.detection is not None:
+            alarms = share(self.detection.given.false_alarms)
+            fields.append(("Detector", f"False alarms on {alarms} clean rows."))
+        return fields
+
+    def _tables(self) -> list[Table]:
+        if self.detection is None:
+            return super()._tables()
+        header = "threshold", "false alarms", "flipped and not flagged"
+        rows = [astuple(point) for point in self.detection.trade_off]
+        return [Table("The detector's trade-off", header, rows), *super()._tables()]
+
+    def _plots(self) -> list[Callable[[Any], Any]]:
+        return [self.plot] + [self.plot_trade_off] * (self.detection is not None)

@@ -1,18 +1,17 @@
 """The reports of `evaluate_queries` and `evaluate_transfer`."""
 
-import csv
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxrobust.engine.result import Status
-from jaxrobust.errors import InputError
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Interface
-from jaxrobust.reports import text
-from jaxrobust.reports.report import Report
+from jaxrobust.reports.document import Field, percent
+from jaxrobust.reports.figures import axes_or_new, literal
+from jaxrobust.reports.report import WITHHELD, Report, threat_fields
 from jaxrobust.statistics import interval
 
 
@@ -46,6 +45,8 @@ class QueryReport(Report):
     interface: Interface
     policy: QueryPolicy
 
+    kind = "query"
+
     @property
     def success_rate(self) -> float | None:
         """The share of the correct rows that were flipped, or `None` if there are none.
@@ -72,15 +73,10 @@ class QueryReport(Report):
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
         """Draw `curve` on Matplotlib axes, new ones by default, and return them."""
-        if axes is None:
-            try:
-                from matplotlib import pyplot
-            except ImportError as error:
-                raise InputError("Plots need Matplotlib: pip install matplotlib") from error
-            axes = pyplot.subplots(layout="constrained")[1]
+        axes = axes_or_new(axes)
         curve, name = self.curve(), label or self.attacks[0].attack
         name += "" if self.reportable else " (withheld)"
-        axes.step(curve.queries, curve.failures, where="post", label=name.replace("$", r"\$"))
+        axes.step(curve.queries, curve.failures, where="post", label=literal(name))
         axes.set(
             xlabel="Queries for each example",
             ylabel=f"Rows flipped, of {curve.n_clean_correct} correct",
@@ -91,59 +87,38 @@ class QueryReport(Report):
         axes.legend(loc="lower right")
         return axes
 
-    def to_csv(self, path: str | Path) -> None:
-        """Write each example's outcome, and its queries by purpose."""
-        examples = self.examples
-        columns: dict[str, Any] = {
-            "row": range(len(examples.status)),
-            "status": [Status(code).name.lower() for code in examples.status.tolist()],
-            "clean_correct": examples.clean_correct.astype(int),
-            "success": examples.success.astype(int),
-            "distance": examples.distance,
-            "queries": self.ledger.total,
-            **self.ledger.by_purpose,
-        }
-        with Path(path).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    def _columns(self) -> dict[str, Any]:
+        return {"queries": self.ledger.total, **self.ledger.by_purpose}
+
+    def _plots(self) -> list[Callable[[Any], Any]]:
+        return [self.plot]
 
     def _headline(self) -> str:
         if not self.reportable:
-            return text.WITHHELD
+            return WITHHELD
         if (rate := self.success_rate) is None:
             return "The success rate is undefined, because no row was correct."
         bounds = interval(self.counts.n_flipped, self.counts.n_clean_correct)
-        return f"Success rate {text.percent(rate, bounds)}, over all correct rows."
+        return f"Success rate {percent(rate, bounds)}, over all correct rows."
 
     def _withstood(self) -> int:
         return self.ledger.budget
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> list[Field]:
         return []
 
-    def __str__(self) -> str:
-        counts, ledger = self.counts, self.ledger
-        stopped = int(np.sum(self.cut_short & self.examples.clean_correct))
-        rows = (
-            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
-            f"{counts.n_flipped:,} flipped, {counts.n_survivors - stopped:,} {self._withstood()}-query "
-            f"survivors{f', {stopped:,} cut short' * bool(stopped)}."
-        )
+    def _fields(self) -> list[Field]:
+        ledger, stopped = self.ledger, int(np.sum(self.cut_short & self.examples.clean_correct))
+        survivors = f"{self.counts.n_survivors - stopped:,} {self._withstood()}-query survivors"
         spent = ", ".join(f"{name} {column.sum():,}" for name, column in ledger.by_purpose.items())
-        lines = [
-            text.field("Verdict", self.verdict),
-            text.field("Result", self._headline()),
-            text.field("Rows", rows),
+        return [
+            ("Result", self._headline()),
+            self._rows(survivors + f", {stopped:,} cut short" * bool(stopped)),
             *self._notes(),
-            *text.threat_lines(self.threat_model),
-            text.field("Target", f"Version {self.interface.version or 'not stated'}."),
-            text.field(
-                "Queries", f"{self.cost.forwards:,}: {spent}, overhead {ledger.overhead:,}."
-            ),
-            *text.warning_lines(self.examples),
-            *text.check_lines(self.checks.values()),
-            *text.attack_lines(self.attacks),
+            *threat_fields(self.threat_model),
+            ("Target", f"Version {self.interface.version or 'not stated'}."),
+            ("Queries", f"{self.cost.forwards:,}: {spent}, overhead {ledger.overhead:,}."),
         ]
-        return "\n".join(lines)
 
 
 class ConditionalRate(NamedTuple):
@@ -165,6 +140,8 @@ class TransferReport(QueryReport):
     protocol: Literal["fixed", "adaptive"]
     fooled_surrogate: np.ndarray
 
+    kind = "transfer"
+
     @property
     def given_surrogate_success(self) -> ConditionalRate:
         """The success rate on the correct rows that fooled a surrogate, with their share."""
@@ -181,7 +158,7 @@ class TransferReport(QueryReport):
         survived = self.ledger.total[self.examples.status == Status.SURVIVED]
         return int(survived.min()) if survived.size else self.ledger.budget
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> list[Field]:
         protocols = {
             "fixed": "Fixed list: made, and ordered, with no feedback from the target.",
             "adaptive": "Adaptive selection, by the target's answers. This is a query attack.",
@@ -191,4 +168,4 @@ class TransferReport(QueryReport):
             f"Fooled on {selected.sum():,} of the {self.counts.n_clean_correct:,} correct rows, of "
             f"which {np.sum(self.examples.success & selected):,} flipped the target."
         )
-        return [text.field("Protocol", protocols[self.protocol]), text.field("Surrogates", fooled)]
+        return [("Protocol", protocols[self.protocol]), ("Surrogates", fooled)]

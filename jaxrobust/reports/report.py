@@ -1,87 +1,28 @@
 """What every report has."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.engine.campaign import Attempt, Cost
-from jaxrobust.engine.result import AttackResult
-from jaxrobust.errors import NotReportableError
-from jaxrobust.threats.base import Threat
+from jaxrobust.engine.records import Attempt, Cost
+from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.reports import markup, page, saved
+from jaxrobust.reports.document import Document, Field, Table, listed
+from jaxrobust.reports.documented import Documented
+from jaxrobust.reports.parts import Counts, Inputs, Provenance, ThreatModel
 
-
-@dataclass(frozen=True)
-class ThreatModel:
-    """Who the attacker is. A number means nothing without it.
-
-    Attributes:
-        norm: The norm that bounds the perturbation.
-        eps: Its radius: a number, or nested lists over features.
-        bounds: The lowest and highest valid values, or `None`.
-        free_features: How many features may change, or `None` for all.
-        levels: The size of the grid that inputs lie on, or `None`.
-        goal: What counts as a success.
-        knowledge: What the attacker sees.
-        budget: How much the attacker may spend.
-    """
-
-    norm: str
-    eps: Any
-    bounds: tuple[Any, Any] | None
-    free_features: int | None
-    levels: int | None
-    goal: str
-    knowledge: str
-    budget: str
-
-
-def describe_threat(
-    threat: Threat, features: tuple[int, ...], *, goal: str, knowledge: str, budget: str
-) -> ThreatModel:
-    """State a threat in plain values."""
-    eps, lower, upper = (_plain(values) for values in (threat.eps, threat.lower, threat.upper))
-    bounds = None if (lower, upper) == (-np.inf, np.inf) else (lower, upper)
-    free = None if threat.mask is None else int(np.broadcast_to(threat.mask, (1, *features)).sum())
-    return ThreatModel(threat.name, eps, bounds, free, threat.levels, goal, knowledge, budget)
-
-
-def _plain(values: Any) -> Any:
-    """The shortest decimals that give these floats, so that 0.3 does not become 0.30000001."""
-    return np.asarray(values).astype(str).astype(float).tolist()
-
-
-@dataclass(frozen=True)
-class Counts:
-    """The rows behind a number. Clean errors are never counted as flips.
-
-    Attributes:
-        n_evaluated: All rows.
-        n_clean_correct: Those that the model got right before any attack.
-        n_flipped: Those of them on which an attack met its goal, verified.
-    """
-
-    n_evaluated: int
-    n_clean_correct: int
-    n_flipped: int
-
-    @classmethod
-    def of(cls, examples: AttackResult) -> "Counts":
-        """Count a result."""
-        correct, flipped = int(np.sum(examples.clean_correct)), int(np.sum(examples.success))
-        return cls(len(examples.success), correct, flipped)
-
-    @property
-    def n_survivors(self) -> int:
-        """The correct rows that the search did not flip, which is no proof that none could."""
-        return self.n_clean_correct - self.n_flipped
+WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
+_SHOWN_EXAMPLES = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Report(abc.ABC):
+class Report(Documented):
     """The result of a protocol. Print it for the whole story.
 
     Attributes:
@@ -90,6 +31,8 @@ class Report(abc.ABC):
         checks: Each check by name.
         attacks: Every attack tried, in order, with those that found nothing.
         cost: The rows that went through the model, checks included.
+        inputs: The clean rows.
+        provenance: The key, the versions, the devices and the fingerprints.
     """
 
     threat_model: ThreatModel
@@ -97,6 +40,10 @@ class Report(abc.ABC):
     checks: Mapping[str, Check]
     attacks: tuple[Attempt, ...]
     cost: Cost
+    inputs: Inputs
+    provenance: Provenance
+
+    kind: ClassVar[str]
 
     @property
     def counts(self) -> Counts:
@@ -111,12 +58,16 @@ class Report(abc.ABC):
     @property
     def verdict(self) -> str:
         """One line on whether the number stands, which names every check that did not pass."""
-        groups = {
-            verdict: [name for name, check in self.checks.items() if check.verdict == verdict]
-            for verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.SKIPPED)
+        labels = {
+            Verdict.FAIL: "Failed",
+            Verdict.INCONCLUSIVE: "Inconclusive",
+            Verdict.SKIPPED: "Skipped",
         }
-        labels = {Verdict.FAIL: "Failed", Verdict.INCONCLUSIVE: "Inconclusive"}
-        notes = [f" {labels.get(v, 'Skipped')}: {', '.join(ns)}." for v, ns in groups.items() if ns]
+        groups = {
+            label: [name for name, check in self.checks.items() if check.verdict == verdict]
+            for verdict, label in labels.items()
+        }
+        notes = [f" {label}: {', '.join(names)}." for label, names in groups.items() if names]
         return ("REPORTABLE." if self.reportable else "WITHHELD.") + "".join(notes)
 
     def differences(self, other: "Report") -> list[str]:
@@ -132,8 +83,133 @@ class Report(abc.ABC):
             reasons = "\n".join(str(check) for check in self.checks.values() if check.withholds)
             raise NotReportableError(f"{number} is withheld.\n{reasons}")
 
-    @abc.abstractmethod
-    def __str__(self) -> str: ...
+    def save(self, path: str | Path) -> None:
+        """Write a folder that `jrb.load` opens. A report that is there is replaced atomically."""
+        saved.write(path, self.kind, self)
 
-    def __repr__(self) -> str:
-        return str(self)
+    def to_csv(
+        self, path: str | Path | None = None, *, class_names: Sequence[str] | None = None
+    ) -> str:
+        """Give each example's outcome, and write it too if there is a path."""
+        examples = self.examples
+        columns = {
+            "row": self.inputs.row_ids,
+            "label": self._labels(class_names),
+            "status": [Status(code).name.lower() for code in examples.status.tolist()],
+            "clean_correct": examples.clean_correct.astype(int),
+            "success": examples.success.astype(int),
+            "distance": examples.distance,
+            "loss": examples.loss,
+            "failure_probability": examples.failure_probability,
+        } | self._columns()
+        known = {name: column for name, column in columns.items() if column is not None}
+        return markup.written(path, markup.comma_separated(known))
+
+    def to_html(
+        self,
+        path: str | Path | None = None,
+        *,
+        title: str | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> str:
+        """Give one self-contained page, and write it too if there is a path. It needs Matplotlib."""
+        document, examples, labels = self.document(), self.examples, self._labels(class_names)
+        shown = np.lexsort((~examples.clean_correct, ~examples.success))[:_SHOWN_EXAMPLES]
+        gallery = []
+        for row in shown:
+            label = "" if labels is None else f", labelled {labels[row]}"
+            ending = Status(int(examples.status[row])).name.lower().replace("_", " ")
+            caption = (
+                f"Row {self.inputs.row_ids[row]}{label}: {ending}, at {examples.distance[row]:.4g}"
+            )
+            gallery.append(page.Example(caption, self.inputs.x[row], examples.x_adv[row]))
+        document = document._replace(title=title or document.title)
+        return markup.written(path, page.whole(document, gallery, self._provenance()))
+
+    def document(self) -> Document:
+        """The content that every format shows."""
+        ordinary = (Status.SURVIVED, Status.SUCCESS, Status.CLEAN_ERROR)
+        counts = {status: int(np.sum(self.examples.status == status)) for status in Status}
+        notes = [
+            ("Note", f"{count} row(s) ended as {status.name}. {status.message}")
+            for status, count in counts.items()
+            if count and status not in ordinary
+        ]
+        fields = [("Verdict", self.verdict), *self._fields(), *notes]
+        title = f"jaxrobust {self.kind.replace('_', ' ')} report"
+        return Document(title, fields, list(self.checks.values()), self._tables(), self._plots())
+
+    @abc.abstractmethod
+    def _fields(self) -> list[Field]: ...
+
+    def _columns(self) -> dict[str, Any]:
+        return {}
+
+    def _plots(self) -> list[Callable[[Any], Any]]:
+        return []
+
+    def _tables(self) -> list[Table]:
+        header = "stage", "rows", "flips", "new", "forwards", "backwards"
+        rows = [
+            (a.name, a.rows, a.flips, a.new_flips, a.cost.forwards, a.cost.backwards)
+            for a in self.attacks
+        ]
+        notes = [f"{a.attack}({listed(a.settings.items())})" for a in self.attacks]
+        return [Table("Attacks", header, rows, notes)] * bool(rows)
+
+    def _rows(self, survivors: str) -> Field:
+        counts = self.counts
+        return "Rows", (
+            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
+            f"{counts.n_flipped:,} flipped, {survivors}."
+        )
+
+    def _passes(self) -> Field:
+        return (
+            "Cost",
+            f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes.",
+        )
+
+    def _labels(self, names: Sequence[str] | None) -> Sequence[Any] | None:
+        y = self.inputs.y
+        if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"):
+            return None
+        if names is not None and y.max() >= len(names):
+            raise InputError(f"class_names has {len(names)} names, but a label is {y.max()}.")
+        return [label if names is None else str(names[label]) for label in y.tolist()]
+
+    def _provenance(self) -> list[Field]:
+        made = self.provenance
+        devices = (f"{made.devices.count(kind)} x {kind}" for kind in dict.fromkeys(made.devices))
+        return [
+            ("Versions", ", ".join(f"{name} {version}" for name, version in made.versions.items())),
+            ("Devices", f"{', '.join(devices)}; matmul precision {made.matmul_precision}"),
+            ("Key", f"{made.key_type} {list(made.key)}"),
+            ("Fingerprint", listed((name, sha[:12]) for name, sha in made.fingerprint.items())),
+        ]
+
+
+def threat_fields(threat: ThreatModel) -> list[Field]:
+    """The threat model, in words."""
+    room = [threat.norm, f"eps {_range(threat.eps)}"]
+    bounds = threat.bounds
+    room.append(
+        "no bounds" if bounds is None else f"bounds [{_range(bounds[0])}, {_range(bounds[1])}]"
+    )
+    room += [f"{threat.free_features} free features"] * (threat.free_features is not None)
+    room += [f"{threat.levels} levels"] * (threat.levels is not None)
+    return [
+        ("Threat", f"{', '.join(room)}. Success: {threat.goal}."),
+        ("Attacker", f"{threat.knowledge}. Budget: {threat.budget}."),
+    ]
+
+
+def adaptation_fields(obstacles: Sequence[Any], adaptations: Sequence[Any]) -> list[Field]:
+    """What hid the gradient, and what was done about it."""
+    done = [("Adapted", f"As given, {a.check}: {a.finding} {a.action}") for a in adaptations]
+    return [*(("Obstacle", str(obstacle)) for obstacle in obstacles), *done]
+
+
+def _range(values: Any) -> str:
+    low, high = np.min(values), np.max(values)
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g} by feature"

@@ -1,6 +1,7 @@
 """The geometry that every threat shares: the box, the mask and the grid of levels."""
 
 import abc
+import copy
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -88,9 +89,32 @@ class Threat(eqx.Module):
         return eqx.tree_at(lambda threat: threat.eps, self, float_leaf(eps, "eps"))
 
     def radius(self, origin: Point) -> Array:
-        """The eps that steps scale with: no more than the distance across the box."""
+        """What steps scale with."""
+        return self.diameter(origin)
+
+    def diameter(self, origin: Point) -> Scalar:
+        """The largest distance allowed: eps, and no more than the distance across the box."""
         span = self.movable(fit(self.upper - self.lower, origin))
-        return jnp.minimum(self.eps.astype(origin.dtype), self.norm(span))
+        return jnp.minimum(jnp.max(self.eps), self.norm(span)).astype(origin.dtype)
+
+    def feature_range(self, origin: Point) -> Scalar:
+        """The widest range of a feature that may change. It is infinite without bounds."""
+        return jnp.max(self.movable(fit(self.upper - self.lower, origin))).astype(origin.dtype)
+
+    def without_box(self) -> Self:
+        """The ball and the mask alone, with no bounds and no grid."""
+        plain = copy.copy(self)
+        widest = {
+            "lower": np.full_like(self.lower, -np.inf),
+            "upper": np.full_like(self.upper, np.inf),
+        }
+        for name, value in (widest | {"levels": None}).items():
+            object.__setattr__(plain, name, value)
+        return plain
+
+    def no_wider_than(self, radius: Array) -> Self:
+        """The same threat within a smaller radius."""
+        return self.with_eps(jnp.minimum(self.eps, radius))
 
     def movable(self, values: Point) -> Point:
         """Zero the features that the mask freezes."""
@@ -104,6 +128,11 @@ class Threat(eqx.Module):
             return low, high
         free = fit(self.mask, origin)
         return jnp.where(free, low, origin), jnp.where(free, high, origin)
+
+    def unblocked(self, gradient: Point, point: Point, origin: Point) -> Point:
+        """Zero the entries that push a feature against an edge of its range."""
+        low, high = self.box(origin)
+        return jnp.where(jnp.where(gradient > 0, point >= high, point <= low), 0, gradient)
 
     def contains(self, point: Point, origin: Point) -> Bool[Array, ""]:
         """Whether the attacker may submit `point`, allowing for rounding at its magnitude."""

@@ -1,17 +1,19 @@
 """Reading clean inputs, and refusing those that do not match their threat."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import as_array, is_traced
+from jaxrobust.arrays import as_array, is_sharded, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
 from jaxrobust.threats.linf import Linf
 
+_BLOCK_BYTES = 1 << 22
 _BOUND_TOLERANCE = 1e-5
 """How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
 
@@ -34,14 +36,45 @@ def read_inputs(x: Any, threat: Threat | None = None) -> Array:
     if threat is not None:
         _check_shapes(threat, x.shape[1:])
     if not is_traced((x, threat)):
-        values = np.asarray(x).astype(np.promote_types(x.dtype, np.float32), copy=False)
-        smallest, largest = values.min(0), values.max(0)
-        _check_finite(values, smallest, largest)
+        seen = _summarise(x, threat)
+        _check_finite(x, seen)
         if threat is not None:
-            _check_range(threat, smallest, largest)
-            _check_scale(threat, values, float(largest.max()))
-            _check_grid(threat, values, float(jnp.finfo(x.dtype).eps))
+            _check_range(threat, seen.smallest, seen.largest)
+            _check_scale(threat, x.ndim, seen)
+            _check_grid(threat, seen.off_grid, float(jnp.finfo(x.dtype).eps))
     return x
+
+
+class _Summary(NamedTuple):
+    smallest: np.ndarray
+    largest: np.ndarray
+    fractional: bool
+    off_grid: float
+
+
+def _summarise(x: Any, threat: Threat | None) -> _Summary:
+    """Reduce a sharded batch where it is, and any other in blocks, as it may not fit in memory."""
+    if is_sharded(x):
+        return _Summary(*jax.device_get(_summarise_block(x, threat, jnp)))
+    x = np.asarray(x)
+    rows = max(_BLOCK_BYTES // x[0].nbytes, 1)
+    blocks = (_summarise_block(x[at : at + rows], threat, np) for at in range(0, len(x), rows))
+    merges = np.minimum, np.maximum, np.maximum, np.maximum
+    return functools.reduce(
+        lambda a, b: _Summary(*(merge(*pair) for merge, *pair in zip(merges, a, b, strict=True))),
+        blocks,
+    )
+
+
+def _summarise_block(x: Any, threat: Threat | None, xp: Any) -> _Summary:
+    x, off = xp.asarray(x, jnp.promote_types(x.dtype, np.float32)), 0.0
+    with np.errstate(invalid="ignore"):
+        if threat is not None and threat.levels is not None:
+            lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+            position = (x - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
+            free = True if threat.mask is None else np.asarray(threat.mask)
+            off = (abs(position - xp.round(position)) * free).max()
+        return _Summary(x.min(0), x.max(0), (x != xp.round(x)).any(), off)
 
 
 def require_threat(threat: Any) -> Threat:
@@ -75,9 +108,9 @@ def _check_shapes(threat: Threat, features: tuple[int, ...]) -> None:
             )
 
 
-def _check_finite(x: np.ndarray, smallest: np.ndarray, largest: np.ndarray) -> None:
-    if not (np.isfinite(smallest).all() and np.isfinite(largest).all()):
-        rows = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))
+def _check_finite(x: Any, seen: _Summary) -> None:
+    if not (np.isfinite(seen.smallest).all() and np.isfinite(seen.largest).all()):
+        rows = np.flatnonzero([not np.isfinite(row).all() for row in np.asarray(x)])
         raise InputError(
             f"x holds NaN or infinity in {len(rows)} rows, first in row {rows[0]}. "
             "Fill or drop missing values before evaluating."
@@ -106,16 +139,16 @@ def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray) -> N
     )
 
 
-def _check_scale(threat: Threat, x: np.ndarray, largest: float) -> None:
+def _check_scale(threat: Threat, rank: int, seen: _Summary) -> None:
     """Catch images whose eps or bounds were meant for the other of the 0-1 and 0-255 scales."""
     upper, eps = np.asarray(threat.upper), float(np.max(np.asarray(threat.eps)))
-    byte_bounds = bool((upper == 255).all())
-    if byte_bounds and x.ndim > 2 and 0 < largest <= 1 <= eps and (x % 1 != 0).any():
+    byte_bounds, largest = bool((upper == 255).all()), float(seen.largest.max())
+    if byte_bounds and rank > 2 and 0 < largest <= 1 <= eps and seen.fractional:
         raise InputError(
             f"The bounds are on the 0-255 scale, but x only reaches {largest:.4g}. "
             "Use bounds=(0, 1), and divide eps by 255."
         )
-    maybe_bytes = byte_bounds or (np.isinf(upper).all() and x.ndim > 2 and (x % 1 == 0).all())
+    maybe_bytes = byte_bounds or (np.isinf(upper).all() and rank > 2 and not seen.fractional)
     if isinstance(threat, Linf) and maybe_bytes and 16 < largest <= 255 and 0 < eps < 0.25:
         raise InputError(
             f"x is on the 0-255 scale, where eps={eps:.4g} is a fraction of one grey level. "
@@ -123,16 +156,9 @@ def _check_scale(threat: Threat, x: np.ndarray, largest: float) -> None:
         )
 
 
-def _check_grid(threat: Threat, x: np.ndarray, precision: float) -> None:
-    if threat.levels is None:
-        return
-    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
-    position = (x - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
-    off = np.abs(position - np.round(position))
-    if threat.mask is not None:
-        off = off * np.asarray(threat.mask)
-    if off.max() > max(GRID_TOLERANCE, precision * threat.levels):
+def _check_grid(threat: Threat, off: float, precision: float) -> None:
+    if threat.levels is not None and off > max(GRID_TOLERANCE, precision * threat.levels):
         raise InputError(
             f"levels={threat.levels} puts every value on a grid between the bounds, but x is up to "
-            f"{off.max():.2g} of a level off it. Round x to the grid first, or drop levels."
+            f"{off:.2g} of a level off it. Round x to the grid first, or drop levels."
         )

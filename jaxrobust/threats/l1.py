@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from jaxrobust.arrays import unit_max
 from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
 
 
@@ -47,9 +48,7 @@ class L1(Threat):
 
         The steepest direction proper moves a single feature, and stalls once that is at its bound.
         """
-        gradient = self.movable(gradient)
-        largest = jnp.max(jnp.abs(gradient))
-        return gradient / jnp.where(largest > 0, largest, 1)
+        return unit_max(self.movable(gradient))
 
     def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
         """Uniform in the ball, or on its boundary."""

@@ -51,9 +51,13 @@ def choose_inputs(
         outputs: Any = np.concatenate(parts)
         rows = order[: len(outputs)]
         goal.check_outputs(outputs)
-        goal.check_labels(aim, outputs.shape[-1])
+        goal.check_labels(aim, goal.logits(outputs).shape[-1])
         seen = take_rows(aim, rows)
-        correct = outputs.argmax(1) == seen.y if goal.classifies else np.ones(len(rows), bool)
+        correct = (
+            goal.logits(outputs).argmax(1) == seen.y
+            if goal.classifies
+            else np.ones(len(rows), bool)
+        )
         finite, saturated = _condition(surfaces, outputs, seen)
         good = finite & ~saturated
         mixed = (good & ~correct).any() or not goal.classifies
@@ -71,7 +75,8 @@ def choose_inputs(
     )
     chosen = compared = take_rows(seen, picks)
     if goal.classifies and chosen.target is None and saturated[picks].any():
-        others = np.where(np.eye(outputs.shape[1], dtype=bool)[chosen.y], -np.inf, outputs[picks])
+        logits = goal.logits(outputs[picks])
+        others = np.where(np.arange(logits.shape[1]) == chosen.y[:, None], -np.inf, logits)
         compared = Aim(np.where(saturated[picks], others.argmax(1), chosen.y).astype(np.int32))
     return Inputs(rows[picks], x[rows[picks]], chosen, correct[picks], saturated[picks], compared)
 

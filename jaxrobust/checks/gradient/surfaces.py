@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.arrays import as_array, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.gradients.bpda import through_surrogates
+from jaxrobust.gradients.compat import explained_differentiation
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.host import HostFunction
 from jaxrobust.models.model import Model
@@ -141,7 +142,7 @@ def _gradient(
     def total(x: Array) -> Array:
         return jnp.sum(row_losses(goal, loss, _outputs(smooth, model, x, key), aim))
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), explained_differentiation():
         return jax.grad(total)(x)
 
 

@@ -1,0 +1,277 @@
+"""Defences that are known to mask gradients, each with a defence-specific attack.
+
+Most stand on a small MNIST network that is trained here without any defence. Their radius leaves
+that network partly standing, so that attacks can be told apart.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from PIL import Image
+
+import jaxrobust as jrb
+from benchmarks.checkpoints import CHECKPOINTS, Weights, abs_cnn, conv, dense, flatten
+
+Specific = Callable[[jrb.Threat, np.ndarray, np.ndarray], list[Any]]
+KEY = jax.random.key(7)
+LEVELS, TEMPERATURE, PURIFIER_STEPS = 8, 100.0, 12
+
+
+@dataclass(frozen=True)
+class Defence:
+    name: str
+    model: jrb.Model
+    eps: float
+    specific: Specific
+    detector: jrb.Detector | None = None
+    breakable: bool = False  # Deterministic, not binarising, and on an undefended network.
+
+
+def network(w: Weights, x: Array, activation: Callable[[Array], Array] = jax.nn.relu) -> Array:
+    x = activation(conv(w, "second", activation(conv(w, "first", x, 2, 1)), 2, 1))
+    return dense(w, "last", jax.nn.relu(dense(w, "hidden", flatten(x))))
+
+
+def train(data: Path, apply: Callable[[Weights, Array], Array], channels: int = 1) -> Weights:
+    shapes = {
+        "first": (8, channels, 4, 4),
+        "second": (16, 8, 4, 4),
+        "hidden": (64, 784),
+        "last": (10, 64),
+    }
+    rng, w = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        w[f"{name}.weight"] = np.float32(rng.normal(size=shape) / np.prod(shape[1:]) ** 0.5)
+        w[f"{name}.bias"] = np.zeros(shape[0], np.float32)
+    optimiser = optax.adam(optax.cosine_decay_schedule(4e-3, 600))
+
+    @jax.jit
+    def step(w: Weights, state: Any, x: Array, y: Array) -> tuple[Weights, Any]:
+        gradient = jax.grad(lambda w: jrb.cross_entropy(apply(w, x), y).mean())(w)
+        updates, state = optimiser.update(gradient, state)
+        return optax.apply_updates(w, updates), state
+
+    with np.load(data / "mnist_train_20000.npz") as arrays:
+        x, y, state = np.float32(arrays["x"] / 255), arrays["y"].astype(np.int32), optimiser.init(w)
+    for rows in rng.integers(len(x), size=(600, 64)):
+        w, state = step(w, state, x[rows], y[rows])
+    return w
+
+
+def reduce_bits(x: Array) -> Array:
+    return (x * 255).astype(jnp.uint8) // 32 / 7
+
+
+def thermometer(x: Array) -> Array:
+    level = jnp.minimum(jnp.floor(x[..., 0] * LEVELS), LEVELS - 1).astype(int)
+    return jnp.tril(jnp.ones((LEVELS, LEVELS)))[level]
+
+
+def jpeg(x: Array) -> Array:
+    def compress(batch: np.ndarray) -> np.ndarray:
+        results = []
+        for image in np.round(255 * np.asarray(batch)).astype(np.uint8):
+            Image.fromarray(image[..., 0]).save(file := io.BytesIO(), "JPEG", quality=50)
+            results.append(np.asarray(Image.open(file), np.float32)[..., None] / 255)
+        return np.stack(results)
+
+    return jax.pure_callback(compress, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def neighbours(x: Array) -> Array:
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="edge")
+    return jnp.stack([padded[:, i : i + 28, j : j + 28] for i, j in np.ndindex(3, 3)], axis=-1)
+
+
+def median_filter(x: Array) -> Array:
+    return jnp.median(neighbours(x), axis=-1)
+
+
+def winners(x: Array) -> Array:
+    """Each position keeps its two largest channels."""
+    return jnp.where(x >= lax.top_k(x, 2)[0][..., -1:], x, 0)
+
+
+def denoise(z: Array, x: Array) -> Array:
+    """One subgradient step of total-variation denoising."""
+    pull = sum(jnp.sign(z - jnp.roll(z, shift, axis)) for shift in (1, -1) for axis in (1, 2))
+    return z - 0.3 * (z - x + 0.03 * pull)
+
+
+def purify(x: Array) -> Array:
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        return carry[0] + 1, denoise(carry[1], x)
+
+    return lax.while_loop(lambda carry: carry[0] < PURIFIER_STEPS, step, (0, jnp.zeros_like(x)))[1]
+
+
+def resize_and_pad(x: Array, key: Array) -> Array:
+    draws = jax.random.uniform(key, (3,))
+    scale = 0.85 + 0.15 * draws[0]
+    shift = draws[1:] * (1 - scale) * 28
+    return jax.image.scale_and_translate(x, x.shape, (1, 2), jnp.full(2, scale), shift, "linear")
+
+
+def prune(x: Array, key: Array) -> Array:
+    """Stochastic activation pruning, with as many draws as there are units."""
+    x = jax.nn.relu(x)
+    kept = -jnp.expm1(-x / (x.mean((1, 2, 3), keepdims=True) + 1e-9))
+    return jnp.where(jax.random.uniform(key, x.shape) < kept, x / jnp.maximum(kept, 1e-6), 0)
+
+
+def pruned(w: Weights, x: Array, key: Array, stage: Callable[..., Any] = lambda fn: fn) -> Array:
+    keys = iter(jax.random.split(key))
+    return network(w, x, lambda x: stage(prune)(x, next(keys)))
+
+
+def through(*guides: jrb.Model, eot_samples: int = 1) -> Specific:
+    """Restarts of PGD, then APGD towards each class, on models that were made differentiable."""
+    shared = {"smoothing": 0.1, "eot_samples": eot_samples}
+    restarts, targets = (8, 9) if eot_samples == 1 else (2, 2)
+    attacks = (
+        jrb.PGD(100, restarts, step_size=2, decay=1, momentum=0.5, loss=jrb.log_odds, **shared),
+        jrb.APGD(100, targets=targets, loss=jrb.margin, **shared),
+    )
+    return lambda threat, x, y: [
+        jrb.run(attack, guide, threat, x, y, key=KEY).x_adv
+        for guide in guides
+        for attack in attacks
+    ]
+
+
+def over_binary_images(w: Weights) -> Specific:
+    """Search the reachable binary images directly: a pixel within eps of 0.5 takes either value."""
+
+    def attack(threat: jrb.Threat, x: np.ndarray, y: np.ndarray) -> list[Any]:
+        low, high = np.maximum(x - threat.eps, 0), np.minimum(x + threat.eps, 1)
+        fixed = np.float32(low >= 0.5), np.float32(high >= 0.5)
+
+        def logits(params: Any, z: Array) -> Array:
+            pixels = z[..., 1:2] + (z[..., 2:] - z[..., 1:2]) * z[..., :1]
+            return abs_cnn(params, jrb.bpda(jnp.round)(pixels))
+
+        z = np.concatenate([np.float32(x >= 0.5), *fixed], axis=-1)
+        free, model = jrb.Linf(1.0, mask=[True, False, False]), jrb.from_function(logits, w)
+        searches = (
+            jrb.PGD(60, 3, step_size=0.5, decay=1, loss=jrb.log_odds),
+            jrb.APGD(40, targets=9, loss=jrb.margin),
+        )
+        found = [jrb.run(search, model, free, z, y, key=KEY).x_adv for search in searches]
+        return [np.where(np.round(z[..., :1]) == 1, high, low) for z in found]
+
+    return attack
+
+
+def squeezed_pair(w: Weights, x: Array, stage: Callable[..., Array] = jnp.round) -> Array:
+    return jnp.stack([network(w, x), network(w, stage(4 * x) / 4)])
+
+
+def squeezing_score(w: Weights, x: Array) -> Array:
+    """Feature squeezing (Xu et al. 2018): how far fewer grey levels move the probabilities."""
+    plain, squeezed = jax.nn.softmax(squeezed_pair(w, x))
+    return jnp.abs(plain - squeezed).sum(1)
+
+
+def both_views(w: Weights) -> Specific:
+    """Drive both of the detector's views to one wrong class, as far as they go."""
+    model = jrb.from_function(
+        lambda w, x: squeezed_pair(w, x, jrb.bpda(jnp.round)).swapaxes(0, 1), w
+    )
+
+    def loss(views: Array, target: Array) -> Array:
+        return -jax.nn.logsumexp(jax.vmap(jrb.log_odds, (1, None), 1)(views, target), axis=1)
+
+    goal = jrb.Goal(loss, lambda views, target: loss(views, target) > 20)
+    attack = jrb.PGD(100, 2, step_size=2, decay=1, momentum=0.5, smoothing=0.1)
+    return lambda threat, x, y: [
+        jrb.run(attack, model, threat, x, (y + shift) % 10, key=KEY, goal=goal).x_adv
+        for shift in range(1, 10)
+    ]
+
+
+def defences(data: Path) -> Iterator[Defence]:
+    plain = train(data, network)
+
+    def behind(stage: Callable[[Array], Array], w: Weights = plain) -> jrb.Model:
+        return jrb.from_function(lambda w, x: network(w, stage(x)), w)
+
+    def random(apply: Callable[..., Array]) -> jrb.Model:
+        return jrb.from_function(apply, plain, stochastic=True)
+
+    def staged(name: str, stage: Any, *surrogates: Any, w: Weights = plain) -> Defence:
+        guides = (behind(jrb.bpda(stage, surrogate), w) for surrogate in surrogates)
+        return Defence(name, behind(stage, w), 0.1, through(*guides), breakable=True)
+
+    yield staged("bit-depth reduction", reduce_bits, None)
+    binary = CHECKPOINTS["mnist_abs_binary_cnn"]
+    w = jax.device_put(binary.weights(data))
+    yield Defence(
+        "input binarisation", jrb.from_function(binary.apply, w), 0.3, over_binary_images(w)
+    )
+
+    def ramps(x: Array) -> Array:
+        return jax.nn.sigmoid(x * LEVELS - jnp.arange(LEVELS))
+
+    w = train(data, lambda w, x: network(w, thermometer(x)), LEVELS)
+    yield staged("thermometer encoding", thermometer, ramps, w=w)
+    yield staged("JPEG, through Pillow", jpeg, None)
+
+    def near_the_median(x: Array) -> Array:
+        around = neighbours(x)
+        closeness = lax.stop_gradient(-jnp.abs(around - median_filter(x)[..., None]) / 0.05)
+        return jnp.sum(jax.nn.softmax(closeness) * around, axis=-1)
+
+    yield staged("median filter", median_filter, near_the_median)
+
+    def soft_winners(x: Array) -> Array:
+        threshold = lax.top_k(x, 3)[0][..., 1:].mean(-1, keepdims=True)
+        return x * jax.nn.sigmoid(
+            (x - threshold) / (0.15 * lax.stop_gradient(x.std((1, 2, 3), keepdims=True)))
+        )
+
+    w = train(data, partial(network, activation=winners))
+    model, guide = (
+        jrb.from_function(partial(network, activation=a), w)
+        for a in (winners, jrb.bpda(winners, soft_winners))
+    )
+    yield Defence("k-winners-take-all", model, 0.1, through(guide), breakable=True)
+
+    # Training at a temperature and deploying at 1 multiplies the logits by that temperature.
+    model = jrb.from_function(
+        lambda w, x: jax.nn.softmax(TEMPERATURE * network(w, x)), plain, output="probabilities"
+    )
+    yield Defence(
+        "distillation", model, 0.1, through(jrb.from_function(network, plain)), breakable=True
+    )
+    yield staged("iterative purifier", purify, None, lambda x: neighbours(x).mean(-1) / 2 + x / 2)
+
+    model = random(lambda w, x, key: network(w, x + 0.2 * jax.random.normal(key, x.shape)))
+    yield Defence("input noise", model, 0.1, through(model, eot_samples=16))
+    model = random(lambda w, x, key: network(w, resize_and_pad(x, key)))
+    yield Defence("random resize and pad", model, 0.1, through(model, eot_samples=16))
+    guide = random(
+        partial(pruned, stage=partial(jrb.bpda, surrogate=lambda x, key: jax.nn.relu(x)))
+    )
+    yield Defence(
+        "stochastic activation pruning", random(pruned), 0.1, through(guide, eot_samples=8)
+    )
+
+    score = jrb.from_function(squeezing_score, plain)
+    clean = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(5000, 6000))[0]
+    detector = jrb.Detector(score, np.quantile(score(clean), 0.95))
+    yield Defence(
+        "feature-squeezing detector",
+        jrb.from_function(network, plain),
+        0.1,
+        both_views(plain),
+        detector,
+    )

@@ -1,0 +1,154 @@
+"""`evaluate`, with no hints, beside plain PGD, AutoAttack and a defence-specific attack.
+
+Every column is the accuracy on the first 100 MNIST test rows, scored here on the real defence. For
+a random defence it is the expected accuracy, and AutoAttack is its `rand` version.
+"""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from pyautoattack import AutoAttack
+
+import jaxrobust as jrb
+from benchmarks import common
+from benchmarks.checkpoints import CHECKPOINTS
+from benchmarks.defence_zoo import Defence, defences
+
+ROWS, DRAWS = 100, 128
+forward = jax.jit(lambda model, x, key: model.predict_rows(x, jax.random.split(key, len(x))))
+
+
+def accuracy(
+    defence: Defence, x: np.ndarray, y: np.ndarray, candidates: Sequence[Any], eps: float
+) -> float:
+    """Choose each row's worst candidate on some draws, and score it on others."""
+
+    def right(points: np.ndarray, seed: int) -> np.ndarray:
+        keys = jax.random.split(jax.random.key(seed), DRAWS if defence.model.stochastic else 1)
+        share = np.mean([forward(defence.model, points, key).argmax(1) == y for key in keys], 0)
+        if (detector := defence.detector) is None:
+            return share
+        return np.where(detector.score(points) > detector.threshold, 1, share)
+
+    points = np.stack([x, *candidates])
+    assert np.abs(points - x).max() <= eps + 1e-6
+    worst = points[np.argmin([right(each, 1) for each in points], axis=0), np.arange(len(x))]
+    clean = (
+        1
+        if defence.model.stochastic
+        else forward(defence.model, x, jax.random.key(0)).argmax(1) == y
+    )
+    return 100 * float(np.mean(right(worst, 2) * clean))
+
+
+def as_given(model: jrb.Model, x: np.ndarray) -> jrb.Model:
+    """Where JAX cannot differentiate, other libraries see a gradient of zero."""
+    if not {"while_loop", "callback"} & {
+        obstacle.kind for obstacle in jrb.find_obstacles(model, x)
+    }:
+        return model
+    return jrb.from_function(lambda model, x: model(jax.lax.stop_gradient(x)), model)
+
+
+@jax.jit
+def backward(model: jrb.Model, x: jax.Array, key: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return jax.vjp(lambda x: forward(model, x, key), x)[1](cotangent)[0]
+
+
+def in_torch(model: jrb.Model) -> torch.nn.Module:
+    """The JAX model as a module on NCHW batches, with a new draw at every call."""
+    seeds = itertools.count()
+
+    def padded(rows: torch.Tensor) -> np.ndarray:
+        size = next(size for size in (8, 24, 48, 72, ROWS) if size >= len(rows))
+        array = rows.detach().numpy()
+        return np.concatenate([array, np.zeros((size - len(rows), *array.shape[1:]), array.dtype)])
+
+    class Call(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+            context.inputs = padded(x).reshape(-1, 28, 28, 1), np.array([0, next(seeds)], np.uint32)
+            return torch.tensor(np.asarray(forward(model, *context.inputs))[: len(x)])
+
+        @staticmethod
+        def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
+            gradient = np.asarray(backward(model, *context.inputs, padded(cotangent)))
+            return torch.tensor(gradient[: len(cotangent)].reshape(-1, 1, 28, 28))
+
+    module = torch.nn.Module()
+    module.forward = Call.apply
+    return module.eval()
+
+
+def autoattack(defence: Defence, given: jrb.Model, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    version = "rand" if given.stochastic else "standard"
+    attack = AutoAttack(
+        in_torch(given), norm="Linf", eps=defence.eps, seed=0, version=version, device="cpu"
+    )
+    images, labels = torch.tensor(x).reshape(-1, 1, 28, 28), torch.tensor(y).long()
+    return (
+        attack.run_standard_evaluation(images, labels, batch_size=ROWS)[0].numpy().reshape(x.shape)
+    )
+
+
+def measure(defence: Defence, x: np.ndarray, y: np.ndarray, columns: Sequence[str]) -> None:
+    threat, key, given = jrb.Linf(defence.eps), jax.random.key(0), as_given(defence.model, x)
+
+    def scored(candidates: Sequence[Any], eps: float = defence.eps) -> str:
+        return f"{accuracy(defence, x, y, candidates, eps):.1f}"
+
+    cells = [defence.name, defence.eps, scored([]), *[""] * 6]
+    if "peers" in columns:
+        cells[3] = scored([jrb.run(jrb.PGD(), given, threat, x, y, key=key).x_adv])
+        cells[4] = scored([autoattack(defence, given, x, y)])
+    if "specific" in columns:
+        cells[5] = scored(defence.specific(threat, x, y))
+        cells[8] = scored(defence.specific(jrb.Linf(0.3), x, y), 0.3) if defence.breakable else ""
+    if "evaluate" in columns:
+        start = time.perf_counter()
+        report = jrb.evaluate(defence.model, threat, x, y, key=key, detector=defence.detector)
+        withheld = [name for name, check in report.checks.items() if check.withholds]
+        cells[6] = (
+            f"withheld: {', '.join(withheld)}"
+            if withheld
+            else f"{100 * report.robust_accuracy:.1f}"
+        )
+        cells[7] = f"{time.perf_counter() - start:.0f} s"
+        if "reports" in columns:
+            print(report)
+    common.print_row(cells)
+
+
+def main() -> None:
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of the defences' names")
+    usual = ["peers", "specific", "evaluate"]
+    parser.add_argument("--columns", nargs="*", default=usual, choices=[*usual, "reports"])
+    arguments = parser.parse_args()
+    jrb.use_cpu_cores()
+    torch.set_num_threads(1)  # Its threads would spin while JAX's run the model.
+    x, y = CHECKPOINTS["mnist_abs_cnn"].images(arguments.data, slice(ROWS))
+    common.print_hardware()
+    common.print_header(
+        "Defence",
+        "eps",
+        "Clean",
+        "PGD-40",
+        "AutoAttack",
+        "Specific",
+        "`evaluate`",
+        "Its time",
+        "Specific, at 0.3",
+    )
+    for defence in defences(arguments.data):
+        if any(part in defence.name for part in arguments.only):
+            measure(defence, x, y, arguments.columns)
+
+
+if __name__ == "__main__":
+    main()

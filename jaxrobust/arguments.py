@@ -1,0 +1,85 @@
+"""Reading the command line's numbers, models and data files."""
+
+import argparse
+import inspect
+import pkgutil
+import runpy
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, require_model
+
+
+def number(text: str) -> float:
+    """A number, or a fraction such as 8/255."""
+    above, slash, below = text.partition("/")
+    try:
+        return float(above) / float(below) if slash else float(above)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.3 or 8/255") from None
+
+
+def model(name: str) -> Model:
+    """Call `module:function`, or `file.py:function`. Modules in the working folder are found."""
+    where, _, function = name.rpartition(":")
+    if not (where and function):
+        raise InputError(f"Name the model as module:function: got {name!r}.")
+    sys.path.insert(0, str(Path(where).parent.resolve() if where.endswith(".py") else Path.cwd()))
+    try:
+        found = (
+            runpy.run_path(where)[function] if where.endswith(".py") else pkgutil.resolve_name(name)
+        )
+    except (ImportError, OSError, AttributeError, KeyError, ValueError) as error:
+        raise InputError(f"{name} cannot be loaded: {error!r}") from error
+    if callable(found) and not isinstance(found, Model):
+        try:
+            inspect.signature(found).bind()
+        except TypeError:
+            raise InputError(
+                f"{name} takes arguments. Name a function that takes none, and returns a model "
+                "such as jrb.from_function(apply, params)."
+            ) from None
+        found = found()
+    return require_model(found, f"What {name} gives")
+
+
+def data(
+    path: Path, labels: Path | None, divisor: float | None, rows: int | None
+) -> tuple[Any, Any]:
+    """The inputs and their labels. An .npy file is mapped, and not read into memory."""
+    x = _array(path, "x")
+    if labels is None and not zipfile.is_zipfile(path):
+        raise InputError(f"{path} holds x alone. Name an .npy file of the labels after it.")
+    y = _array(labels or path, "y")
+    if rows is not None and rows < 1:
+        raise InputError(f"--rows must be at least 1: got {rows}.")
+    if not x.ndim or x.shape[:1] != y.shape[:1]:
+        raise InputError(f"x has shape {x.shape} and y {y.shape}, but they need the same rows.")
+    if divisor is None and x.dtype.kind in "iub":
+        raise InputError(
+            f"x has dtype {x.dtype}. Pass --divide 255 for images of bytes, or --divide 1."
+        )
+    if divisor is not None and not 0 < divisor < np.inf:
+        raise InputError(f"--divide must be above zero: got {divisor:g}.")
+    return x[:rows] if divisor is None else np.divide(x[:rows], divisor, dtype=np.float32), y[:rows]
+
+
+def _array(path: Path, name: str) -> np.ndarray:
+    try:
+        stored = np.load(path, mmap_mode="r")
+        if not isinstance(stored, np.ndarray):
+            with stored:
+                names = {key.lower(): key for key in stored.files}
+                if name not in names:
+                    raise InputError(f"it holds {stored.files}, and no array named {name!r}")
+                stored = stored[names[name]]
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be read as an .npy or .npz file: {error}") from error
+    if stored.dtype.kind not in "fiub":
+        raise InputError(f"{name} in {path} has dtype {stored.dtype}, but must hold numbers.")
+    return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))

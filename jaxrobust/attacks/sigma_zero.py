@@ -1,0 +1,95 @@
+"""sigma-zero (Cinà et al. 2025, arXiv 2402.01879)."""
+
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import count, setting, unit_max
+from jaxrobust.attacks.base import GradientAttack, Probe, cosine
+from jaxrobust.objectives.losses import Loss, margin, read_loss
+from jaxrobust.threats.base import Point, Scalar, Threat
+from jaxrobust.threats.l0 import L0
+
+_ADAM = optax.scale_by_adam()
+_SIGMA, _THRESHOLD_STEP, _LAST_RATE = 1e-3, 0.01, 0.1
+
+
+class SigmaZeroState(NamedTuple):
+    """The point to score, the least change that is kept, and Adam's moments."""
+
+    x: Point
+    threshold: Scalar
+    moments: optax.OptState
+
+
+class SigmaZero(GradientAttack):
+    """Adam on the hinged margin plus a smooth count of the changed features. For L0.
+
+    It returns its sparsest success within the threat. It scores `steps + 1` points, each for one
+    forward and one backward pass. Changes are measured in each feature's range.
+
+    Args:
+        steps: How many steps to take.
+        step_size: Adam's first rate. It falls to a tenth along a cosine.
+        threshold: Smaller changes are undone. It rises while the point is adversarial, and else
+            falls.
+        loss: A per-example loss. The default is the margin.
+        smoothing: As in `PGD`.
+    """
+
+    steps: Array
+    step_size: Array
+    threshold: Array
+    smoothing: Array | None
+    loss: Loss | None = eqx.field(static=True)
+
+    restarts: ClassVar[Array] = count(1, "restarts")
+    eot_samples: ClassVar[Array] = count(1, "eot_samples")
+    norms = (L0,)
+    minimises = True
+
+    def __init__(
+        self,
+        steps: ArrayLike = 1000,
+        *,
+        step_size: ArrayLike = 1.0,
+        threshold: ArrayLike = 0.3,
+        loss: Loss | str | None = None,
+        smoothing: ArrayLike | None = None,
+    ) -> None:
+        self.steps, self.step_size = count(steps, "steps"), setting(step_size, "step_size")
+        self.threshold, self.loss = setting(threshold, "threshold", high=1), read_loss(loss)
+        self.smoothing = None if smoothing is None else setting(smoothing, "smoothing")
+
+    @property
+    def default_loss(self) -> Loss:
+        """The margin."""
+        return margin
+
+    def leaves_ball(self, threat: Threat) -> bool:
+        """It begins dense, whatever the cap."""
+        return True
+
+    def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> SigmaZeroState:
+        """Start at the clean input."""
+        return SigmaZeroState(origin, jnp.asarray(self.threshold), _ADAM.init(origin))
+
+    def step(
+        self, state: SigmaZeroState, probe: Probe, threat: Threat, origin: Point
+    ) -> SigmaZeroState:
+        """Descend, clip, move the threshold, and undo the small changes."""
+        span = threat.radius(origin)
+        span = jnp.where(span > 0, span, 1)
+        delta = (state.x - origin) / span
+        sparsity = 2 * _SIGMA * delta / (delta**2 + _SIGMA) ** 2 / delta.size
+        gradient = sparsity - jnp.where(probe.success, 0, threat.movable(probe.gradient) * span)
+        update, moments = _ADAM.update(unit_max(gradient), state.moments)
+        rate = self.step_size * (_LAST_RATE + (1 - _LAST_RATE) * cosine(probe.index, self.steps))
+        x = jnp.clip(state.x - rate * span * update, *threat.box(origin))
+        move = jnp.where(probe.success, _THRESHOLD_STEP, -_THRESHOLD_STEP) * rate
+        threshold = jnp.clip(state.threshold + move, 0, 1)
+        x = jnp.where(jnp.abs(x - origin) < threshold * span, origin, x)
+        return SigmaZeroState(x, threshold, moments)

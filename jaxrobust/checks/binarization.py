@@ -1,0 +1,113 @@
+"""The binarization test (Zimmermann et al. 2022, arXiv 2206.13991).
+
+Each row gets a new two-class head on the model's features, fitted so that an adversarial example
+exists for certain. A search that misses those examples says nothing by finding none.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrobust.arrays import take_rows, widen
+from jaxrobust.attacks.noise import RandomNoise
+from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.inequality import few_survive
+from jaxrobust.checks.sample import judged
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.records import Cost
+from jaxrobust.engine.task import Task, row_keys
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Aim, Goal
+
+_ROWS, _INNER, _INNER_RADIUS = 64, 999, 0.95
+_BOUNDARY = 0.9
+"""Where the boundary lies, from the nearest inner sample to the planted point."""
+_MAY_MISS, _TOO_EASY, _RANDOM_QUERIES = 0.05, 0.75, 200
+_RIDGE = 1e-3
+
+
+def check_binarization(
+    campaign: Campaign, features: Model, search: Callable[[Campaign], object]
+) -> Check:
+    """Run the unchanged search against planted examples, with random noise beside it."""
+    if features.stochastic:
+        return skipped("binarization", "Random features leave no example certain.")
+    task, chosen = campaign.task, campaign.sample()[:_ROWS]
+    rows, sampled = take_rows(campaign.rows, chosen), jax.jit(lambda *args: _features_around(*args))
+    keys = row_keys(task.key, rows.ids)
+    heads = [_fit(sampled(task, features, x, key)) for x, key in zip(rows.x, keys, strict=True)]
+    campaign.charge(Cost(len(heads) * (_INNER + 1)))
+    fitted = [number for number, head in enumerate(heads) if head is not None]
+    counts = {"rows": len(fitted), "failed_set_ups": len(heads) - len(fitted)}
+    if 2 * len(fitted) <= len(heads):
+        finding = f"A head could be fitted for only {len(fitted)} of {len(heads)} rows."
+        todo = "Give features from an earlier layer, which tell nearby points apart."
+        return Check("binarization", Verdict.INCONCLUSIVE, finding, todo, counts)
+
+    aim = Aim(jax.tree.map(lambda *parts: np.stack(parts), *filter(None, heads)))
+    planted = replace(task, model=features, goal=_PLANTED, loss=_score, search_model=None)
+    rows = take_rows(rows, fitted)._replace(aim=aim)
+    searched, by_chance = (
+        Campaign(planted, rows, campaign.dispatch, journal=campaign.journal) for _ in range(2)
+    )
+    search(searched)
+    by_chance.attack("noise", RandomNoise(_RANDOM_QUERIES), by_chance.survivors)
+    counts |= {"found": int(searched.flipped.sum()), "by_noise": int(by_chance.flipped.sum())}
+    finding = (
+        "The search found {found} of {rows} planted examples, and random noise {by_noise}. It must "
+        "find 19 in 20. {failed_set_ups} more could not be set up."
+    ).format(**counts)
+    verdict = few_survive(lambda n: searched.flipped, _MAY_MISS, len(fitted), strict=False).verdict
+    if verdict == Verdict.PASS and counts["by_noise"] > _TOO_EASY * len(fitted):
+        why = f"{finding} Noise does nearly as well, so the test is too easy to show anything."
+        return Check("binarization", Verdict.INCONCLUSIVE, why, evidence=counts, required=False)
+    return judged("binarization", verdict, finding, counts)
+
+
+def _score(features: Array, head: tuple[Array, Array]) -> Array:
+    return jnp.sum(features.reshape(len(features), -1) * head[0], axis=1) + head[1]
+
+
+def _crossed(features: Array, head: tuple[Array, Array]) -> Array:
+    return _score(features, head) > 0
+
+
+_PLANTED = Goal(_score, _crossed)
+
+
+def _features_around(task: Task, features: Model, x: Array, key: Array) -> Array:
+    """Those of a planted point on the threat's edge, of the clean one, and of inner samples."""
+    threat, origin = task.threat, widen(x)
+
+    def of_point(number: Array) -> Array:
+        near = threat.with_eps(jnp.where(number == 0, 1, _INNER_RADIUS) * threat.eps)
+        noise = near.noise(jax.random.fold_in(key, number), origin, on_boundary=number % 2 == 0)
+        point = near.project(origin + (number != 1) * near.radius(origin) * noise, origin)
+        return widen(features(near.realise(point, x)[None])).ravel()
+
+    return jax.lax.map(of_point, jnp.arange(_INNER + 1), batch_size=25)
+
+
+def _fit(features: Array) -> tuple[np.ndarray, np.ndarray] | None:
+    """Fisher's discriminant of the first point from the others, if it separates them."""
+    values = np.asarray(features, np.float64)
+    centred = values - values[1:].mean(0)
+    planted, inner = centred[0], centred[1:]
+    ridge = _RIDGE * np.sum(inner**2) / min(inner.shape)
+    if not ridge > 0:
+        return None
+    if inner.shape[1] <= len(inner):
+        w = np.linalg.solve(inner.T @ inner + ridge * np.eye(inner.shape[1]), planted)
+    else:
+        gram = inner @ inner.T + ridge * np.eye(len(inner))
+        w = (planted - inner.T @ np.linalg.solve(gram, inner @ planted)) / ridge
+    scores = values @ w
+    gap = scores[0] - scores[1:].max()
+    if not gap > 1e-5 * np.abs(values[0] * w).sum():
+        return None
+    boundary = scores[1:].max() + _BOUNDARY * gap
+    return (w / gap).astype(np.float32), np.float32(-boundary / gap)

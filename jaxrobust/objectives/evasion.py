@@ -1,0 +1,90 @@
+"""The goal against a classifier with a detector: fool the one, and slip past the other."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxrobust.objectives.goals import Aim, Flags, Rule
+from jaxrobust.objectives.losses import Loss, Losses
+
+
+class Evade(Rule):
+    """Meet another goal, with the detector's score, the last output, no higher than a threshold.
+
+    Attributes:
+        goal: What must happen to the classifier.
+        threshold: A higher score raises the alarm.
+        weight: What one unit of the score counts for in the loss, against one of the logits.
+    """
+
+    goal: Rule
+    threshold: Array
+    weight: Array
+
+    @property
+    def steerable(self) -> bool:
+        """Whether the inner goal is."""
+        return self.goal.steerable
+
+    def logits(self, outputs: Any) -> Any:
+        """All but the score."""
+        return outputs[:, :-1]
+
+    def toward(self, outputs: np.ndarray, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Both conditions together."""
+        room = np.asarray(self.weight) * (np.asarray(self.threshold) - outputs[:, -1])
+        return _both(self.goal.toward(outputs, y, targets), room, np)
+
+    def aim(self, y: Any, rows: int) -> Aim:
+        """As the inner goal does."""
+        return self.goal.aim(y, rows)
+
+    def shared(self) -> "Evade":
+        """The goal without its per-row arrays."""
+        return Evade(self.goal.shared(), self.threshold, self.weight)
+
+    def with_targets(self, targets: Any) -> "Evade":
+        """As the inner goal does."""
+        return Evade(self.goal.with_targets(targets), self.threshold, self.weight)
+
+    def check_outputs(self, outputs: Array) -> None:
+        """As the inner goal does."""
+        self.goal.check_outputs(self.logits(outputs))
+
+    def valid(self, outputs: Array, aim: Aim) -> Flags:
+        """As the inner goal does."""
+        return self.goal.valid(self.logits(outputs), aim)
+
+    def check_labels(self, aim: Aim, classes: int) -> None:
+        """As the inner goal does."""
+        self.goal.check_labels(aim, classes)
+
+    def correct(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the classifier is right. False alarms are reported apart."""
+        return self.goal.correct(self.logits(outputs), aim)
+
+    def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
+        """Above zero only if both the loss and the room under the threshold are."""
+        room = self.weight * (self.threshold - outputs[:, -1])
+        return _both(self.goal.objective(loss, self.logits(outputs), aim), room, jnp)
+
+    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+        """Whether the inner goal is met, with no alarm. The score keeps a margin, as logits do."""
+        quiet = outputs[:, -1] <= self.threshold - lead / self.weight
+        return self.goal.met(self.logits(outputs), aim, lead) & quiet
+
+    def describe(self) -> str:
+        """The success rule, in words."""
+        return f"{self.goal.describe()}, and the detector scores at most {self.threshold:.6g}"
+
+
+def _both(a: Any, b: Any, xp: Any) -> Any:
+    """A smooth minimum that is positive exactly where both are (the Fischer-Burmeister function).
+
+    Unlike a weighted sum, it has no weight at which the optimum meets one condition alone.
+    """
+    length = xp.hypot(a, b)
+    # The second form is the same, and loses nothing to cancellation when one is far larger.
+    return xp.where(a + b > 0, 2 * a * b / xp.where(a + b > 0, a + b + length, 1), a + b - length)

@@ -1,0 +1,160 @@
+"""`audit`: count someone else's adversarial examples again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.arrays import as_array
+from jaxrobust.checks.distances import check_near_zero
+from jaxrobust.checks.model import check_model
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.engine.pool import Best, Found
+from jaxrobust.engine.records import Cost
+from jaxrobust.engine.run import assemble
+from jaxrobust.engine.task import read_draws, read_task
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.losses import margin
+from jaxrobust.protocols import provenance
+from jaxrobust.protocols.batches import read_data
+from jaxrobust.protocols.session import Placement, open_session
+from jaxrobust.protocols.unlabelled import OWN_PREDICTION, own_predictions
+from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.threats.base import GRID_TOLERANCE, Threat
+
+_ROUNDING = 1e-6
+
+
+def audit(
+    model: Model,
+    threat: Threat,
+    x: Any,
+    y: Any,
+    x_adv: Any,
+    *,
+    key: PRNGKeyArray | None = None,
+    goal: Rule | None = None,
+    draws: int = 64,
+    devices: Sequence[jax.Device] | int | None = None,
+    tile: int | None = None,
+) -> AuditReport:
+    """Rebuild the counts behind examples that any library made, and show the naive figure too.
+
+    It costs about three forward passes a row, and searches for nothing.
+
+    Args:
+        model: The model that was attacked.
+        threat: The budget and the bounds that the examples claim to keep to.
+        x: All the clean inputs, unfiltered.
+        y: Their labels. With `None`, success is a change of the model's own first prediction.
+        x_adv: One example for each row of `x`.
+        key: Needed for a stochastic model.
+        goal: As in `run`.
+        draws: As in `run`.
+        devices: As in `run`.
+        tile: As in `run`.
+
+    Example:
+        >>> import jaxrobust as jrb
+        >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
+        >>> x, x_adv = np.array([[0.55], [0.9], [0.2]]), np.array([[0.48], [0.4], [0.2]])
+        >>> report = audit(model, jrb.Linf(0.1), x, [1, 1, 1], x_adv)
+        >>> report.naive_success_rate, report.success_rate
+        (1.0, 0.5)
+    """
+    if require_model(model).stochastic and (key is None or y is None):
+        raise InputError("To audit a stochastic model, pass both key and y.")
+    key = jax.random.key(0) if key is None else key
+    x, y = read_data(x, y, needs_labels=False)
+    labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
+    task, rows = read_task(
+        model, threat, x, labels, key=key, goal=goal, loss=None, default_loss=margin
+    )
+    points = _read_examples(x_adv, rows.x)
+    settings, placement = (
+        {"protocol": "audit", "x_adv": points},
+        Placement(devices, tile, progress=False),
+    )
+    with open_session(task, rows, settings, placement, draws=read_draws(draws, model)) as session:
+        campaign, rows = session.campaign, session.campaign.rows
+        judged, faults, naive = _find_faults(campaign, points)
+    tally = np.zeros((len(points), 3), np.int32)
+    best: Any = Best(points, judged.loss, np.zeros(len(points), bool), rows.stream, tally)
+    examples = assemble(campaign.clean, Found(best, None, best.tally), judged, model.stochastic)
+    words = {
+        "goal": OWN_PREDICTION if y is None else task.goal.describe(),
+        "knowledge": "Not known: the examples were made elsewhere",
+        "budget": "not known",
+    }
+    checks = check_model(campaign), check_near_zero(examples.distance[examples.success], rows.x)
+    return AuditReport(
+        threat_model=ThreatModel.of(threat, rows.x.shape[1:], **words),
+        examples=examples,
+        checks={check.name: check for check in checks},
+        attacks=(),
+        cost=campaign.cost + spent,
+        inputs=provenance.snapshot(rows.x, rows.aim, rows.ids, threat),
+        provenance=session.made,
+        faults=faults,
+        naive_success=naive,
+    )
+
+
+def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
+    points = np.asarray(as_array(x_adv, "x_adv"))
+    if points.shape != x.shape:
+        raise InputError(
+            f"x_adv has shape {points.shape}, and x {x.shape}. Give one example for every row, in "
+            "the same layout, with the clean input wherever the attack gave none."
+        )
+    if points.dtype.kind in "iub":
+        raise InputError(f"x_adv has dtype {points.dtype}. Put it on the scale of x, as floats.")
+    return points.astype(x.dtype)
+
+
+def _find_faults(
+    campaign: Campaign, points: np.ndarray
+) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
+    """The verdict on each example, why it does not count, and whether a naive count would take it."""
+    task, rows = campaign.task, campaign.rows
+    outside = _outside_domain(task.threat, points)
+    judged = campaign.judge(rows, points, task)
+    no_margin = campaign.judge(
+        rows._replace(lead=-np.finfo(np.float32).tiny + 0 * rows.lead), points, task
+    )
+    # Another library's clipping may leave a value a rounding error outside the box.
+    within = campaign.judge(rows, points, replace(task, threat=task.threat.without_box())).feasible
+    judged = judged._replace(feasible=within & ~outside)
+    fooled, naive = judged.failure > judged.bar, no_margin.failure > no_margin.bar
+    faults = {
+        "already_wrong": ~campaign.clean.correct,
+        "over_budget": ~within & np.isfinite(judged.distance),
+        "out_of_bounds": outside,
+        "not_fooling": ~naive,
+        "tied": naive & ~fooled,
+    }
+    return judged, faults, naive
+
+
+def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
+    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    wide = points.astype(np.promote_types(points.dtype, np.float32), copy=False)
+    slack = _ROUNDING * np.nan_to_num(upper - lower, posinf=1)
+    with np.errstate(invalid="ignore"):
+        valid = np.isfinite(wide) & (wide >= lower - slack) & (wide <= upper + slack)
+        if threat.levels is not None:
+            position = (
+                (wide - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
+            )
+            tolerance = max(
+                GRID_TOLERANCE, float(jax.numpy.finfo(points.dtype).eps) * threat.levels
+            )
+            frozen = False if threat.mask is None else ~np.asarray(threat.mask)
+            valid &= (np.abs(position - np.round(position)) <= tolerance) | frozen
+    return ~valid.reshape(len(points), -1).all(1)

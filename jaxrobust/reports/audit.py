@@ -1,0 +1,74 @@
+"""The report of `audit`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrobust.reports.document import Field, Table
+from jaxrobust.reports.minimum import DistanceReport
+
+_FAULTS = {
+    "already_wrong": "the model was wrong on the clean input",
+    "over_budget": "further than eps, or a frozen feature changed",
+    "out_of_bounds": "outside the bounds, off the grid of levels, or not finite",
+    "not_fooling": "the model is not fooled",
+    "tied": "fooled by no more than rounding, which another batch may undo",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class AuditReport(DistanceReport):
+    """Someone else's examples, counted again. It says nothing of how strong their attack was.
+
+    Attributes:
+        faults: Which rows are `"already_wrong"`, `"over_budget"`, `"out_of_bounds"`,
+            `"not_fooling"` and `"tied"`. A row with none of these is a success.
+        naive_success: The rows that a count with no filter would take for successes.
+    """
+
+    faults: dict[str, np.ndarray]
+    naive_success: np.ndarray
+
+    kind = "audit"
+
+    @property
+    def naive_success_rate(self) -> float:
+        """The share of all rows whose example is misclassified, whatever else is true of it."""
+        return float(np.mean(self.naive_success))
+
+    @property
+    def naive_mean_distance(self) -> float | None:
+        """The mean distance of those examples, or `None` if there are none."""
+        distances = self.examples.distance[self.naive_success]
+        return float(np.mean(distances, dtype=np.float64)) if distances.size else None
+
+    def _fields(self) -> list[Field]:
+        return [*self._population(), *self._distances()]
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: rows.astype(int) for name, rows in self.faults.items()}
+
+    def _tables(self) -> list[Table]:
+        counts, naive = self.counts, int(self.naive_success.sum())
+        rows: list[Any] = [
+            (
+                "successes",
+                f"{naive} of {counts.n_evaluated}",
+                f"{counts.n_flipped} of {counts.n_clean_correct}",
+            )
+        ]
+        if self.reportable:
+            rates = self.naive_success_rate, self.success_rate
+            rows.append(
+                ("success rate", *("undefined" if r is None else f"{r:.2%}" for r in rates))
+            )
+            means = self.naive_mean_distance, self.mean_distance
+            rows.append(("mean distance", *("undefined" if m is None else m for m in means)))
+        faults = [
+            (name, int(found.sum()), _FAULTS.get(name, "")) for name, found in self.faults.items()
+        ]
+        return [
+            Table("The naive figures beside the honest ones", ("figure", "naive", "honest"), rows),
+            Table("Rows that do not count", ("fault", "rows", "meaning"), faults),
+        ]

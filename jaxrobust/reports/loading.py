@@ -1,0 +1,74 @@
+"""`load`: open any kind of saved report."""
+
+import dataclasses
+import typing
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.errors import InputError
+from jaxrobust.reports import saved
+from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.reports.minimum import MinimumPerturbationReport
+from jaxrobust.reports.queries import QueryReport, TransferReport
+from jaxrobust.reports.report import Report
+from jaxrobust.reports.sweep import SweepReport
+
+KINDS: dict[str, type[Report]] = {
+    report.kind: report
+    for report in (
+        EvaluationReport,
+        MinimumPerturbationReport,
+        AuditReport,
+        QueryReport,
+        TransferReport,
+        SweepReport,
+    )
+}
+
+
+def load(path: str | Path, *, max_bytes: int = saved.MOST_BYTES) -> Any:
+    """Open what `report.save(path)` wrote. No code is run, and a withheld number stays withheld.
+
+    Args:
+        path: The report's folder.
+        max_bytes: The largest file of arrays to read into memory.
+
+    Raises:
+        InputError: If the report is damaged, too large, or from a newer version.
+    """
+    kind, fields = saved.read(path, max_bytes)
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise InputError(f"{path} is a {kind!r} report, which only a newer jaxrobust can open.")
+    types = typing.get_type_hints(KINDS[kind])
+    try:
+        values = {
+            field.name: msgspec.convert(fields[field.name], types[field.name], dec_hook=_array)
+            for field in dataclasses.fields(KINDS[kind])
+            if field.name != "examples"
+        }
+        report = KINDS[kind](examples=AttackResult(**fields["examples"]), **values)
+        _require_one_length(report)
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    return report
+
+
+def _array(kind: type, value: Any) -> np.ndarray:
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"an array was expected, but it has a {type(value).__name__}")
+    return value
+
+
+def _require_one_length(report: Report) -> None:
+    examples, inputs = report.examples, report.inputs
+    columns = jax.tree.leaves((examples, inputs.x, inputs.y, inputs.row_ids))
+    if len({len(_array(np.ndarray, column)) for column in columns}) > 1 or not len(inputs.x):
+        raise ValueError("its arrays do not have one row for each example")
+    if examples.x_adv.shape != inputs.x.shape or not np.isin(examples.status, list(Status)).all():
+        raise ValueError("its examples do not fit its inputs")

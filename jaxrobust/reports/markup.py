@@ -1,0 +1,132 @@
+"""A document as plain text, Markdown and LaTeX, and columns as CSV. Text stays text in each."""
+
+import csv
+import io
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrobust.reports.document import Document, Table, printable
+from jaxrobust.storage.files import write_text
+
+_WIDTH, _LABEL = 100, 12
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*`"},
+}
+
+
+def written(path: str | Path | None, text: str) -> str:
+    """Write the text if there is a path, and give it back."""
+    if path is not None:
+        write_text(path, text)
+    return text
+
+
+def plain(document: Document) -> str:
+    """For a terminal."""
+    lines = [_wrapped(text, label.ljust(_LABEL), " " * _LABEL) for label, text in document.fields]
+    if document.checks:
+        lines += ["", "Checks"]
+    for check in document.checks:
+        head = f"{check.name}: {check.verdict}" + f" ({check.cause})" * bool(check.cause)
+        lines.append(_wrapped(f"{head}. {check.finding}", "  ", "    "))
+        lines += [_wrapped(f"Next: {check.next_step}", "    ", "    ")] * bool(check.next_step)
+    for table in document.tables:
+        lines += ["", *plain_table(table)]
+    return "\n".join(lines)
+
+
+def plain_table(table: Table) -> list[str]:
+    """A title, and aligned columns."""
+    rows = [list(map(printable, table.header)), *table.cells()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [table.title]
+    for row, note in zip(rows, ["", *(table.notes or [""] * len(table.rows))], strict=True):
+        cells = zip(row, widths, table.numeric(), strict=True)
+        lines.append("".join(f"  {c.rjust(n) if right else c.ljust(n)}" for c, n, right in cells))
+        lines += [_wrapped(note, " " * 4, " " * 6)] * bool(note)
+    return [line.rstrip() for line in lines]
+
+
+def markdown(document: Document) -> str:
+    """For an issue, a README or a paper's repository."""
+    blocks = [f"# {_markdown(document.title)}"]
+    blocks += [f"**{label}.** {_markdown(text)}" for label, text in document.fields]
+    for table in _flat_tables(document):
+        rule = ["---:" if right else "---" for right in table.numeric()]
+        header, *rows = ([_markdown(c) for c in row] for row in (table.header, *table.cells()))
+        lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+        blocks += [f"## {_markdown(table.title)}", "\n".join(lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(document: Document) -> str:
+    """For a paper's appendix."""
+    blocks = []
+    for table in (Table(document.title, ["", ""], document.fields), *_flat_tables(document)):
+        cells = table.cells()
+        long = [max(map(len, column)) > 30 for column in zip(table.header, *cells, strict=True)]
+        paragraph = f"p{{{(0.85 - 0.09 * long.count(False)) / max(sum(long), 1):.2f}\\linewidth}}"
+        kinds = (paragraph if w else "lr"[r] for w, r in zip(long, table.numeric(), strict=True))
+        header = [_latex_row(table.header), r"\hline"] * any(table.header)
+        lines = [rf"\paragraph{{{_latex(table.title)}}}\mbox{{}}\par\noindent"]
+        lines += [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\hline", *header]
+        blocks.append("\n".join([*lines, *map(_latex_row, cells), r"\hline", r"\end{tabular}"]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def comma_separated(columns: Mapping[str, Sequence[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    file = io.StringIO()
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    csv.writer(file).writerows(map(cell, row) for row in rows)
+    return file.getvalue()
+
+
+def _wrapped(text: str, first: str, others: str) -> str:
+    whole = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(
+        printable(text), _WIDTH, initial_indent=first, subsequent_indent=others, **whole
+    )
+
+
+def _flat_tables(document: Document) -> list[Table]:
+    """The checks as a table, and the other tables with their notes in a last column."""
+    rows = [(c.name, str(c.verdict), f"{c.finding} {c.next_step}".strip()) for c in document.checks]
+    tables = [Table("Checks", ["check", "verdict", "finding"], rows)] * bool(rows)
+    for title, header, cells, notes in document.tables:
+        if notes:
+            header, cells = (
+                [*header, "details"],
+                [[*r, n] for r, n in zip(cells, notes, strict=True)],
+            )
+        tables.append(Table(title, header, cells))
+    return tables
+
+
+def _markdown(text: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]|$~#!]|:(?=//)", lambda match: "\\" + match[0], printable(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in printable(text))
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(map(_latex, cells)) + r" \\"

@@ -1,0 +1,161 @@
+"""The report of `minimum_perturbation`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxrobust.arrays import setting
+from jaxrobust.repairs import Obstacle
+from jaxrobust.reports.document import Field, percent
+from jaxrobust.reports.figures import axes_or_new, literal
+from jaxrobust.reports.parts import Adaptation
+from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
+from jaxrobust.statistics import censored_quantile, interval
+
+_QUANTILES = (0.1, 0.25, 0.75, 0.9)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class DistanceReport(Report):
+    """A report whose distances come only after the counts of the rows behind them.
+
+    A distance is an upper bound. Each raises `NotReportableError` unless the report is reportable.
+    """
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of the correct rows that were flipped, or `None` if there are none."""
+        self.require_reportable("success_rate")
+        counts = self.counts
+        return counts.n_flipped / counts.n_clean_correct if counts.n_clean_correct else None
+
+    @property
+    def mean_distance(self) -> float | None:
+        """The mean over the flipped rows alone, or `None` if nothing flipped."""
+        if not self.counts.n_flipped:
+            return None
+        self.require_reportable("mean_distance")
+        return float(np.mean(self.examples.distance[self.examples.success], dtype=np.float64))
+
+    @property
+    def median_distance(self) -> float | None:
+        """The median over all correct rows. See `quantile`."""
+        return self.quantile(0.5)
+
+    def quantile(self, share: float) -> float | None:
+        """Over all correct rows, with an unbroken one beyond the cap, which shows as infinity.
+
+        It is `None` if no row is correct.
+        """
+        share = float(setting(share, "share", high=1))
+        if not self.counts.n_clean_correct:
+            return None
+        self.require_reportable("A quantile of the distances")
+        return censored_quantile(self._eligible(), share)
+
+    def accuracy_at(self, radius: ArrayLike) -> np.ndarray:
+        """The share of all rows that are right, and were not flipped within each radius."""
+        self.require_reportable("accuracy_at")
+        flipped = np.searchsorted(self._flipped(), radius, side="right")
+        return (self.counts.n_clean_correct - flipped) / self.counts.n_evaluated
+
+    def plot(self, axes: Any = None, label: str | None = None) -> Any:
+        """Draw accuracy against radius on Matplotlib axes. If withheld, it is drawn as a count."""
+        axes, counts = axes_or_new(axes), self.counts
+        radii = np.concatenate([[0], self._flipped()])
+        left = counts.n_clean_correct - np.arange(len(radii))
+        whole = counts.n_evaluated if self.reportable else 1
+        name = literal(label or "this search") + " (withheld)" * (not self.reportable)
+        axes.step(radii, left / whole, where="post", label=name)
+        axes.set_ylabel(
+            f"{'Accuracy on' if self.reportable else 'Survivors of'} all {counts.n_evaluated} rows"
+        )
+        axes.set(
+            xlabel=f"{literal(self.threat_model.norm)} radius",
+            ylim=(0, 1.02 * counts.n_evaluated / whole),
+        )
+        axes.legend()
+        return axes
+
+    def plot_distances(self, axes: Any = None) -> Any:
+        """Draw the distribution of the flipped rows' distances on Matplotlib axes."""
+        axes, counts, flipped = axes_or_new(axes), self.counts, self._flipped()
+        axes.hist(flipped, bins=30, range=(0, flipped.max(initial=0) or 1))
+        title = f"{counts.n_survivors} unbroken rows and {counts.n_clean_errors} clean errors are not shown"
+        axes.set(
+            xlabel=f"{literal(self.threat_model.norm)} distance", ylabel="Flipped rows", title=title
+        )
+        return axes
+
+    def _flipped(self) -> np.ndarray:
+        return np.sort(self.examples.distance[self.examples.success])
+
+    def _eligible(self) -> np.ndarray:
+        return eligible_distances(self.examples)[self.examples.clean_correct]
+
+    def _population(self) -> list[Field]:
+        counts = self.counts
+        rows = (
+            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean "
+            f"({counts.n_clean_errors:,} dropped), {counts.n_flipped:,} flipped."
+        )
+        if not self.reportable:
+            rate = WITHHELD
+        elif (share := self.success_rate) is None:
+            rate = "Undefined, because no row was correct."
+        else:
+            rate = f"{percent(share, interval(counts.n_flipped, counts.n_clean_correct))} of the correct rows."
+        return [("Rows", rows), ("Success", rate), *threat_fields(self.threat_model)]
+
+    def _distances(self) -> list[Field]:
+        counts = self.counts
+        if not counts.n_flipped:
+            return [("Distances", "Nothing flipped, so the mean is undefined.")]
+        if not self.reportable:
+            return [("Distances", "Withheld.")]
+
+        def shown(share: float) -> str:
+            value = censored_quantile(self._eligible(), share)
+            return "beyond the cap" if np.isinf(value) else f"{value:.4g}"
+
+        quantiles = ", ".join(f"{share:g}: {shown(share)}" for share in _QUANTILES)
+        return [
+            (
+                "Median",
+                f"{shown(0.5)}, over all {counts.n_clean_correct:,} correct rows. Quantiles {quantiles}.",
+            ),
+            (
+                "Mean",
+                f"{self.mean_distance:.4g}, over the {counts.n_flipped:,} flipped rows alone.",
+            ),
+        ]
+
+    def _plots(self) -> list[Callable[[Any], Any]]:
+        return [self.plot_distances, self.plot]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MinimumPerturbationReport(DistanceReport):
+    """Each correct row's smallest verified distance.
+
+    Attributes:
+        obstacles: As in `EvaluationReport`.
+        adaptations: As in `EvaluationReport`.
+    """
+
+    obstacles: tuple[Obstacle, ...]
+    adaptations: tuple[Adaptation, ...]
+
+    kind = "minimum_perturbation"
+
+    def _fields(self) -> list[Field]:
+        adapted = adaptation_fields(self.obstacles, self.adaptations)
+        return [*self._population(), self._passes(), *self._distances(), *adapted]
+
+
+def eligible_distances(examples: Any) -> np.ndarray:
+    """Each row's distance, or infinity if it was not flipped."""
+    return np.where(examples.success, examples.distance, np.inf)

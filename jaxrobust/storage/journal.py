@@ -1,0 +1,156 @@
+"""The record of a run, from which it goes on after being stopped at any moment.
+
+A run is a deterministic program around some costly calls. The journal holds each call's result,
+and a resumed run takes them from there for as long as they last. It only grows, and each entry has
+a checksum, so a write that was cut short is seen and dropped.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from jaxrobust.errors import InputError
+from jaxrobust.storage import files, tensors
+
+VERSION = 1
+_SIZES = struct.Struct("<QI")
+"""An entry begins with its length and its CRC-32, and then the CRC-32 of those two."""
+_HEAD = _SIZES.size + 4
+
+
+class Entry(NamedTuple):
+    """What one call was, and what it gave."""
+
+    label: str
+    arrays: tensors.Arrays
+
+
+class Journal:
+    """Entries are read in order, and new ones are added once they have all been read.
+
+    Args:
+        file: The open journal, or `None` to keep nothing.
+        share: Gives every host the bytes that the first one read.
+    """
+
+    def __init__(
+        self, file: BinaryIO | None = None, share: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        self._file, self._share = file, share
+        self._next: Entry | None = None
+        self._offset, self._exhausted = 0, False
+
+    def peek(self) -> Entry | None:
+        """The next entry, if the earlier run got so far."""
+        if self._next is None and not self._exhausted:
+            payload = self._share(b"" if self._file is None else _read_entry(self._file))
+            self._exhausted = not payload
+            if payload:
+                arrays = tensors.unpack(safetensors.numpy.load(payload))
+                self._next = Entry(arrays.pop("label").tobytes().decode(), arrays)
+        return self._next
+
+    def take(self) -> Entry | None:
+        """The next entry, which is then behind."""
+        entry, self._next = self.peek(), None
+        if entry is not None and self._file is not None:
+            self._offset = self._file.tell()
+        return entry
+
+    def append(self, label: str, arrays: Mapping[str, Any]) -> None:
+        """Put an entry on disk, in place of any that are unread."""
+        self._next, self._exhausted = None, True
+        if self._file is None:
+            return
+        named = {**arrays, "label": np.frombuffer(label.encode(), np.uint8)}
+        payload = safetensors.numpy.save(tensors.pack(named))
+        sizes = _SIZES.pack(len(payload), zlib.crc32(payload))
+        unwritten = memoryview(sizes + zlib.crc32(sizes).to_bytes(4, "little") + payload)
+        try:
+            self._file.truncate(self._file.seek(self._offset))
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            error.add_note(f"{self._file.name} holds the run so far. Call again to go on from it.")
+            raise
+        self._offset = self._file.tell()
+
+    def remember(self, label: str, call: Callable[[], tensors.Arrays]) -> tensors.Arrays:
+        """The result of `call`, from the journal if that is the call which it has next."""
+        if (entry := self.peek()) is not None and entry.label == label:
+            self.take()
+            return entry.arrays
+        arrays = call()
+        self.append(label, arrays)
+        return arrays
+
+
+@contextlib.contextmanager
+def open_journal(
+    folder: str | Path, fingerprint: Mapping[str, str], share: Callable[[bytes], bytes] = bytes
+) -> Iterator[Journal]:
+    """Begin a run in a folder, or go on with the one that is there if it is the same run."""
+    folder = Path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, but a run is kept in a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / "run.lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it, or name another.") from None
+    try:
+        path = folder / "run.journal"
+        _claim(folder / "run.json", dict(fingerprint), path.exists())
+        path.touch()
+        files.sync_folder(folder)
+        with path.open("r+b", buffering=0) as file:
+            yield Journal(file, share)
+    finally:
+        lock.release()
+
+
+def _claim(path: Path, fingerprint: dict[str, str], begun: bool) -> None:
+    if not begun and not path.exists():
+        files.write_text(path, json.dumps({"version": VERSION, "run": fingerprint}, indent=1))
+        return
+    try:
+        stored = json.loads(path.read_bytes())
+        version, theirs = int(stored["version"]), dict(stored.get("run", {}))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged, so the run cannot go on.") from error
+    if version > VERSION:
+        raise InputError(f"{path} was written by a newer jaxrobust. Upgrade to go on with it.")
+    if changed := [name for name in fingerprint if theirs.get(name) != fingerprint[name]]:
+        raise InputError(
+            f"{path.parent} holds another run. What changed: {', '.join(changed)}. "
+            "Undo that to go on with it, or name a new folder."
+        )
+
+
+def _read_entry(file: BinaryIO) -> bytes:
+    """The next entry's payload, or nothing if the file ends before it is whole."""
+    head = file.read(_HEAD)
+    left = os.fstat(file.fileno()).st_size - file.tell()
+    if len(head) < _HEAD:
+        return b""
+    if zlib.crc32(head[: _SIZES.size]).to_bytes(4, "little") == head[_SIZES.size :]:
+        size, checksum = _SIZES.unpack_from(head)
+        payload = file.read(size) if size <= left else b""
+        if payload and zlib.crc32(payload) == checksum:
+            return payload
+        if size >= left:
+            return b""
+    elif not any(head + file.read(1 << 16)):  # A power cut can leave zeros in place of data.
+        return b""
+    raise InputError(f"{file.name} is damaged before its end, so the run cannot go on.")

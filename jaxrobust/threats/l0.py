@@ -1,0 +1,47 @@
+"""The L0 threat: at most eps features change, each by any amount."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import unit_max
+from jaxrobust.threats.base import Point, Scalar, Threat, fit
+from jaxrobust.threats.l1 import smallest_where
+
+
+class L0(Threat):
+    """At most `eps` features change. Each channel of a pixel counts as one.
+
+    See `Threat` for the arguments. `SigmaZero` is the attack of choice for it.
+
+    Example:
+        >>> threat = L0(1, bounds=(0.0, 1.0))
+        >>> threat.project(jnp.array([3.0, 1.0]), origin=jnp.array([1.0, 0.25])).tolist()
+        [1.0, 1.0]
+    """
+
+    def norm(self, delta: Point) -> Scalar:
+        """How many features changed."""
+        return jnp.sum(delta != 0).astype(delta.dtype)
+
+    def radius(self, origin: Point) -> Array:
+        """Each feature's range, or without bounds the size of the example's largest entry."""
+        span = fit(self.upper - self.lower, origin).astype(origin.dtype)
+        return jnp.where(jnp.isfinite(span), span, jnp.maximum(jnp.max(jnp.abs(origin)), 1))
+
+    def project(self, point: Point, origin: Point) -> Point:
+        """Clip, and keep the changes that bring the result nearest to `point`."""
+        clipped = jnp.clip(point, *self.box(origin))
+        gain = jnp.abs((clipped - origin) * (2 * point - clipped - origin))
+        cut = smallest_where(lambda least: jnp.sum(gain > least) <= self.eps, jnp.max(gain))
+        above, tied = gain > cut, (gain == cut) & (gain > 0)
+        room = jnp.sum(above) + jnp.cumsum(tied).reshape(origin.shape) <= self.eps
+        return jnp.where(above | (tied & room), clipped, origin)
+
+    def steepest(self, gradient: Point) -> Point:
+        """The gradient, with its largest entry at one. The projection makes the step sparse."""
+        return unit_max(self.movable(gradient))
+
+    def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
+        """A move of every feature, of which the projection keeps the largest."""
+        return self.movable(jax.random.uniform(key, origin.shape, origin.dtype, -1, 1))
