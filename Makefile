@@ -5,20 +5,25 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint peers benchmark
+.PHONY: demo test lint docs peers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxrobust demo
 
 # The tests against PyTorch, ART and Foolbox are skipped until `make peers` has run.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/manual
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual, and runs its examples and the notebooks.
+docs: peers $(VENV)/.test $(VENV)/.docs
+	$(BIN)/mkdocs build --quiet
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/manual
 
 peers: $(VENV)/.demo $(VENV)/.peers
 	$(PIP) $(TORCH)

@@ -68,7 +68,7 @@ def train(data: Path, apply: Callable[[Weights, Array], Array], channels: int = 
 
 
 def reduce_bits(x: Array) -> Array:
-    return (x * 255).astype(jnp.uint8) // 32 / 7
+    return (x * 255).astype(jnp.uint8) // 16 / 15
 
 
 def thermometer(x: Array) -> Array:

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 import jaxrobust as jrb
-from benchmarks import common, resnet18, transformer
+from benchmarks import common, transformer
 from benchmarks.checkpoints import CHECKPOINTS
+from examples import imagenet_resnet18 as resnet18
 
 Fault = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -63,8 +64,8 @@ def subjects(data: Path) -> Iterator[tuple[str, jrb.Model, np.ndarray, np.ndarra
             yield name, common.load(checkpoint, data)[0], *checkpoint.images(data, slice(200))
     mnist = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(200))
     yield "transformer", transformer.trained(data), *mnist
-    model = jrb.from_function(resnet18.resnet18, jax.device_put(resnet18.weights()))
-    yield "resnet18.a1_in1k", model, *resnet18.photographs(data)
+    model = jrb.from_nnx(resnet18.pretrained())
+    yield "resnet18.a1_in1k", model, *resnet18.photographs(data / "imagenet_64.npz")
 
 
 @jax.jit

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 
 import jaxrobust as jrb
-from benchmarks import common, resnet18
+from benchmarks import common
 from benchmarks.checkpoints import CHECKPOINTS
+from examples import imagenet_resnet18 as resnet18
 
 BOTH_STAGES = (jrb.APGD(), jrb.APGD(targets=9))
 
@@ -30,8 +31,8 @@ def cases(data: Path) -> Iterator[tuple[str, jrb.Model, jrb.Threat, Any, Any]]:
             CHECKPOINTS[name].images(data, rows),
         )
         yield f"`{name}`, {label}", model, threat, images, BOTH_STAGES
-    model = jrb.from_function(resnet18.resnet18, jax.device_put(resnet18.weights()))
-    images = [array[:8] for array in resnet18.photographs(data)]
+    model = jrb.from_nnx(resnet18.pretrained())
+    images = [array[:8] for array in resnet18.photographs(data / "imagenet_64.npz")]
     yield "`resnet18.a1_in1k`, Linf 0.25/255", model, jrb.Linf(0.25 / 255), images, BOTH_STAGES[:1]
 
 

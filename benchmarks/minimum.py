@@ -4,12 +4,15 @@ The peers take 1,000 steps. Our passes and times include compiling, and leave ou
 Optimality is AttackBench's (Cinà et al. 2025), against each row's best over the attacks here.
 """
 
+import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
-from adv_lib.attacks import ddn, fmn, sigma_zero
 
 import jaxrobust as jrb
 from benchmarks import common
@@ -17,12 +20,19 @@ from benchmarks.checkpoints import CHECKPOINTS, Checkpoint
 from benchmarks.torch_checkpoints import PassCounter, to_torch, torch_network
 
 ORDERS = {"Linf": np.inf, "L2": 2, "L1": 1, "L0": 0}
-PEERS = {
-    "Linf": {"FMN": partial(fmn, norm=np.inf, steps=1000, α_init=10)},
-    "L2": {"FMN": partial(fmn, norm=2, steps=1000), "DDN": partial(ddn, steps=1000, levels=None)},
-    "L1": {"FMN": partial(fmn, norm=1, steps=1000)},
-    "L0": {"sigma-zero": sigma_zero},
-}
+
+
+def peers(norm: str) -> dict[str, Callable[..., Any]]:
+    # adv-lib imports these for a perceptual distance and for live plots, and neither is used here.
+    for name in ("torchvision", "visdom"):
+        sys.modules.setdefault(name, mock.MagicMock())
+    from adv_lib.attacks import ddn, fmn, sigma_zero
+
+    if norm == "L0":
+        return {"sigma-zero": sigma_zero}
+    step = {"\N{GREEK SMALL LETTER ALPHA}_init": 10 if norm == "Linf" else 1}
+    found = {"FMN": partial(fmn, norm=ORDERS[norm], steps=1000, **step)}
+    return found | ({"DDN": partial(ddn, steps=1000, levels=None)} if norm == "L2" else {})
 
 
 def optimality(distances: np.ndarray, best: np.ndarray) -> float:
@@ -47,7 +57,7 @@ def measure(checkpoint: Checkpoint, data: Path, norm: str, with_peers: bool) -> 
         )
     }
     images, labels = to_torch(x[correct], y[correct])
-    for name, attack in PEERS[norm].items() if with_peers else ():
+    for name, attack in peers(norm).items() if with_peers else ():
         net = torch_network(checkpoint, data)
         counter = PassCounter(net)
         points, seconds = common.timed(partial(attack, net, images, labels))

@@ -1,8 +1,6 @@
 """`evaluate` on 1,000 and on all 10,000 MNIST test rows, each in a process of its own."""
 
 import multiprocessing
-import resource
-import sys
 from pathlib import Path
 
 import jax
@@ -18,11 +16,8 @@ def measure(data: Path, rows: int) -> tuple[str, float, float, float]:
     jrb.use_cpu_cores()
     (model, threat), (x, y) = common.load(CHECKPOINT, data), CHECKPOINT.images(data, slice(rows))
     report, seconds = common.timed(lambda: jrb.evaluate(model, threat, x, y, key=jax.random.key(0)))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
     stored = sum(leaf.nbytes for leaf in jax.tree.leaves((report.examples, report.inputs.x)))
-    return f"{report.robust_accuracy:.2%}", seconds, peak / 1e6, stored / 1e6
+    return f"{report.robust_accuracy:.2%}", seconds, common.peak_bytes() / 1e6, stored / 1e6
 
 
 def main() -> None:

@@ -24,24 +24,31 @@ ROWS = {
 
 
 def main() -> None:
-    data = common.make_parser(__doc__).parse_args().data
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--keys", type=int, default=5)
+    arguments = parser.parse_args()
+    data = arguments.data
     jrb.use_cpu_cores()
     proofs = json.loads((data / "ground_truth.json").read_text())
     common.print_hardware()
-    common.print_header("Checkpoint", "Rows", "Correct", "Survivors", "Verdict")
+    common.print_header("Checkpoint", "Rows", "Correct", "Survivors, by key", "Reportable")
     problems = []
     for name, rows in ROWS.items():
         (model, threat), masked = common.load(CHECKPOINTS[name], data), "binary" in name
         x, y = CHECKPOINTS[name].images(data, slice(rows))
-        report = jrb.evaluate(model, threat, x, y, key=jax.random.key(0), adapt=not masked)
-        counts = report.counts
-        common.print_row(
-            [f"`{name}`", rows, counts.n_clean_correct, counts.n_survivors, report.verdict]
-        )
-        if report.reportable == masked:
-            problems.append(f"{name} has the wrong verdict:\n{report}")
+        reports = [
+            jrb.evaluate(model, threat, x, y, key=jax.random.key(seed), adapt=not masked)
+            for seed in range(1 if masked else arguments.keys)
+        ]
+        survivors = ", ".join(str(report.counts.n_survivors) for report in reports)
+        passed = f"{sum(report.reportable for report in reports)} of {len(reports)}"
+        common.print_row([f"`{name}`", rows, reports[0].counts.n_clean_correct, survivors, passed])
+        problems += [
+            f"{name} has the wrong verdict:\n{r}" for r in reports if r.reportable == masked
+        ]
         if breakable := proofs.get(name, {}).get("not_robust"):
-            impossible = set(np.flatnonzero(report.examples.success).tolist()) - set(breakable)
+            flipped = np.any([report.examples.success for report in reports], axis=0)
+            impossible = set(np.flatnonzero(flipped).tolist()) - set(breakable)
             problems += [f"{name}: row {row} is proved robust, but flipped" for row in impossible]
     if problems:
         raise SystemExit("\n".join(problems))

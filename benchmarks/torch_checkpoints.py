@@ -79,6 +79,18 @@ def resnet2b(net: Network, x: Tensor) -> Tensor:
     return net.dense("linear2", net.dense("linear1", x).relu_())
 
 
+def resnet18(net: Network, x: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    x = net.batch_norm("bn1", net.conv("conv1", standardise(x, mean, std), 2, 3)).relu_()
+    x = functional.max_pool2d(x, 3, 2, 1)
+    for layer, block in np.ndindex(4, 2):
+        name, skip, stride = f"layer{layer + 1}.{block}", x, 2 if layer and not block else 1
+        if stride == 2:
+            skip = net.batch_norm(f"{name}.downsample.1", net.conv(f"{name}.downsample.0", x, 2))
+        x = net.batch_norm(f"{name}.bn1", net.conv(f"{name}.conv1", x, stride, 1)).relu_()
+        x = (net.batch_norm(f"{name}.bn2", net.conv(f"{name}.conv2", x, 1, 1)) + skip).relu_()
+    return net.dense("fc", x.mean((2, 3)))
+
+
 FORWARD: dict[str, Forward] = {
     "mnist_trades_linf": small,
     "mnist_wong_kolter_linf01": strided,

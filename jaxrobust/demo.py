@@ -11,10 +11,10 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.engine.run import run
 from jaxrobust.errors import InputError
-from jaxrobust.gradients.bpda import bpda
 from jaxrobust.models.model import from_function
 from jaxrobust.objectives.losses import cross_entropy
 from jaxrobust.protocols.evaluate import evaluate
+from jaxrobust.repairs import find_obstacles, repair
 from jaxrobust.threats.linf import Linf
 
 Layers = list[tuple[Array, Array]]
@@ -22,7 +22,7 @@ Layers = list[tuple[Array, Array]]
 _TEST_ROWS = 360
 
 
-def load_digits() -> tuple[np.ndarray, np.ndarray]:
+def _load_digits() -> tuple[np.ndarray, np.ndarray]:
     """scikit-learn's 8x8 digits (Alpaydin and Kaynak 1998), shuffled, in [0, 1]."""
     try:
         from sklearn import datasets
@@ -42,7 +42,7 @@ def network(layers: Layers, x: Array) -> Array:
     return x @ layers[-1][0] + layers[-1][1]
 
 
-def train(x: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> Layers:
+def _train(x: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> Layers:
     """Fit the network with full-batch Adam."""
     shapes = list(itertools.pairwise((x.shape[1], 64, 10)))
     layers = [
@@ -60,29 +60,32 @@ def train(x: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> Layers:
     return jax.lax.fori_loop(0, 300, step, (layers, optimiser.init(layers)))[0]
 
 
-def round_pixels(x: Array) -> Array:
+def trained() -> tuple[Layers, np.ndarray, np.ndarray]:
+    """Weights for `network`, and 360 digits of 64 pixels that it has not seen, with their labels."""
+    x, y = _load_digits()
+    return _train(x[_TEST_ROWS:], y[_TEST_ROWS:], jax.random.key(0)), x[:_TEST_ROWS], y[:_TEST_ROWS]
+
+
+def _round_pixels(x: Array) -> Array:
     """The "defence": keep 9 grey levels."""
     return jnp.round(x * 8) / 8
 
 
 def run_demo() -> None:
     """Train, evaluate with and without the rounding, and print both reports."""
-    x, y = load_digits()
-    training, attacking = jax.random.split(jax.random.key(0))
-    layers = train(x[_TEST_ROWS:], y[_TEST_ROWS:], training)
-    x, y, threat = x[:_TEST_ROWS], y[:_TEST_ROWS], Linf(0.1)
+    (layers, x, y), threat, key = trained(), Linf(0.1), jax.random.key(0)
 
     print("1. A small network on scikit-learn's digits\n")
-    print(evaluate(from_function(network, layers), threat, x, y, key=attacking))
+    print(evaluate(from_function(network, layers), threat, x, y, key=key))
 
-    print("\n\n2. The same network behind a step that rounds its input\n")
-    rounded = from_function(lambda w, x: network(w, round_pixels(x)), layers)
-    masked = evaluate(rounded, threat, x, y, key=attacking, adapt=False)
+    print("\n\n2. The same network behind a step that rounds its input, with adapt=False\n")
+    rounded = from_function(lambda w, x: network(w, _round_pixels(x)), layers)
+    masked = evaluate(rounded, threat, x, y, key=key, adapt=False)
     print(masked)
 
-    mended = from_function(lambda w, x: network(w, bpda(round_pixels)(x)), layers)
-    flips = run(PGD(), mended, threat, x, y, key=attacking).success.sum()
+    flips = run(PGD(), repair(rounded, x), threat, x, y, key=key).success.sum()
     print(
-        f"\nRounding only hid the gradient. That search flipped {masked.counts.n_flipped} rows. "
-        f"With jrb.bpda around the step, PGD flips {flips}."
+        f"\njrb.find_obstacles says: {find_obstacles(rounded, x)[0]}\n"
+        f"That search flipped {masked.counts.n_flipped} rows. On jrb.repair(model, x), PGD flips "
+        f"{flips}. By default, evaluate makes such a repair itself."
     )

@@ -1,23 +1,93 @@
 import subprocess
 import sys
 
+import numpy as np
+import pytest
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
+import jaxrobust as jrb
+from jaxrobust.cli import main
+from tests.models import KEY, linear
+
+MODEL, X, Y = linear()
+BYTES = np.round(255 * X).astype(np.uint8)
+OTHER = linear(seed=1)[0]
 
 
-def test_the_demo_shows_one_reported_and_one_withheld_number():
-    done = python("-m", "jaxrobust", "demo")
-    sound, masked = done.stdout.split("2. The same network")
-    assert "REPORTABLE" in sound
-    assert "Robust accuracy" in sound
-    assert "WITHHELD" in masked
-    assert "%" not in masked
+def sound():
+    return MODEL
+
+
+def hidden():
+    return jrb.from_function(lambda x: MODEL((x * 32).round() / 32))
+
+
+def broken():
+    raise RuntimeError("no weights")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    np.savez("bytes.npz", x=BYTES, y=Y)
+    np.savez("named.npz", images=X, labels=Y)
+    np.save("x.npy", X.astype(">f8"))
+    np.save("y.npy", Y)
+
+    def run(line):
+        try:
+            status = main(line.replace("@", "tests.test_cli:").split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_evaluate_show_and_verify(command, tmp_path):
+    status, printed = command("evaluate @sound bytes.npz --divide 255 --eps 8/255 --folder out")
+    expected = jrb.evaluate(MODEL, jrb.Linf(8 / 255), np.float32(BYTES / 255), Y, key=KEY)
+    assert (status, printed) == (0, f"{expected}\n")
+    assert command("show out --markdown a.md --csv a.csv") == (0, printed)
+    assert (tmp_path / "a.md").read_text() == expected.to_markdown()
+    assert command("verify out @sound")[0] == 0
+    assert command("verify out @OTHER")[0] == 1
+
+
+def test_a_failed_check_has_status_1(command):
+    assert command("check @sound x.npy y.npy")[0] == 0
+    status, printed = command("check @hidden x.npy y.npy")
+    assert status == 1
+    assert "Obstacle: rounding" in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("evaluate @sound bytes.npz --eps 0.1", 2, "--divide 255"),
+        ("evaluate @sound x.npy y.npy --eps 8/0", 2, "8/255"),
+        ("evaluate @sound x.npy --eps 0.1", 2, "x alone"),
+        ("check @sound named.npz", 2, "no array named 'x'"),
+        ("check @sound missing.npz", 2, "cannot be read"),
+        ("check @absent x.npy y.npy", 2, "cannot be loaded"),
+        ("check tests.models:affine x.npy y.npy", 2, "takes arguments"),
+        ("check sound x.npy y.npy", 2, "module:function"),
+        ("check @broken x.npy y.npy", 3, "no weights"),
+        ("show .", 2, "not a saved report"),
+    ],
+)
+def test_bad_input_and_crashes_are_told_from_a_failed_check(command, line, status, message):
+    found, printed = command(line)
+    assert found == status
+    assert message in printed
 
 
 def test_importing_starts_no_backend_and_loads_no_framework():
     script = (
         "import sys, jax, jaxrobust as jrb; jrb.PGD(), jrb.Linf(0.1); jrb.use_cpu_cores(3);"
-        "print(len(jax.devices('cpu')), {'torch', 'flax', 'sklearn'} & set(sys.modules))"
+        "print(len(jax.devices('cpu')), {'torch', 'flax', 'sklearn', 'matplotlib'} & set(sys.modules))"
     )
-    assert python("-c", script).stdout.strip() == "3 set()"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.strip() == "3 set()"

@@ -1,0 +1,57 @@
+"""Adds a report of each kind in today's format to `tests/saved`. The older ones are never changed.
+
+Run it once for each new format version, as `python -m tests.make_saved`.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrobust as jrb
+from jaxrobust.reports.saved import VERSION
+from tests.models import KEY, affine, linear, linear_params
+
+FOLDER = Path(__file__).parent / "saved"
+MODEL, X, Y = linear(classes=3, shape=(2, 2, 3), rows=8)
+THREAT = jrb.Linf(0.03)
+DETECTOR = jrb.Detector(lambda x: x.mean((1, 2, 3)), 0.55)
+NOISY = jrb.from_function(
+    lambda w, x, key: affine(w, jnp.round(32 * x + jax.random.normal(key, x.shape)) / 32),
+    linear_params(3),
+    stochastic=True,
+)
+
+
+def reports():
+    data, oracle = (
+        (X, Y),
+        jrb.Oracle(lambda x: affine(linear_params(3), x), output="logits", version="v1"),
+    )
+    found = jrb.evaluate(MODEL, THREAT, *data, key=KEY)
+    yield "evaluation", found
+    yield (
+        "withheld",
+        jrb.evaluate(MODEL, THREAT, *data, key=KEY, checks=False, goal=jrb.Targeted((Y + 1) % 3)),
+    )
+    yield "defended", jrb.evaluate(NOISY, THREAT, *data, key=KEY, detector=DETECTOR, preset="quick")
+    yield "minimum", jrb.minimum_perturbation(MODEL, jrb.L2(np.inf, mask=[1, 1, 0]), *data, key=KEY)
+    yield "audit", jrb.audit(MODEL, THREAT, *data, found.examples.x_adv)
+    yield "query", jrb.evaluate_queries(oracle, THREAT, *data, key=KEY, budget=30)
+    yield "transfer", jrb.evaluate_transfer(oracle, MODEL, THREAT, *data, key=KEY, budget=5)
+    yield (
+        "sweep",
+        jrb.sweep(jrb.PGD(), {"steps": [1, 9], "start": ["clean"]}, MODEL, THREAT, *data, key=KEY),
+    )
+
+
+if __name__ == "__main__":
+    (FOLDER / f"v{VERSION}").mkdir(parents=True)
+    for name, report in reports():
+        # An obstacle's source would name the folder that this was run in.
+        moved = tuple(
+            replace(o, source=Path(o.source).name) for o in getattr(report, "obstacles", ())
+        )
+        (replace(report, obstacles=moved) if moved else report).save(FOLDER / f"v{VERSION}" / name)

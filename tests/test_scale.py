@@ -1,0 +1,171 @@
+"""Data in any form, on any devices, gives the single-device result."""
+
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxrobust as jrb
+from jaxrobust.engine.devices import Launcher
+from jaxrobust.engine.tiles import choose_tiling
+from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
+
+MODEL, X, Y = linear(classes=3, rows=72)
+THREAT = jrb.Linf(0.02)
+
+SPREAD = """
+import sys, jax
+folder, processes, number, address = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_num_cpu_devices", 4 // processes)
+if processes > 1:
+    jax.distributed.initialize(
+        address, processes, number, coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+from tests.test_scale import evaluate, jrb, Y
+first, again = (evaluate(devices=jax.devices(), folder=folder) for _ in range(2))
+assert str(first) == str(again)
+if processes > 1:
+    try:
+        evaluate(devices=jax.devices(), y=(Y + number) % 3)
+    except jrb.InputError as error:
+        print(error)
+"""
+
+
+def evaluate(x=X, y=Y, **options):
+    return jrb.evaluate(MODEL, THREAT, x, y, key=KEY, **({"checks": False} | options))
+
+
+def assert_same(report, expected):
+    np.testing.assert_array_equal(report.examples.status, expected.examples.status)
+    np.testing.assert_allclose(report.examples.loss, expected.examples.loss, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return evaluate(devices=1)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_four_devices_in_one_process_and_in_two(expected, tmp_path, processes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-c", SPREAD, tmp_path, str(processes)]
+    running = [
+        subprocess.Popen([*command, str(n), address], stdout=subprocess.PIPE, text=True)
+        for n in range(processes)
+    ]
+    try:
+        printed = [process.communicate(timeout=300)[0] for process in running]
+    finally:
+        for process in running:
+            process.kill()
+    assert [process.returncode for process in running] == [0] * processes
+    assert processes == 1 or all("hosts differ in: data" in text for text in printed)
+    report = jrb.load(tmp_path)
+    assert len(report.provenance.devices) == 4
+    assert_same(report, expected)
+
+
+def test_memory_maps_and_batches(expected, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    xs, ys = np.split(X, [64]), np.split(Y, [64])
+    for x, y in [
+        (np.load(tmp_path / "x.npy", mmap_mode="r"), Y),
+        (zip(xs, ys, strict=True), None),
+        (list(zip(xs, ys, strict=True)), None),
+        (iter(xs), Y),
+        (xs, ys),
+        (xs, Y),
+        (list(X), Y),
+    ]:
+        assert_same(evaluate(x, y, devices=1), expected)
+    for x, y, message in [
+        (iter([]), None, "only once"),
+        (iter(xs), None, "y is missing"),
+        (iter([X, X[:, :3]]), Y, "different shapes"),
+    ]:
+        with pytest.raises(jrb.InputError, match=message):
+            evaluate(x, y)
+
+
+def test_tensors_and_a_data_loader(expected):
+    torch = peer("torch")
+    x, y = torch.tensor(X), torch.tensor(Y)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=50)
+    assert_same(evaluate(x, y, devices=1), expected)
+    assert_same(evaluate(loader, None, devices=1), expected)
+
+
+def test_no_call_grows_with_the_data_and_every_device_gets_as_many_jobs(monkeypatch):
+    sizes, imbalance, launch = [], [0], Launcher.__call__
+
+    def watched(self, program, task, shared, rows):
+        sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(rows)))
+        if program.__name__ == "search":
+            imbalance.append(np.ptp(rows.active.reshape(self.shards, -1).sum(1)))
+        return launch(self, program, task, shared, rows)
+
+    monkeypatch.setattr(Launcher, "__call__", watched)
+    largest = []
+    for copies in (1, 8):
+        evaluate(np.tile(X, (copies, 1)), np.tile(Y, copies), tile=2)
+        largest.append(max(sizes))
+    assert largest[0] == largest[1]
+    assert max(imbalance) == 1
+
+
+def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeypatch):
+    model, x, _ = cnn()
+    assert (
+        4 * choose_tiling(model, x, None, 1 << 22).accelerator
+        == choose_tiling(model, x, None, 1 << 24).accelerator
+    )
+    launch = Launcher.__call__
+
+    def cramped(self, program, *arguments):
+        if program.__name__ == "search" and self.tile > 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return launch(self, program, *arguments)
+
+    monkeypatch.setattr(Launcher, "__call__", cramped)
+    assert_same(evaluate(tile=16), expected)
+    found = jrb.run(jrb.PGD(), MODEL, THREAT, X, Y, key=KEY, tile=8)
+    assert 0 < found.success.sum() <= expected.counts.n_flipped
+
+
+def test_an_eager_run_leaves_sharded_images_where_they_are(monkeypatch):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("data")))
+    fetched, value = [], type(x)._value
+    monkeypatch.setattr(
+        type(x), "_value", property(lambda a: (fetched.append(a.shape), value.fget(a))[1])
+    )
+    result = jrb.run(jrb.PGD(), MODEL, THREAT, x, Y, key=KEY)
+    assert X.shape not in fetched
+    assert result.x_adv.sharding.is_equivalent_to(x.sharding, 2)
+    np.asarray(result.x_adv)
+    assert X.shape in fetched
+    with pytest.raises(jrb.InputError, match="3 classes"):
+        jrb.run(jrb.PGD(), MODEL, THREAT, x, np.where(np.arange(72) == 70, 3, Y), key=KEY)
+
+
+def test_a_bfloat16_model_gets_a_number_and_is_saved_whole(tmp_path):
+    plain, x, y = linear(rows=72)
+    distance, narrow = boundary_distance(plain, x, y, "Linf"), jnp.bfloat16
+    params = jax.tree.map(lambda w: jnp.asarray(w, narrow), plain.weights)
+    model = jrb.from_function(lambda w, x: affine(w, jax.nn.relu(x.astype(narrow))), params)
+    report = jrb.evaluate(model, jrb.Linf(splitting_eps(distance)), x.astype(narrow), y, key=KEY)
+    assert report.robust_accuracy == pytest.approx(
+        np.mean(distance > splitting_eps(distance)), abs=0.06
+    )
+    assert "float32 copy" in report.checks["gradient"].finding
+    report.save(tmp_path)
+    assert jrb.load(tmp_path).examples.x_adv.dtype == narrow
