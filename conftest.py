@@ -1,7 +1,11 @@
 """Tests and doctests run on two CPU devices, so that sharding is always exercised."""
 
+import os
+
 import jax
 
 jax.config.update("jax_num_cpu_devices", 2)
-# Their models are tiny, so compiling is nearly all of their time.
+# Their models are tiny, so compiling is nearly all of their time, and these settings halve it.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

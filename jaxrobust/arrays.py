@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
@@ -12,6 +13,8 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 from jaxrobust.errors import InputError
 
 T = TypeVar("T")
+
+_LONGEST_DOT = 1024
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -110,13 +113,32 @@ def put_rows(tree: T, index: Array, rows: T) -> T:
     return jax.tree.map(lambda leaf, new: leaf.at[index].set(new, mode="drop"), tree, rows)
 
 
+def total(v: Array) -> Array:
+    """The sum of all entries, as a float.
+
+    Inside a loop on a CPU, XLA runs a dot product tens of times faster than a fused reduction.
+    Folding a long vector first keeps the rounding error near that of pairwise summation.
+    """
+    v = v.astype(jnp.promote_types(v.dtype, jnp.float32)).ravel()
+    while v.size > _LONGEST_DOT:
+        a, b, c, d = jnp.pad(v, (0, -v.size % 4)).reshape(4, -1)
+        v = (a + b) + (c + d)
+    return jnp.dot(v, jnp.ones_like(v), precision="highest")
+
+
+def largest_magnitude(v: Array) -> Array:
+    """The largest absolute entry, or NaN. XLA reduces the bits, which keep the order, faster."""
+    bits = lax.bitcast_convert_type(jnp.abs(v), jnp.dtype(f"int{8 * v.dtype.itemsize}"))
+    return lax.bitcast_convert_type(jnp.max(bits), v.dtype)
+
+
 def unit_max(v: Array) -> Array:
     """Scale the largest entry to one. Zero stays zero."""
-    largest = jnp.max(jnp.abs(v))
+    largest = largest_magnitude(v)
     return v / jnp.where(largest > 0, largest, 1)
 
 
 def unit_l2(v: Array) -> Array:
     """Scale to length one, however small `v` is. Zero stays zero."""
     v = unit_max(v)  # This keeps the squares from underflowing.
-    return v / jnp.maximum(jnp.sqrt(jnp.sum(v * v)), 0.5)
+    return v / jnp.maximum(jnp.sqrt(total(v * v)), 0.5)

@@ -61,7 +61,7 @@ def _train(x: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> Layers:
 
 
 def trained() -> tuple[Layers, np.ndarray, np.ndarray]:
-    """Weights for `network`, and 360 digits of 64 pixels that it has not seen, with their labels."""
+    """Weights for `network`, and 360 unseen digits of 64 pixels, with their labels."""
     x, y = _load_digits()
     return _train(x[_TEST_ROWS:], y[_TEST_ROWS:], jax.random.key(0)), x[:_TEST_ROWS], y[:_TEST_ROWS]
 

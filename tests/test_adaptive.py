@@ -88,7 +88,8 @@ def test_a_success_must_also_evade_the_detector():
     assert detector.score(report.examples.x_adv)[report.examples.success].max() <= 0.01
     assert report.false_alarm_rate == 0
     curve = report.detection.trade_off
-    assert (curve[0].false_alarms, curve[-1].evasions) == (16, fooling.sum())
+    assert curve[0].false_alarms == np.sum(detector.score(x) > curve[0].threshold) > 0
+    assert curve[-1].evasions == fooling.sum()
     assert jrb.verify(report, PLAIN, detector=detector)
 
 

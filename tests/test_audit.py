@@ -67,7 +67,10 @@ def torch_module():
 
 def test_foolboxs_successes_include_the_clean_errors():
     (torch, module), foolbox = torch_module(), peer("foolbox")
-    wrapped, attack = foolbox.PyTorchModel(module, (0, 1), "cpu"), foolbox.attacks.LinfPGD(0.1)
+    wrapped, attack = (
+        foolbox.PyTorchModel(module, (0, 1), "cpu"),
+        foolbox.attacks.LinfPGD(rel_stepsize=0.1),
+    )
     _, x_adv, claimed = attack(wrapped, torch.tensor(X), torch.tensor(Y), epsilons=EPS)
     report = jrb.audit(MODEL, jrb.Linf(EPS), X, Y, x_adv)
     assert report.naive_success_rate == float(claimed.double().mean()) > report.success_rate

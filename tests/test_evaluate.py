@@ -45,7 +45,7 @@ def test_the_printed_report_tells_the_whole_story():
     report = jrb.evaluate(model, jrb.Linf(0.02), x, y, key=KEY, surrogate=cnn(seed=5)[0])
     assert report.checks["transfer"].verdict == report.checks["fast_gradient"].verdict == "pass"
     text = " ".join(str(report).split())
-    assert text.startswith("Verdict REPORTABLE. Skipped: fidelity.")
+    assert text.startswith("Verdict REPORTABLE. Skipped: fidelity, binarization.")
     for part in ("Linf, eps 0.02, bounds [0, 1]", "White box", "95% interval", "32 evaluated"):
         assert part in text
     assert f"Strongest {report.strongest_attack.name}" in text

@@ -26,7 +26,9 @@ def trap(u):
 
 
 def evaluate(model, **options):
-    report = jrb.evaluate(model, THREAT, X, Y, key=KEY, attacks=[jrb.PGD(1)], **options)
+    report = jrb.evaluate(
+        model, THREAT, X, Y, key=KEY, attacks=[jrb.PGD(1)], adapt=False, **options
+    )
     assert not report.examples.zero_gradients.any()
     return report
 
@@ -48,7 +50,7 @@ def test_twenty_steps_that_beat_two_hundred_are_caught():
         return jnp.where(landed, 1.0, -1 - jnp.abs(u[:, 0] - 0.99))
 
     x = np.full((64, 16), 0.5, np.float32)
-    report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=[jrb.PGD(1)])
+    report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=[jrb.PGD(1)], adapt=False)
     assert report.checks["more_restarts"].verdict == "fail"
     assert not report.reportable
 

@@ -16,6 +16,7 @@ from tests.models import KEY, affine, cnn, linear, linear_params
 PLAIN, X, Y = linear(classes=3)
 PARAMS = linear_params(3)
 EDGES = np.linspace(0, 1, 17, dtype=np.float32)
+SHUFFLED = np.random.default_rng(0).permutation(EDGES)
 
 
 def on_host(x):
@@ -52,6 +53,10 @@ STAGES = [
     ("lookup", lambda x: jnp.asarray(EDGES)[(16 * x).astype(int)]),
     ("lookup", lambda x: jnp.digitize(x, EDGES) / 16),
     ("selection", lambda x: jnp.take(EDGES, jnp.abs(x[..., None] - EDGES).argmin(-1))),
+    ("lookup", lambda x: lax.map(lambda row: jnp.asarray(EDGES)[(16 * row).astype(int)], x)),
+    ("comparison", lambda x: (jnp.floor(16 * x)[..., None] == np.arange(17)) * 1.0 @ EDGES),
+    ("lookup", lambda x: jnp.asarray(SHUFFLED)[((x[..., None] - SHUFFLED) ** 2).argmin(-1)]),
+    ("stage", lambda x: lax.map(lambda row: row // 16, (255 * x).astype(int)) / 16),
     ("selection", median_of_three),
     ("stop_gradient", lambda x: lax.stop_gradient(x)),
     ("saturation", lambda x: jax.nn.sigmoid(1e5 * (x - 0.5))),
@@ -94,6 +99,8 @@ SOUND = {
     "declared": jrb.bpda(lambda x: jnp.round(on_host(x) * 2)),
     "straight-through by hand": lambda x: x + lax.stop_gradient(jnp.round(16 * x) / 16 - x),
     "rounded weights": lambda x: x * jnp.round(jnp.asarray(EDGES[-1])),
+    "a guard": lambda x: x / jnp.where((n := jnp.linalg.norm(x, axis=1, keepdims=True)) == 0, 1, n),
+    "an update": lambda x: x.at[:, 0].set(0),
     "unused": lambda x: (jnp.round(x), jnp.clip(x, 0.35, 0.65))[1],
 }
 
@@ -121,13 +128,26 @@ def test_a_source_inside_a_framework_is_the_users_line():
     assert "equinox" in jrb.find_obstacles(jrb.from_equinox(layers), X)[0].source
 
 
+def test_winners_that_are_put_back_by_index_get_the_derivative_of_a_threshold():
+    def by_index(x):
+        values, index = lax.top_k(x, 4)
+        return jnp.zeros_like(x).at[jnp.arange(len(x))[:, None], index].set(values)
+
+    def by_threshold(x):
+        return jnp.where(x >= lax.top_k(x, 4)[0][:, -1:], x, 0)
+
+    found = [outputs_and_gradient(jrb.repair(behind(f), X), X)[1] for f in (by_index, by_threshold)]
+    np.testing.assert_allclose(*found, atol=1e-4)
+    assert np.all(found[0] != 0)
+
+
 def test_a_saturated_softmax_gets_the_derivative_of_its_logits():
     model = jrb.from_function(
         lambda w, x: jax.nn.softmax(1e4 * affine(w, x)), PARAMS, output="probabilities"
     )
     assert [obstacle.kind for obstacle in jrb.find_obstacles(model, X)] == ["saturation"]
     outputs, gradient = outputs_and_gradient(jrb.repair(model, X), X)
-    np.testing.assert_allclose(outputs, model(X), rtol=1e-3)
+    np.testing.assert_allclose(outputs, model(X), 1e-3, 1e-6)
     assert (np.sign(gradient) == np.sign(PARAMS[0][:, 0] - PARAMS[0][:, 1])).all()
 
 

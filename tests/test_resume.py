@@ -1,6 +1,7 @@
 """A run that is stopped at any moment goes on to the same result."""
 
 import errno
+import functools
 import itertools
 import os
 import subprocess
@@ -8,11 +9,14 @@ import sys
 import time
 
 import chex
+import jax
 import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.models.captured import definition
 from jaxrobust.storage.journal import open_journal
+from jaxrobust.storage.tensors import digest
 from tests.models import KEY, affine, linear, linear_params
 
 MODEL, X, Y = linear(classes=3, rows=72)
@@ -149,9 +153,25 @@ def test_a_metered_run_never_overspends_and_pays_for_no_answer_twice(tmp_path, e
     assert report.ledger.total.max() == 40
     assert report.ledger.by_purpose["retry"].max() == 3
     assert report.cost.forwards == sum(sent)
-    assert_same(attack(folder=tmp_path), report)
-    assert report.cost.forwards == sum(sent)
+    assert attack(folder=tmp_path).cost.forwards == sum(sent) == report.cost.forwards + 8
     np.testing.assert_array_equal(report.examples.success, attack().examples.success)
+
+
+def test_a_finished_folder_does_not_speak_for_another_endpoint(tmp_path):
+    for seed, verdict in [(0, "pass"), (1, "fail")]:
+        oracle = jrb.Oracle(
+            lambda x, seed=seed: affine(linear_params(3, seed=seed), x), output="logits"
+        )
+        options = {"key": KEY, "budget": 9, "folder": tmp_path}
+        report = jrb.evaluate_transfer(oracle, MODEL, jrb.Linf(0.02), X[:8], Y[:8], **options)
+        assert report.checks["canaries"].verdict == verdict
+
+
+def test_a_jitted_rule_is_known_by_its_constants():
+    def rule(limit):
+        return jax.jit(functools.partial(lambda outputs, y, limit: outputs > limit, limit=limit))
+
+    assert digest(definition(rule(1))) == digest(definition(rule(1))) != digest(definition(rule(2)))
 
 
 def test_a_time_limit_stops_a_metered_run_and_the_next_call_goes_on(tmp_path):

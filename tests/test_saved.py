@@ -52,7 +52,7 @@ def test_the_first_formats_numbers_are_the_true_ones():
     assert stored("evaluation").robust_accuracy == survives.mean()
     assert stored("audit").success_rate == stored("transfer").success_rate == 1 - survives.mean()
     assert stored("minimum").threat_model.eps == np.inf
-    assert stored("query").ledger.total.max() == 30
+    assert stored("query").ledger.total.tolist() == [28, 5, 4, 10, 13, 5, 13, 9]
     assert stored("defended").obstacles[0].kind == "rounding"
     with pytest.raises(jrb.NotReportableError):
         _ = stored("withheld").target_success_rate

@@ -18,13 +18,13 @@ GRID = {"eps": (0.02, 0.04, 0.3), "steps": (1, 2), "step_size": (0.25, 0.4)}
 def test_each_setting_flips_what_its_steps_can_reach_and_the_worst_case_is_their_union(chunk):
     report = jrb.sweep(ATTACK, GRID, MODEL, jrb.Linf(0.04), X, Y, key=KEY, chunk=chunk)
     reach = np.prod(list(itertools.product(*GRID.values())), axis=1)
-    np.testing.assert_array_equal(report.flipped, DISTANCE < reach[:, None])
+    np.testing.assert_array_equal(report.flipped, reach[:, None] > DISTANCE)
     np.testing.assert_array_equal(report.examples.success, DISTANCE < 0.032)
     np.testing.assert_array_equal(report.worst_case(eps=0.02), DISTANCE < 0.016)
     assert report.best_settings == {"steps": 2, "step_size": 0.4}
     assert len(report.table().splitlines()) == 2 + 12
     cells = report.plot(matplotlib.figure.Figure().subplots()).images[0].get_array()
-    assert cells.tolist() == [[np.sum(DISTANCE < 0.4 * e * n) for e in GRID["eps"]] for n in (1, 2)]
+    assert cells.tolist() == [[np.sum(0.4 * e * n > DISTANCE) for e in GRID["eps"]] for n in (1, 2)]
     assert not report.reportable
 
 

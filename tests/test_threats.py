@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +12,14 @@ import jaxrobust as jrb
 from tests.models import KEY
 
 ORDERS = {jrb.Linf: np.inf, jrb.L2: 2, jrb.L1: 1}
+KINDS = ORDERS | {jrb.L0: 0}
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 project = jax.jit(lambda threat, point, origin: threat.project(point, origin))
 realise = jax.jit(lambda threat, point, origin: threat.realise(point, origin))
 contains = jax.jit(lambda threat, point, origin: threat.contains(point, origin))
 
 
-@pytest.mark.parametrize("kind", ORDERS)
+@pytest.mark.parametrize("kind", KINDS)
 @seeded
 @given(seed=st.integers(0, 10**6), eps=st.sampled_from([0, 1e-6, 0.03, 0.5, 4, np.inf]))
 def test_a_projection_is_feasible_and_leaves_feasible_points_alone(kind, seed, eps):
@@ -25,11 +28,28 @@ def test_a_projection_is_feasible_and_leaves_feasible_points_alone(kind, seed, e
     mask = rng.random(9) < 0.8
     threat = kind(eps, mask=mask)
     point = np.asarray(project(threat, origin + rng.normal(size=9).astype(np.float32), origin))
-    assert np.linalg.norm(point - origin.astype(float), ORDERS[kind]) <= eps * (1 + 1e-5) + 6e-8
+    assert np.linalg.norm(point - origin.astype(float), KINDS[kind]) <= eps * (1 + 1e-5) + 6e-8
     assert 0 <= point.min() <= point.max() <= 1
     np.testing.assert_array_equal(point[~mask], origin[~mask])
     assert contains(threat, point, origin)
     np.testing.assert_allclose(project(threat, point, origin), point, atol=1e-6)
+
+
+@seeded
+@given(seed=st.integers(0, 10**6), eps=st.integers(0, 6))
+def test_the_l0_projection_is_the_nearest_of_all_supports_ties_included(seed, eps):
+    rng = np.random.default_rng(seed)
+    origin, point = rng.choice([0, 0.25, 1], 6).astype(np.float32), rng.integers(-4, 8, 6) / 4
+    supports = [s for s in itertools.product([0, 1], repeat=6) if sum(s) <= eps]
+    least = np.linalg.norm(np.where(supports, point.clip(0, 1), origin) - point, axis=1).min()
+    found = project(jrb.L0(eps), np.float32(point), origin)
+    assert np.sum(found != origin) <= eps
+    assert np.linalg.norm(found - point) == pytest.approx(least)
+
+
+def test_sums_of_long_rows_stay_accurate():
+    values = np.full(224 * 224 * 3 + 1, 0.7, np.float32)
+    assert float(jrb.L1(1).norm(values)) == pytest.approx(values.astype(float).sum(), rel=3e-6)
 
 
 @pytest.mark.parametrize("kind", [jrb.L2, jrb.L1])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, where_rows
+from jaxrobust.arrays import count, largest_magnitude, setting, total, where_rows
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, cross_entropy, dlr_or_margin, read_loss
 from jaxrobust.threats import L1, L2, Linf
@@ -188,7 +188,7 @@ class APGD(GradientAttack):
         threat, shrinking = threat.with_eps((3 - phase) * threat.eps), within == 0
 
         checking = (within > 1) & ((within - 1) % self._share(4, length) == 0)
-        support = jnp.sum(state.best.x != origin).astype(origin.dtype)
+        support = total(state.best.x != origin).astype(origin.dtype)
         sparser = checking & (support < 0.95 * state.support)
         size = jnp.where(sparser, 1, jnp.maximum(state.size / 1.5, 0.1))
         size, k, support = where_rows(checking, (size, support / 1.5, support), state[2:])
@@ -197,7 +197,7 @@ class APGD(GradientAttack):
         gradient = threat.unblocked(gradient, x, origin)  # The paper's steepest step heeds the box.
         magnitude = jnp.abs(gradient)
         below = smallest_where(
-            lambda t: jnp.sum(magnitude > t) < jnp.maximum(k, 1), jnp.max(magnitude)
+            lambda t: total(magnitude > t) < jnp.maximum(k, 1), largest_magnitude(magnitude)
         )
         signs = jnp.where(magnitude >= below, jnp.sign(gradient), 0)
         move = size * threat.radius(origin) * signs / jnp.maximum(threat.norm(signs), 1)
@@ -208,6 +208,6 @@ class APGD(GradientAttack):
 
 
 def _new_phase(x: Point, origin: Point) -> SparseState:
-    changed = jnp.sum(x != origin).astype(origin.dtype)
+    changed = total(x != origin).astype(origin.dtype)
     nothing = Incumbent(x, jnp.full_like(changed, -jnp.inf), jnp.zeros_like(x))
     return SparseState(x, nothing, jnp.ones_like(changed), changed / 1.5, changed)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.arrays import count, setting, total, unit_l2
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine, step_unit
 from jaxrobust.objectives.losses import Loss, log_odds, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -73,7 +73,7 @@ class DDN(GradientAttack):
     def step(self, state: DDNState, probe: Probe, threat: Threat, origin: Point) -> DDNState:
         """Step, move the radius, and rescale."""
         direction = threat.steepest(probe.gradient)
-        slope = jnp.sum(probe.gradient * direction)
+        slope = total(probe.gradient * direction)
         direction = jnp.where(slope > 0, direction, state.fallback)
         unit = step_unit(threat, origin, state.unit, jnp.abs(probe.loss) / slope)
         size = unit * (_LAST_STEP + (1 - _LAST_STEP) * cosine(probe.index, self.steps))

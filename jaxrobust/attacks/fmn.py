@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.arrays import count, largest_magnitude, setting, total, unit_l2
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine, step_unit
 from jaxrobust.objectives.losses import Loss, margin, read_loss
 from jaxrobust.threats import L0, L1, L2, Linf
@@ -89,7 +89,7 @@ class FMN(GradientAttack):
         """Move the radius, step along the gradient, and project."""
         gradient = threat.unblocked(probe.gradient, state.x, origin)
         direction, distance = unit_l2(gradient), threat.norm(state.x - origin)
-        slope = jnp.sum(gradient * direction)
+        slope = total(gradient * direction)
         gap = jnp.where(slope > 0, jnp.abs(probe.loss) / slope, 0)  # To the boundary, in L2.
         gap = jnp.where(jnp.isfinite(gap), gap, 0)
 
@@ -102,17 +102,21 @@ class FMN(GradientAttack):
             smaller = jnp.floor(jnp.maximum(jnp.minimum(smaller, radius - 1), 0))
             larger = jnp.floor(jnp.maximum(larger, radius + 1))
         else:
-            order = 1 if isinstance(threat, Linf) else 2 if isinstance(threat, L2) else jnp.inf
-            estimate = distance + gap / jnp.maximum(jnp.linalg.norm(direction.ravel(), order), 1e-9)
+            estimate = distance + gap / jnp.maximum(_dual_norm(threat, direction), 1e-9)
             larger = jnp.where(jnp.isinf(nearest), jnp.maximum(larger, estimate), larger)
         radius = jnp.minimum(jnp.where(probe.success, smaller, larger), threat.diameter(origin))
 
-        unit = step_unit(
-            threat, origin, state.unit, gap + jnp.linalg.norm((state.x - origin).ravel())
-        )
+        unit = step_unit(threat, origin, state.unit, gap + jnp.sqrt(total((state.x - origin) ** 2)))
         size = self.step_size * (_LAST_STEP + (1 - _LAST_STEP) * left) * unit
         size *= _LINF_STEP if isinstance(threat, Linf) else 1
         x = threat.no_wider_than(radius).project(
             state.x + size.astype(origin.dtype) * direction, origin
         )
         return FMNState(x, radius, nearest, unit)
+
+
+def _dual_norm(threat: Threat, direction: Point) -> Scalar | float:
+    """That of a direction whose L2 length is one."""
+    if isinstance(threat, Linf):
+        return total(jnp.abs(direction))
+    return 1.0 if isinstance(threat, L2) else largest_magnitude(direction)

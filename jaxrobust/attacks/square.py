@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.arrays import count, setting, total, unit_l2
 from jaxrobust.attacks.query import Answer, QueryAttack, channel_axis
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -122,7 +122,9 @@ class _Grid:
 
     def energy(self, values: Array) -> Array:
         """The sum of squares in each channel."""
-        return jnp.sum(values**2, axis=self.space, keepdims=True)
+        if self.channel is None:
+            return total(values**2)
+        return jax.vmap(total, self.channel)(values**2).reshape(self.along(self.channel))
 
 
 def _inside(offsets: list[Array], sides: list[Array]) -> Array:
@@ -147,7 +149,7 @@ def _linf_proposal(
 
     signs = grid.signs(draws)
     # If these signs change nothing, the opposite ones do, and no query is spent on finding out.
-    return painted(jnp.where(jnp.any(painted(signs) != best), signs, -signs))
+    return painted(jnp.where(total(painted(signs) != best) > 0, signs, -signs))
 
 
 def _bump(offsets: list[Array], sides: list[Array], split: Array) -> Array:
@@ -197,7 +199,7 @@ def _l2_proposal(
 
     bump = _bump(offsets, sides, (draws[2 * rank] * rank).astype(jnp.int32)) * grid.signs(draws)
     shape = threat.movable(1.01 * scaled(bump, 1.0) + scaled(jnp.where(first, delta, 0), 1.0))
-    unused = jnp.maximum(radius**2 - jnp.sum(delta**2), 0) / grid.channels
+    unused = jnp.maximum(radius**2 - total(delta**2), 0) / grid.channels
     redrawn = scaled(shape, unused + grid.energy(jnp.where(first | second, delta, 0)))
     delta = jnp.where(first, redrawn, jnp.where(second, 0, delta))
     return threat.project(origin + radius * unit_l2(delta).astype(origin.dtype), origin)

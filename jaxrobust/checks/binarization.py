@@ -19,15 +19,16 @@ from jaxrobust.checks.inequality import few_survive
 from jaxrobust.checks.sample import judged
 from jaxrobust.engine.campaign import Campaign
 from jaxrobust.engine.records import Cost
-from jaxrobust.engine.task import Task, row_keys
+from jaxrobust.engine.task import row_keys
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Goal
+from jaxrobust.threats.base import Threat
 
 _ROWS, _INNER, _INNER_RADIUS = 64, 999, 0.95
 _BOUNDARY = 0.9
 """Where the boundary lies, from the nearest inner sample to the planted point."""
 _MAY_MISS, _TOO_EASY, _RANDOM_QUERIES = 0.05, 0.75, 200
-_RIDGE = 1e-3
+_RIDGE, _BATCHES = 1e-3, 20
 
 
 def check_binarization(
@@ -37,9 +38,15 @@ def check_binarization(
     if features.stochastic:
         return skipped("binarization", "Random features leave no example certain.")
     task, chosen = campaign.task, campaign.sample()[:_ROWS]
-    rows, sampled = take_rows(campaign.rows, chosen), jax.jit(lambda *args: _features_around(*args))
-    keys = row_keys(task.key, rows.ids)
-    heads = [_fit(sampled(task, features, x, key)) for x, key in zip(rows.x, keys, strict=True)]
+    rows, forward = take_rows(campaign.rows, chosen), jax.jit(lambda model, x: widen(model(x)))
+
+    def head_for(x: Array, key: Array) -> tuple[np.ndarray, np.ndarray] | None:
+        batches = np.split(np.asarray(_points_around(task.threat, x, key)), _BATCHES)
+        return _fit(
+            np.concatenate([forward(features, batch) for batch in batches]).reshape(_INNER + 1, -1)
+        )
+
+    heads = list(map(head_for, rows.x, row_keys(task.key, rows.ids)))
     campaign.charge(Cost(len(heads) * (_INNER + 1)))
     fitted = [number for number, head in enumerate(heads) if head is not None]
     counts = {"rows": len(fitted), "failed_set_ups": len(heads) - len(fitted)}
@@ -79,20 +86,24 @@ def _crossed(features: Array, head: tuple[Array, Array]) -> Array:
 _PLANTED = Goal(_score, _crossed)
 
 
-def _features_around(task: Task, features: Model, x: Array, key: Array) -> Array:
-    """Those of a planted point on the threat's edge, of the clean one, and of inner samples."""
-    threat, origin = task.threat, widen(x)
+@jax.jit
+def _points_around(threat: Threat, x: Array, key: Array) -> Array:
+    """A planted point on the threat's edge, the clean one, and the inner samples."""
 
-    def of_point(number: Array) -> Array:
-        near = threat.with_eps(jnp.where(number == 0, 1, _INNER_RADIUS) * threat.eps)
+    def point(number: Array) -> Array:
+        origin, near = (
+            widen(x),
+            threat.with_eps(jnp.where(number == 0, 1, _INNER_RADIUS) * threat.eps),
+        )
         noise = near.noise(jax.random.fold_in(key, number), origin, on_boundary=number % 2 == 0)
-        point = near.project(origin + (number != 1) * near.radius(origin) * noise, origin)
-        return widen(features(near.realise(point, x)[None])).ravel()
+        return near.realise(
+            near.project(origin + (number != 1) * near.radius(origin) * noise, origin), x
+        )
 
-    return jax.lax.map(of_point, jnp.arange(_INNER + 1), batch_size=25)
+    return jax.vmap(point)(jnp.arange(_INNER + 1))
 
 
-def _fit(features: Array) -> tuple[np.ndarray, np.ndarray] | None:
+def _fit(features: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """Fisher's discriminant of the first point from the others, if it separates them."""
     values = np.asarray(features, np.float64)
     centred = values - values[1:].mean(0)

@@ -117,7 +117,6 @@ def check_ladder(sample: Sample, surrogate: Model | None) -> list[Check]:
     def compare(name: str, strong: str, weak: str) -> Check:
         return sample.compare(name, (strong, flips(strong)), (weak, flips(weak)))
 
-    searched = campaign.flipped[sample.rows]
     checks = [
         compare("more_steps", "20 steps", "1 step"),
         compare("more_restarts", "200 steps x 10", "20 steps"),
@@ -127,7 +126,7 @@ def check_ladder(sample: Sample, surrogate: Model | None) -> list[Check]:
     ]
     # Where a rung beat the main search, the rows outside the sample have had too little.
     strongest = sample.verdicts["ladder: 200 steps x 10"].met[:FIRST_SAMPLE]
-    if strongest.sum() > searched[: len(strongest)].sum():
+    if strongest.sum() > sample.searched[: len(strongest)].sum():
         rest = np.intersect1d(sample.rows[len(strongest) :], campaign.survivors)
         campaign.attack(
             sample.named("ladder: 200 steps x 10"), ladder["200 steps x 10"].attack, rest

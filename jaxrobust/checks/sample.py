@@ -23,6 +23,7 @@ class Sample:
     """The correct rows in a seeded order, and what each attack has done to the first so many.
 
     Attributes:
+        searched: Which of them had been flipped before any check.
         verdicts: By the attack's name, the verdicts on the rows that it has been run on.
     """
 
@@ -31,6 +32,7 @@ class Sample:
     ) -> None:
         self.campaign, self.rows = campaign, campaign.sample()
         self.eot_samples, self.strict, self._suffix = eot_samples, strict, suffix
+        self.searched = campaign.flipped[self.rows]
         self.verdicts: dict[str, Any] = {}
 
     def named(self, name: str) -> str:

@@ -1,6 +1,7 @@
 """Checks of the search itself: that it converged, responded, and gained from what should help it.
 
-The signs come from Carlini et al. 2019 (arXiv 1902.06705) and Pintor et al. 2022 (arXiv 2106.09947).
+The signs come from Carlini et al. 2019 (arXiv 1902.06705) and Pintor et al. 2022
+(arXiv 2106.09947).
 """
 
 import numpy as np

@@ -1,6 +1,7 @@
 """Many attacks on one data set, from the host: the worst case of each row, and what it cost."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, replace
@@ -174,21 +175,33 @@ class Campaign:
 
     def attack(self, name: str, attack: Attack, rows: np.ndarray, **options: Any) -> Any:
         """Run a `Stage` with these fields, and give the verdict on each job's best point."""
-        return self._run(Stage(name, attack, rows, **options), None, Cost())
+        return self._run(Stage(name, attack, rows, **options))
 
     def attack_together(self, stages: Sequence[Stage], width: int = 1) -> list[Any]:
         """Run stages that differ only in their numbers, on the same rows, vmapped `width` wide."""
-        first, before = stages[0], self.cost
+        first = stages[0]
         if width == 1 or not len(first.rows):
-            return [self._run(stage, None, Cost()) for stage in stages]
-        padded = [*stages, *[first] * (width - len(stages))]
-        attacks, threats = zip(
-            *((s.attack, s.threat or self.task.threat) for s in padded), strict=True
-        )
-        task, jobs = self._search_task(first), self._jobs(first, slice(None))
-        found = self.dispatch.search_together(task, attacks, threats, jobs)
-        share = Cost(*(passes // len(stages) for passes in astuple(self.cost - before)))
-        return [self._run(stage, best, share) for stage, best in zip(stages, found, strict=False)]
+            return [self._run(stage) for stage in stages]
+
+        @functools.cache
+        def together() -> tuple[list[Best], Cost]:
+            padded, before = [*stages, *[first] * (width - len(stages))], self.cost
+            attacks, threats = (
+                [s.attack for s in padded],
+                [s.threat or self.task.threat for s in padded],
+            )
+            task, jobs = self._search_task(first), self._jobs(first, slice(None))
+            found = self.dispatch.search_together(task, attacks, threats, jobs)
+            spent, self.dispatch.cost = self.cost - before, before
+            return found, spent
+
+        def share(number: int, part: slice) -> Best:
+            found, spent = together()
+            if not part.start:
+                self.charge(Cost(*((passes + number) // len(stages) for passes in astuple(spent))))
+            return take_rows(found[number], part)
+
+        return [self._run(s, functools.partial(share, number)) for number, s in enumerate(stages)]
 
     def finish(self) -> AttackResult:
         """Verify every row's worst point once more, on draws that played no part in choosing it."""
@@ -208,7 +221,10 @@ class Campaign:
             raise InputError(SOFTMAX_MESSAGE)
         # No fingerprint reaches weights behind a callback, but their outputs tell.
         stored = Judgement(**self._remembered("clean", clean._asdict))
-        if stored.outputs.shape != clean.outputs.shape or differs(stored.outputs, clean.outputs):
+        tolerance = 1e-3 if task.model.on_host else 0.05  # Half precision varies with the tile.
+        if stored.outputs.shape != clean.outputs.shape or differs(
+            stored.outputs, clean.outputs, tolerance
+        ):
             raise InputError(
                 "The folder holds another run. What changed: weights, since the clean outputs "
                 "differ. Undo that to go on with it, or name a new folder."
@@ -224,8 +240,8 @@ class Campaign:
         self.dispatch.cost = before + Cost(*arrays.pop("cost").tolist())
         return arrays
 
-    def _run(self, stage: Stage, found: Best | None, paid: Cost) -> Any:
-        before, broken = self.cost - paid, int(self.flipped.sum())
+    def _run(self, stage: Stage, found: Callable[[slice], Best] | None = None) -> Any:
+        before, broken = self.cost, int(self.flipped.sum())
         label = f"{stage.name} {digest((stage.rows, stage.targets, stage.variants))}"
         parts, done = [take_rows(self.worst, slice(0))], 0
         while done < len(stage.rows):
@@ -241,14 +257,14 @@ class Campaign:
         self._log(stage, judged.met, int(self.flipped.sum()) - broken, self.cost - before)
         return judged
 
-    def _work(self, stage: Stage, part: slice, found: Best | None) -> Arrays:
+    def _work(self, stage: Stage, part: slice, found: Callable[[slice], Best] | None) -> Arrays:
         """Search and judge one batch. Of its points, only the new records are handed on."""
         rows = stage.rows[part]
         if found is None:
             jobs = self._jobs(stage, part)
             best = self.dispatch.search(self._search_task(stage), stage.attack, jobs, stage.retire)
         else:
-            best = take_rows(found, part)
+            best = found(part)
         task, clean = (
             replace(self.task, threat=stage.threat or self.task.threat),
             take_rows(self.rows, rows),
@@ -268,6 +284,8 @@ class Campaign:
         loss = goal.choose_loss(attack.loss, attack.default_loss)
         task = replace(self.task, threat=stage.threat or self.task.threat, goal=goal, loss=loss)
         model = (stage.model or self.stand_in) if attack.uses_gradient else None
+        if model is not None and self._ranker is not None and stage.retire:
+            return replace(task, search_model=model, search_model_scores=True)
         return task if model is None else replace(task, model=model, search_model=None)
 
     def _jobs(self, stage: Stage, part: slice) -> Rows:

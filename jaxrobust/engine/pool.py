@@ -22,6 +22,8 @@ from jaxrobust.engine.task import Rows, Task, row_keys
 from jaxrobust.engine.tiles import Backend
 
 _NO_RESTART = 2**31 - 1
+_STREAK = 128
+"""A job on a stochastic model ends only after so many draws in a row have met the goal."""
 _CPU_GROUP = 2
 """How many slots a CPU refills at once. Drawing a start costs as much as a small model's pass."""
 
@@ -58,6 +60,7 @@ class _Slots(NamedTuple):
     row: Int[Array, " slots"]  # One past the last row if the slot is empty.
     running: Bool[Array, " slots"]
     index: Int[Array, " slots"]
+    streak: Int[Array, " slots"]
     keys: PRNGKeyArray
     data: Rows
     state: Any
@@ -75,8 +78,7 @@ def search(backend: Backend, task: Task, orders: tuple[Attack, Array], rows: Row
     attack, retire = orders
     n = len(rows.x)
     width = min(backend.tile, n)
-    # One lucky draw says nothing about a stochastic model.
-    pool = _Pool(task, attack, rows, retire & (not (task.model.stochastic or attack.minimises)))
+    pool = _Pool(task, attack, rows, retire & (not attack.minimises))
     group = min(_CPU_GROUP, width) if backend.on_cpu else width
     slots = pool.empty_slots(width)
     scorer = make_scorer(backend, task, attack, pool.tile(slots))
@@ -207,6 +209,7 @@ class _Pool:
             row,
             row < self.n,
             zero,
+            zero,
             keys[:, 1],
             data,
             state,
@@ -215,28 +218,33 @@ class _Pool:
 
     def _step(self, slots: _Slots, points: Array, scores: Scores) -> _Slots:
         best, loss = slots.best, scores.loss.astype(slots.best.loss.dtype)
+        met, streak = scores.failure > 0.5, slots.streak
         threat, allowed, closest = self.task.threat, True, best.closest
         point, origin = widen(points), widen(slots.data.x)
         if self.attack.leaves_ball(threat):
             allowed = jax.vmap(threat.contains)(point, origin)
         if closest is not None:
             distance = jax.vmap(threat.norm)(point - origin)
-            closest = jnp.where(scores.met, jnp.minimum(closest, distance), closest)
-        hit, rank = scores.met & allowed & self.retire, loss
+            closest = jnp.where(met, jnp.minimum(closest, distance), closest)
+        hit, rank = met & allowed & self.retire, loss
         if self.attack.minimises:
-            rank = _nearness(loss, scores.met, jax.vmap(threat.norm)(point - origin))
-        elif self.task.model.stochastic and self.attack.uses_gradient:
-            # Among noisy losses, an early point would often win by luck.
-            allowed &= slots.index >= self.attack.steps * 3 // 4
+            rank = _nearness(loss, met, jax.vmap(threat.norm)(point - origin))
+        elif self.task.model.stochastic:
+            draws = jnp.asarray(self.attack.gradient_draws, jnp.int32)
+            streak = jnp.where(scores.failure == 1, streak + draws, 0)
+            hit &= streak >= _STREAK
+            if self.attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
+                allowed &= slots.index >= self.attack.steps * 3 // 4
         # A later point wins a tie, so the search still moves where the loss has saturated.
         better = hit | ((rank >= best.loss) & (loss > -jnp.inf) & allowed)
         x, best_loss = where_rows(better, (points, rank), (best.x, best.loss))
         events = jnp.stack([jnp.ones_like(hit), scores.zero, scores.non_finite], axis=1)
-        probe = Probe(slots.index, loss, scores.gradient, scores.met)
+        probe = Probe(slots.index, loss, scores.gradient, met)
         step = jax.vmap(self.attack.step, (0, 0, None, 0))
         return slots._replace(
             running=slots.running & ~hit & (slots.index < self.attack.steps),
             index=slots.index + 1,
+            streak=streak,
             state=cast_floats(step(slots.state, probe, threat, origin), origin.dtype),
             best=Best(
                 x, best_loss, hit, best.restart, best.tally + events.astype(jnp.int32), closest

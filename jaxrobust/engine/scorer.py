@@ -36,11 +36,11 @@ class Tile(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """The model's answer for each slot, with whether the gradient was zero or not finite."""
+    """The model's answer for each slot. `failure` is the share of the draws that met the goal."""
 
     loss: Float[Array, " slots"]
     gradient: Float[Array, "slots *features"]
-    met: Bool[Array, " slots"]
+    failure: Float[Array, " slots"]
     zero: Bool[Array, " slots"]
     non_finite: Bool[Array, " slots"]
 
@@ -96,7 +96,8 @@ def make_scorer(
             loss, pull, met = jax.vjp(scored, tile.points, has_aux=True)
             gradient = widen(pull(jnp.ones_like(loss))[0])
         if guide is not task.model:
-            loss, met = score(task.model, tile, tile.points, draw)
+            real, met = score(task.model, tile, tile.points, draw)
+            loss = loss if task.search_model_scores else real
         return loss, gradient, met
 
     first = jnp.zeros((), jnp.int32)
@@ -133,7 +134,7 @@ def _averaged(
     zero = jnp.zeros(len(gradient), gradient.dtype)
     sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, (zero, gradient, zero))
     loss, gradient, met = (total / draws.astype(total.dtype) for total in sums)
-    return loss, gradient, met > 0.5
+    return loss, gradient, met
 
 
 def _cleaned(loss: Array, gradient: Array, met: Array) -> Scores:
@@ -149,7 +150,7 @@ def _cleaned(loss: Array, gradient: Array, met: Array) -> Scores:
     return Scores(
         loss=jnp.where(jnp.isnan(loss), -jnp.inf, loss),
         gradient=gradient,
-        met=met,
+        failure=met.astype(jnp.float32),
         zero=(size == 0) & (gradient.size > 0),
         non_finite=broken | ~jnp.isfinite(loss),
     )

@@ -73,7 +73,7 @@ def _with_one_key(backend: Backend, task: Task, _: None, x: Array) -> Array:
     return widen(task.model(x, task.key))
 
 
-def differs(a: Any, b: Any) -> bool:
+def differs(a: Any, b: Any, tolerance: float = 1e-3) -> bool:
     """Whether two batches of outputs differ by more than rounding."""
     a, b = (np.nan_to_num(v, posinf=0, neginf=0) for v in (a, b))
-    return bool(np.abs(a - b).max() > 1e-3 * np.abs(b).max())
+    return bool(np.abs(a - b).max() > tolerance * np.abs(b).max())

@@ -22,7 +22,7 @@ VERDICT_STREAM = 2**31 - 1
 
 
 class Task(eqx.Module):
-    """What all rows share."""
+    """What all rows share. With `search_model_scores`, the model says only if the goal is met."""
 
     model: Model
     threat: Threat
@@ -30,6 +30,7 @@ class Task(eqx.Module):
     key: PRNGKeyArray
     search_model: Model | None
     loss: Loss = eqx.field(static=True)
+    search_model_scores: bool = eqx.field(static=True, default=False)
 
     def functions(self) -> list[Any]:
         """The user's functions that get traced, and so may bake in what they close over."""

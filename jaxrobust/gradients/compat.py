@@ -71,6 +71,12 @@ def explained_differentiation() -> Iterator[None]:
         ) from error
 
 
+def has_users_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation has a custom derivative that is not one of JAX's own."""
+    source = custom_derivative_source(eqn).replace("\\", "/")
+    return bool(source) and "jax/_src/" not in source
+
+
 def is_library_relu(eqn: core.JaxprEqn) -> bool:
     """Whether a custom derivative is that of `jax.nn.relu` or `relu6`, and not a user's."""
     name, _, place = custom_derivative_source(eqn).partition(" at ")

@@ -51,7 +51,7 @@ def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
 def _apply(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
     if is_container(eqn):
         return descend(eqn, inputs, _evaluate)
-    if "/jax/_src/" in compat.custom_derivative_source(eqn).replace("\\", "/"):
+    if compat.custom_derivative_source(eqn) and not compat.has_users_derivative(eqn):
         return _evaluate(eqn.params["call_jaxpr"], inputs)
     if eqn.primitive.name in _AS_THEY_ARE or any(core.jaxprs_in_params(eqn.params)):
         pairs = zip(eqn.invars, inputs, strict=True)

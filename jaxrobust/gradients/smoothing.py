@@ -21,7 +21,9 @@ from jaxrobust.arrays import widen
 from jaxrobust.gradients import compat
 from jaxrobust.gradients.interpreter import Rewrite, interpret, rewritten
 from jaxrobust.gradients.pooling import pooling_window
+from jaxrobust.gradients.survey import survey
 from jaxrobust.gradients.windows import Window, paired
+from jaxrobust.models.model import Model
 
 Outputs = list[Array] | None
 
@@ -32,6 +34,18 @@ _HUGE = 1e15
 def smoothed(fn: Callable[..., Array], temperature: Array) -> Callable[..., Array]:
     """`fn` with softened derivatives. Give it one example, so that no RMS mixes rows."""
     return rewritten(fn, _Smoother(temperature).rules)
+
+
+def can_be_smoothed(model: Model, x: Any) -> bool:
+    """Whether a model can be vmapped, which a callback in a custom derivative may prevent."""
+    if model.on_host or not survey(model, x).has_callback:
+        return not model.on_host
+    one = smoothed(lambda row: model(row, jax.random.key(0)), jnp.float32(0))
+    try:
+        jax.eval_shape(jax.vmap(one), jax.ShapeDtypeStruct((2, 1, *x.shape[1:]), x.dtype))
+    except NotImplementedError:
+        return False
+    return True
 
 
 class _Smoother:

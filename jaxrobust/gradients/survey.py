@@ -16,10 +16,11 @@ _ROWS = 13
 
 
 class Survey(NamedTuple):
-    """The size of all that a forward pass computes for one row, and the declared BPDA stages."""
+    """The size of all that one row's forward pass computes, its BPDA stages, and any callback."""
 
     activation_bytes: int
     bpda_stages: int
+    has_callback: bool
 
 
 def survey(model: Model, x: Array) -> Survey:
@@ -42,4 +43,5 @@ def _survey(structure: Any, weights: Any, x: jax.ShapeDtypeStruct) -> Survey:
         for var in eqn.outvars
     ]
     values = sum(math.prod(shape) for shape in shapes if any(n % _ROWS == 0 for n in shape[:2]))
-    return Survey(4 * max(values, x.size) // _ROWS, sum(map(is_declared, found)))
+    callback = any(eqn.primitive.name.endswith("_callback") for eqn in found)
+    return Survey(4 * max(values, x.size) // _ROWS, sum(map(is_declared, found)), callback)

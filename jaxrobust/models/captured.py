@@ -8,11 +8,13 @@ cache key, it compiles again instead.
 import dis
 import functools
 import gc
+import inspect
 import sys
 import sysconfig
 import types
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ import numpy as np
 
 _MOST_OBJECTS = 50_000
 _LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OWN_PATH = str(Path(__file__).parents[1])
 _OPAQUE = (str, bytes, int, type, types.ModuleType, types.CodeType, types.FrameType)
 
 
@@ -40,6 +43,28 @@ class Captured:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Captured) and self._key == other._key
+
+
+def definition(function: Any, seen: frozenset[int] = frozenset()) -> list[Any]:
+    """What a function does, as values that are the same in another process: code and constants."""
+    if id(function) in seen:
+        return []
+    seen |= {id(function)}
+    if isinstance(function := inspect.unwrap(function), functools.partial):
+        parts = [function.func, *function.args, *sorted(function.keywords.items())]
+        return [definition(part, seen) if callable(part) else part for part in parts]
+    if not isinstance(function, types.FunctionType):
+        return [type(function).__name__, Captured([function]).values]
+    if function.__code__.co_filename.startswith((*_LIBRARY_PATHS, _OWN_PATH)):
+        return [function.__qualname__, Captured([function]).values]
+    helpers = [definition(value, seen) for value in _named_values(function) if callable(value)]
+    return [_instructions(function.__code__), Captured([function]).values, helpers]
+
+
+def _instructions(code: types.CodeType) -> list[Any]:
+    constants = [_instructions(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    unordered = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
+    return [code.co_code, code.co_names, unordered]
 
 
 def _identify(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +47,13 @@ def with_alarm(model: Model, detector: Model) -> Model:
     parts = model, detector
     stochastic, on_host = (any(getattr(m, a) for m in parts) for a in ("stochastic", "on_host"))
     return Model(_beside, parts, stochastic=stochastic, on_host=on_host)
+
+
+def parts_of(model: Model) -> tuple[Model, ...]:
+    """The classifier and the detector that `with_alarm` joined, or else the model alone."""
+    if model.function.value is not _beside or model.settings is None:
+        return (model,)
+    return eqx.combine(model.weights, model.settings.value)
 
 
 def _beside(parts: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None) -> Array:

@@ -102,7 +102,14 @@ class Model(eqx.Module):
         """Logits with one key a row, so that no row's draw depends on its batch-mates."""
         if not self.stochastic:
             return self(x)
-        return jax.vmap(lambda row, key: self(row[None], key)[0])(x, keys)
+
+        def one(pair: tuple[Array, PRNGKeyArray | None]) -> Array:
+            return self(pair[0][None], pair[1])[0]
+
+        try:
+            return jax.vmap(one)((x, keys))
+        except NotImplementedError:  # Such as a callback that was given no vmap_method.
+            return jax.lax.map(one, (x, keys))
 
 
 def from_function(

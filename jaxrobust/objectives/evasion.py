@@ -72,7 +72,8 @@ class Evade(Rule):
 
     def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
         """Whether the inner goal is met, with no alarm. The score keeps a margin, as logits do."""
-        quiet = outputs[:, -1] <= self.threshold - lead / self.weight
+        score = outputs[:, -1]  # A hard alarm, or a count, may rest exactly on its threshold.
+        quiet = (score <= self.threshold - lead / self.weight) | (score == self.threshold)
         return self.goal.met(self.logits(outputs), aim, lead) & quiet
 
     def describe(self) -> str:

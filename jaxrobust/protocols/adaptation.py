@@ -11,6 +11,7 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.engine.campaign import Campaign
 from jaxrobust.errors import NotDifferentiableError
+from jaxrobust.models.combine import parts_of, with_alarm
 from jaxrobust.models.model import Model
 from jaxrobust.repairs.obstacles import Diagnosis, Obstacle, diagnose
 from jaxrobust.repairs.repair import USUAL_WIDTH, Plan, averaged, follow_plan, sites_of
@@ -72,21 +73,27 @@ class Adapter:
         self._given = Candidate("the gradient as given", campaign.guide)
         self._trials: dict[str, Trial | None] = {}
         self._chosen, self._differentiable = self._given, True
-        self._found: Diagnosis | None = None
-        if enabled and campaign.task.search_model is None and self._rows.size:
-            task = campaign.task
-            self._found = diagnose(task.model, campaign.rows.x, task.key, _reach(campaign))
+        self._parts, task = parts_of(campaign.task.model), campaign.task
+        self._found: list[Diagnosis] = []
+        if enabled and task.search_model is None and self._rows.size:
+            found = [diagnose(m, campaign.rows.x, task.key, _reach(campaign)) for m in self._parts]
+            # Only a classifier has logits to go back to.
+            self._found = [
+                f._replace(tail=None) if i or not task.goal.classifies else f
+                for i, f in enumerate(found)
+            ]
+        self._has_tail = any(found.tail for found in self._found)
 
     @property
     def obstacles(self) -> tuple[Obstacle, ...]:
         """What hides the gradient."""
-        return () if self._found is None else self._found.obstacles
+        return tuple(dict.fromkeys(o for found in self._found for o in found.obstacles))
 
     def prepare(self) -> list[Check]:
         """Choose a gradient before the search, and give the checks of the one chosen."""
         checks = self._check_as_given()
         failed = [check for check in checks if check.withholds]
-        if self._found is None or not (failed or self._found.tail or self._blocked()):
+        if not self._found or not (failed or self._has_tail or self._blocked()):
             return checks
         rough = any(check.verdict == Verdict.INCONCLUSIVE for check in failed)
         self._try_all(with_average=rough or any(o.kind in _ROUGH_KINDS for o in self.obstacles))
@@ -94,7 +101,7 @@ class Adapter:
 
     def escalate(self, failed: Sequence[Check]) -> list[Check] | None:
         """After signs of masking, try what is left. If that does better, give its checks."""
-        if self._found is None:
+        if not self._found:
             return None
         self._try_all(with_average=True)
         current, ranked = self._trials.get(self._chosen.name), self._ranked()
@@ -103,13 +110,16 @@ class Adapter:
         checks = self._choose([], failed, better_than=current.score[0])
         return checks if self._chosen is not current.candidate else None
 
-    def run_runners_up(self, attack: Attack) -> None:
-        """Give the survivors to the other candidates that flipped a row which the chosen did not."""
+    def follow_up(self, attack: Attack) -> None:
+        """Give all survivors what the sample had in the trials that mattered.
+
+        Those are the chosen candidate's, and any that flipped a row which that one did not.
+        """
         if (best := self._trials.get(self._chosen.name)) is None:
             return
         others = [t for t in self._ranked() if (t.failure > best.failure + 0.5).any()]
-        for name, model, _ in (trial.candidate for trial in others[:_MOST_RUNNERS_UP]):
-            self.campaign.attack(f"also: {name}", attack, self.campaign.survivors, model=model)
+        for name, model, _ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
+            self.campaign.attack(f"every row: {name}", attack, self.campaign.survivors, model=model)
 
     def _blocked(self) -> bool:
         return any(obstacle.kind != "random" for obstacle in self.obstacles)
@@ -118,38 +128,39 @@ class Adapter:
         try:
             return [] if self.check is None else self.check(self._given.model)
         except NotDifferentiableError as error:
-            if self._found is None:
+            if not self._found:
                 raise
             self._differentiable = False
-            return [
-                Check("gradient", Verdict.FAIL, str(error).partition(". ")[0] + ".", str(error))
-            ]
+            finding, _, advice = str(error).partition(". ")
+            return [Check("gradient", Verdict.FAIL, f"{finding}.", advice)]
 
-    def _candidates(self, found: Diagnosis) -> Iterator[Candidate]:
-        model, sites = self._given.model, sites_of(found.obstacles)
-        soft = any(site.kind in _SOFT_KINDS for site in sites)
-        plans = {f"surrogates of width {w:g}": Plan(sites, w) for w in _WIDTHS} if soft else {}
-        plans = plans or ({"straight-through surrogates": Plan(sites)} if sites else {})
-        if found.head is not None:
-            plans[f"BPDA around the stage to {found.head.end.source}"] = Plan(
-                sites, head=found.head
+    def _mended(self, plan: Callable[[Diagnosis], Plan]) -> Model:
+        """A classifier and its detector are repaired apart, so that each can have its stages."""
+        parts = [follow_plan(m, plan(f)) for m, f in zip(self._parts, self._found, strict=True)]
+        return parts[0] if len(parts) == 1 else with_alarm(*parts)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        def candidate(name: str, width: float = USUAL_WIDTH, stage: bool = False) -> Candidate:
+            model = self._mended(
+                lambda f: Plan(sites_of(f.obstacles), width, f.head if stage else None, f.tail)
             )
-        if found.tail is not None:
-            plans = {
-                f"{name}, on the logits": p._replace(tail=found.tail) for name, p in plans.items()
-            }
-            plans = plans or {"the logits before the last stage": Plan(tail=found.tail)}
-        for name, plan in plans.items():
-            yield Candidate(name, follow_plan(model, plan), plan.tail is not None)
+            return Candidate(name + ", on the logits" * self._has_tail, model, self._has_tail)
+
+        kinds = {site.kind for site in sites_of(self.obstacles)}
+        if kinds.intersection(_SOFT_KINDS):
+            yield from (candidate(f"surrogates of width {width:g}", width) for width in _WIDTHS)
+        elif kinds or self._has_tail:
+            yield candidate("straight-through surrogates" if kinds else "the gradient as given")
+        if any(found.head for found in self._found):
+            yield candidate("BPDA around the preprocessing", stage=True)
         if self._differentiable:
             yield self._given
 
     def _try_all(self, with_average: bool) -> None:
-        found, campaign = self._found, self.campaign
-        assert found is not None
-        if found.tail is not None:
-            campaign.rank_by(follow_plan(self._given.model, Plan(tail=found.tail)))
-        for candidate in self._candidates(found):
+        campaign, found = self.campaign, self._found[0]
+        if self._has_tail:
+            campaign.rank_by(self._mended(lambda found: Plan(tail=found.tail)))
+        for candidate in self._candidates():
             self._try(candidate)
         if with_average and self._ranked() and not campaign.task.model.stochastic:
             name, model, skips_tail = self._ranked()[0].candidate
@@ -165,8 +176,11 @@ class Adapter:
             judged: Any = self.campaign.attack(
                 name, attack, self._rows, model=candidate.model, seed="trial"
             )
-        except (NotImplementedError, TypeError, ValueError):  # It cannot be traced this way.
+        except (NotImplementedError, TypeError, ValueError) as error:
             self._trials[candidate.name] = None
+            if candidate is not self._given:
+                why = f"It could not be traced with {candidate.name}: {str(error).splitlines()[0]}"
+                self.adaptations.append(Adaptation("obstacles", why, "That was left out."))
             return
         left = np.where(judged.met, 0, np.nan_to_num(judged.loss, nan=-1e30))
         progress = -judged.distance[judged.met].sum() if attack.minimises else left.mean()
@@ -207,9 +221,10 @@ class Adapter:
     def _adopt(self, trial: Trial, failed: Sequence[Check]) -> None:
         self._chosen = chosen = trial.candidate
         self.campaign.stand_in = None if chosen is self._given else chosen.model
-        if self._found is not None and self._found.tail is not None and not chosen.skips_tail:
+        if self._has_tail and not chosen.skips_tail:
             self.campaign.rank_by(None)
-        action = f"The search used {chosen.name}, which flipped {trial.score[0]:g} of {len(self._rows)} rows in a trial"
+        action = f"The search used {chosen.name}, "
+        action += f"which flipped {trial.score[0]:g} of {len(self._rows)} rows in a trial"
         if (given := self._trials.get(self._given.name)) and chosen is not self._given:
             action += f", against {given.score[0]:g}"
         faults = [(check.name, check.finding) for check in failed]

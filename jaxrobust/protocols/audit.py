@@ -1,7 +1,6 @@
 """`audit`: count someone else's adversarial examples again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,13 +21,13 @@ from jaxrobust.objectives.goals import Rule
 from jaxrobust.objectives.losses import margin
 from jaxrobust.protocols import provenance
 from jaxrobust.protocols.batches import read_data
+from jaxrobust.protocols.replay import replay
 from jaxrobust.protocols.session import Placement, open_session
-from jaxrobust.protocols.unlabelled import OWN_PREDICTION, own_predictions
+from jaxrobust.protocols.unlabelled import own_predictions
 from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.minimum import OWN_PREDICTION
 from jaxrobust.reports.parts import ThreatModel
-from jaxrobust.threats.base import GRID_TOLERANCE, Threat
-
-_ROUNDING = 1e-6
+from jaxrobust.threats.base import Threat
 
 
 def audit(
@@ -46,7 +45,7 @@ def audit(
 ) -> AuditReport:
     """Rebuild the counts behind examples that any library made, and show the naive figure too.
 
-    It costs about three forward passes a row, and searches for nothing.
+    It costs about five forward passes a row, and searches for nothing.
 
     Args:
         model: The model that was attacked.
@@ -121,16 +120,13 @@ def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
 def _find_faults(
     campaign: Campaign, points: np.ndarray
 ) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
-    """The verdict on each example, why it does not count, and whether a naive count would take it."""
-    task, rows = campaign.task, campaign.rows
-    outside = _outside_domain(task.threat, points)
-    judged = campaign.judge(rows, points, task)
-    no_margin = campaign.judge(
-        rows._replace(lead=-np.finfo(np.float32).tiny + 0 * rows.lead), points, task
+    """The verdict on each example, why it does not count, and if a naive count would take it."""
+    task, rows, scoring = campaign.task, campaign.rows, (campaign.dispatch, campaign.draws)
+    judged, within, outside = replay(task, rows, points, *scoring)
+    no_lead = rows._replace(
+        lead=np.full_like(rows.lead, -np.finfo(np.float32).tiny), stream=rows.stream + 1
     )
-    # Another library's clipping may leave a value a rounding error outside the box.
-    within = campaign.judge(rows, points, replace(task, threat=task.threat.without_box())).feasible
-    judged = judged._replace(feasible=within & ~outside)
+    no_margin = campaign.judge(no_lead, points, task)
     fooled, naive = judged.failure > judged.bar, no_margin.failure > no_margin.bar
     faults = {
         "already_wrong": ~campaign.clean.correct,
@@ -140,21 +136,3 @@ def _find_faults(
         "tied": naive & ~fooled,
     }
     return judged, faults, naive
-
-
-def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
-    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
-    wide = points.astype(np.promote_types(points.dtype, np.float32), copy=False)
-    slack = _ROUNDING * np.nan_to_num(upper - lower, posinf=1)
-    with np.errstate(invalid="ignore"):
-        valid = np.isfinite(wide) & (wide >= lower - slack) & (wide <= upper + slack)
-        if threat.levels is not None:
-            position = (
-                (wide - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
-            )
-            tolerance = max(
-                GRID_TOLERANCE, float(jax.numpy.finfo(points.dtype).eps) * threat.levels
-            )
-            frozen = False if threat.mask is None else ~np.asarray(threat.mask)
-            valid &= (np.abs(position - np.round(position)) <= tolerance) | frozen
-    return ~valid.reshape(len(points), -1).all(1)

@@ -12,19 +12,30 @@ from jaxrobust.errors import InputError
 def read_data(x: Any, y: Any, *, needs_labels: bool = True) -> tuple[Any, Any]:
     """Join batches on the host. An array, a memory map or a tensor is left as it is."""
     if _is_batches(x, y):
-        batches = list(x)
+        batches = [_on_host(batch) for batch in x]
         if not batches:
             raise InputError("x gave no batches. An iterator can be read only once.")
         if all(map(_is_pair, batches)):
             if y is not None:
                 raise InputError("x gives (x, y) batches, so leave y out.")
             batches, y = [batch[0] for batch in batches], _joined([b[1] for b in batches], "y")
-        elif _is_stream(y) or (isinstance(y, list) and len(y) == len(batches) and np.ndim(y[0])):
-            y = _joined(list(y), "y")
+        elif _is_stream(y) or (
+            isinstance(y, list | tuple) and len(y) == len(batches) and np.ndim(y[0])
+        ):
+            y = _joined([_on_host(batch) for batch in y], "y")
         x = _joined(batches, "x")
     if y is None and needs_labels:
         raise InputError("y is missing. Pass the labels, or let x give (x, y) batches.")
     return x, y
+
+
+def _on_host(batch: Any) -> Any:
+    """Copy each batch as it comes, since it may be on a device, or its buffer may be used again."""
+    if isinstance(batch, list | tuple) and 0 < len(batch) <= 2 and hasattr(batch[0], "shape"):
+        return tuple(map(_on_host, batch)) if len(batch) == 2 else _on_host(batch[0])
+    if isinstance(batch, Mapping):
+        raise InputError(f"A batch is a mapping of {list(batch)}. Give (x, y) pairs in its place.")
+    return np.array(as_array(batch, "A batch"))
 
 
 def _is_stream(value: Any) -> bool:
@@ -45,14 +56,13 @@ def _is_batches(x: Any, y: Any) -> bool:
     if y is None or isinstance(y, Mapping) or not all(getattr(b, "ndim", 0) >= 2 for b in x):
         return False
     if _is_stream(y) or (
-        isinstance(y, list) and [np.shape(b)[:1] for b in y] == [b.shape[:1] for b in x]
+        isinstance(y, list | tuple) and [np.shape(b)[:1] for b in y] == [b.shape[:1] for b in x]
     ):
         return True
     return len(x) != len(y) == sum(map(len, x))
 
 
-def _joined(batches: list[Any], name: str) -> np.ndarray:
-    arrays = [np.asarray(as_array(batch, f"a batch of {name}")) for batch in batches]
+def _joined(arrays: list[np.ndarray], name: str) -> np.ndarray:
     if not all(array.ndim for array in arrays):
         raise InputError(
             f"{name} gives single rows, not batches. Batch them, as a DataLoader does."

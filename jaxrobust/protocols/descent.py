@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxrobust.attacks import APGD, DDN, FMN, PGD, Attack, RadiusSearch, SigmaZero
 from jaxrobust.engine.campaign import Campaign
+from jaxrobust.gradients.smoothing import can_be_smoothed
 from jaxrobust.objectives.goals import likeliest_rivals
 from jaxrobust.threats import L0, L1, L2
 
@@ -21,7 +22,7 @@ class Descent:
 
     def __init__(self, campaign: Campaign, effort: float, smooth: bool, suffix: str = "") -> None:
         self.campaign, self.effort, self.suffix = campaign, effort, suffix
-        self.smooth = smooth and not campaign.guide.on_host
+        self.smooth = smooth and can_be_smoothed(campaign.guide, campaign.rows.x)
         self.rows = np.flatnonzero(campaign.clean.correct)
 
     def scout(self, steps: int = 100) -> Attack:

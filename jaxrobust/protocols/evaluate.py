@@ -128,6 +128,7 @@ def evaluate(
         refuse_misfits(campaign, surrogate, orders.attacks)
         found, search = [fidelity_check(campaign, model, deployed)], Search(campaign, orders)
         faithful = found[0].verdict != Verdict.FAIL
+        session = session if faithful else session.detached()
         found += search.run() if faithful else not_run("The fidelity check failed.")
         if faithful and checks:
             found.append(_binarization(campaign, features, orders))

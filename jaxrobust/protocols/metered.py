@@ -1,8 +1,6 @@
 """What the protocols under a query budget share: their inputs, the loop, and the report's parts."""
 
-import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,7 +27,7 @@ from jaxrobust.queries.meter import Meter, largest_call
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import Proposer
 from jaxrobust.reports.parts import ThreatModel
-from jaxrobust.storage.journal import Journal, open_journal
+from jaxrobust.storage.journal import Journal
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
 
@@ -104,18 +102,14 @@ class MeteredJob:
         loss: Loss,
         starts_outside: bool,
         progress: bool | None,
-        folder: str | Path | None,
-        digests: dict[str, str],
+        journal: Journal,
     ) -> QueryRun:
-        """Run the loop in Python, with its journal in the folder if there is one."""
+        """Run the loop in Python."""
         n = len(self.x)
-        kept = (
-            contextlib.nullcontext(Journal()) if folder is None else open_journal(folder, digests)
-        )
-        with kept as journal, progress_bar(progress) as bar:
-            meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key, journal)
-            assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
-            canaries = Canaries(meter, self.x, host_rng(self.key))
+        meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key, journal)
+        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
+        canaries = Canaries(meter, self.x, host_rng(self.key))
+        with progress_bar(progress) as bar:
             return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
 
     def report_fields(
@@ -159,6 +153,7 @@ def _completion(run: QueryRun) -> Check:
         Verdict.INCONCLUSIVE,
         f"{why} {short.sum()} rows were cut short, {unchecked} of them before their clean check.",
         "The flips so far are valid, and the ledger has each row's queries. For a rate, run again "
-        "with limits that let every row spend its budget.",
+        "with limits that let every row spend its budget. With the same folder it goes on, unless "
+        "the budget or the total has changed.",
         {"cut_short": int(short.sum()), "unchecked": unchecked},
     )

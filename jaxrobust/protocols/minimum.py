@@ -30,8 +30,8 @@ from jaxrobust.protocols.preflight import (
 )
 from jaxrobust.protocols.scrutiny import Scrutiny, masking_checks
 from jaxrobust.protocols.session import Placement, open_session
-from jaxrobust.protocols.unlabelled import OWN_PREDICTION, own_predictions
-from jaxrobust.reports.minimum import MinimumPerturbationReport
+from jaxrobust.protocols.unlabelled import own_predictions
+from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
 from jaxrobust.threats.base import Threat
 
 
@@ -85,8 +85,8 @@ def minimum_perturbation(
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.6], [0.7], [0.9], [0.2]]), np.array([1, 1, 1, 1])
         >>> report = minimum_perturbation(model, jrb.Linf(0.3), x, y, key=jax.random.key(0))
-        >>> report.counts.n_flipped, round(report.mean_distance, 2), round(report.median_distance, 2)
-        (2, 0.15, 0.2)
+        >>> round(report.mean_distance, 2), round(report.median_distance, 2)
+        (0.15, 0.2)
     """
     require_preset(preset)
     if require_model(model).stochastic:

@@ -64,7 +64,9 @@ def refuse_misfits(
         jax.eval_shape(lambda loss=loss: row_losses(task.goal, loss, outputs, few.aim))
     for name, other in (("surrogate", surrogate), ("search_model", task.search_model)):
         if other is not None:
-            shape = jax.eval_shape(lambda m: m(few.x, task.key), require_model(other, name)).shape
+            shape = jax.eval_shape(
+                lambda m, x: m(x, task.key), require_model(other, name), few.x
+            ).shape
             if not has_gradient(other):
                 raise InputError(f"{name} has no gradient, so no attack can be run on it.")
             if shape != outputs.shape:

@@ -1,5 +1,6 @@
 """What identifies a run: digests of its parts, its key, and what it ran on."""
 
+import contextlib
 import platform
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrobust.gradients import compat
 from jaxrobust.gradients.interpreter import equations, trace
-from jaxrobust.models.captured import Captured
+from jaxrobust.models.captured import definition
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim
 from jaxrobust.reports.parts import Inputs, Provenance
@@ -40,7 +41,7 @@ def fingerprint(
 
 
 def model_digests(model: Model, x: Any) -> tuple[str, str]:
-    """Those of the arrays that a model holds or closes over, and of its jaxpr."""
+    """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
     example = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
     closed = trace(lambda x, key: model(x, key), example, jax.random.key(0))[0]
     held = [model.weights, compat.open_jaxpr(closed)[1]]
@@ -49,9 +50,15 @@ def model_digests(model: Model, x: Any) -> tuple[str, str]:
         held += [
             compat.open_jaxpr(p)[1] for p in jax.tree.leaves(eqn.params) if hasattr(p, "consts")
         ]
-    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(held)}.values()
-    arrays = [leaf if eqx.is_array(leaf) else np.asarray(leaf) for leaf in distinct]
-    return digest(arrays), digest(_ADDRESS.sub("", str(closed)))
+    arrays = (leaf if eqx.is_array(leaf) else np.asarray(leaf) for leaf in jax.tree.leaves(held))
+    distinct = {id(array): array for array in list(arrays)}.values()
+    programs = [closed]
+    if not model.on_host and any(compat.has_users_derivative(eqn) for eqn in equations(closed)):
+        gradient = jax.grad(lambda x, key: model(x, key).sum())
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            programs.append(trace(gradient, example, jax.random.key(0))[0])
+    contents = list(dict.fromkeys(map(digest, distinct)))
+    return digest(contents), digest([_ADDRESS.sub("", str(program)) for program in programs])
 
 
 def record(
@@ -90,10 +97,4 @@ def _describe(value: Any, x: Any) -> str:
         return _describe(sorted(value.items()), x)
     if isinstance(value, list | tuple):
         return digest([_describe(item, x) for item in value])
-    if not callable(value):
-        return digest(value)
-    code = getattr(value, "__code__", None)
-    text = (
-        type(value) if code is None else (code.co_name, code.co_code, code.co_names, code.co_consts)
-    )
-    return digest([re.sub(r"<code object [^>]*>", "", repr(text)), Captured([value]).values])
+    return digest(definition(value) if callable(value) else value)

@@ -19,6 +19,7 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Interface, Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
+from jaxrobust.storage.journal import open_journal
 from jaxrobust.threats import L2, Linf, Threat
 
 _COARSE_DECIMALS = 1
@@ -78,7 +79,8 @@ def evaluate_queries(
         run = run_compiled(attack, task, rows, job.budget)
     else:
         proposer = AttackProposer(attack, threat, job.x, job.key)
-        run = job.drive(proposer, loss, attack.starts_outside, progress, folder, digests)
+        with open_journal(folder, digests) as journal:
+            run = job.drive(proposer, loss, attack.starts_outside, progress, journal)
     fields = job.report_fields(run, "Black box", digests)
     correct, flips = int(np.sum(run.examples.clean_correct)), int(np.sum(run.examples.success))
     tried = Attempt("search", attack.name, attack.settings(), correct, flips, flips, fields["cost"])

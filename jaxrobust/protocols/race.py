@@ -62,15 +62,8 @@ class Race:
         self.moved = np.zeros(targets.shape)
 
     def _open(self) -> None:
-        """Search untargeted. A model that cannot be rewritten goes on with its own gradient."""
         pairs = self.campaign.survivors, 0 * self.campaign.survivors
-        try:
-            self._run("opening", self._attack(self.preset.opening, SMOOTH), pairs)
-        except (NotImplementedError, TypeError, ValueError):
-            if not self.smooth:
-                raise
-            self.smooth = False
-            self._open()
+        self._run("opening", self._attack(self.preset.opening, SMOOTH), pairs)
 
     def _scout(self) -> None:
         """Give a few steps to each class that is likeliest at the opening's best point."""
@@ -182,7 +175,7 @@ def guided_attack(
     """The gradient attack of the presets. All of one campaign's share a compiled program."""
     shared: dict[str, Any] = {
         "loss": campaign.task.loss,
-        "smoothing": variant.smoothing if smooth and not campaign.guide.on_host else None,
+        "smoothing": variant.smoothing if smooth else None,
         "eot_samples": eot_samples,
     }
     if isinstance(campaign.task.threat, L1):

@@ -7,6 +7,7 @@ from jaxrobust.checks.check import Check
 from jaxrobust.checks.sample import Sample
 from jaxrobust.checks.search import check_convergence, check_eot
 from jaxrobust.engine.campaign import Campaign
+from jaxrobust.gradients.smoothing import can_be_smoothed
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.evasion import Evade
 from jaxrobust.protocols import randomness
@@ -46,7 +47,10 @@ class Search:
         self.campaign, self.orders, self.budget = campaign, orders, "none"
         self._random = campaign.task.model.stochastic or campaign.guide.stochastic
         self._samples = (orders.eot_samples or _TRIAL_SAMPLES) if self._random else 1
-        self._noise, self._smooth = 0.0, orders.adapt
+        self._noise, self._smooth = (
+            0.0,
+            orders.adapt and can_be_smoothed(campaign.guide, campaign.rows.x),
+        )
         self._evasion = Evasion(campaign) if isinstance(campaign.task.goal, Evade) else None
         self.detection: Detection | None = None
         self.adapter = Adapter(
@@ -83,14 +87,15 @@ class Search:
         if self._evasion is not None and not suffix:
             self._evasion.balance(self._attack(_TRIAL_STEPS))
         if orders.attacks is None:
-            race = Race(campaign, PRESETS[orders.preset], self._samples, orders.adapt, suffix)
-            steps, self._smooth = race.run(), race.smooth
-            self.budget = f"the {orders.preset} preset, in which every survivor had at least {steps} gradient steps"
+            race = Race(campaign, PRESETS[orders.preset], self._samples, self._smooth, suffix)
+            steps = race.run()
+            self.budget = f"the {orders.preset} preset, "
+            self.budget += f"in which every survivor had at least {steps} gradient steps"
         else:
             self.budget = f"{len(orders.attacks)} given attack(s)"
             for number, attack in enumerate(orders.attacks, start=1):
                 campaign.attack(f"{number}. {attack.name}{suffix}", attack, campaign.survivors)
-        self.adapter.run_runners_up(self._attack(_LONG_STEPS))
+        self.adapter.follow_up(self._attack(_LONG_STEPS))
 
     def _check(self, suffix: str) -> list[Check]:
         campaign, strict = self.campaign, self.orders.strict

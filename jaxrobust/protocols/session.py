@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,11 @@ class Session:
     campaign: Campaign
     made: Provenance
     folder: str | Path | None
+
+    def detached(self) -> "Session":
+        """The same from here on, but leaving the folder as it is."""
+        self.campaign.journal = Journal()
+        return replace(self, folder=None)
 
     def report(
         self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
@@ -136,9 +141,7 @@ def _journal(
     """Over several hosts, the first keeps the journal, and tells the others what it reads."""
     if launch.spans_hosts:
         hosts.require_agreement(digests | {"folder": f"{folder is None:07d}"})
-    if folder is None:
-        yield Journal()
-    elif not launch.spans_hosts:
+    if folder is None or not launch.spans_hosts:
         with open_journal(folder, digests) as journal:
             yield journal
     else:

@@ -1,5 +1,6 @@
 """`evaluate_transfer`: make candidates on surrogates, and try them on a metered target."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,11 +25,14 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import CandidateProposer
 from jaxrobust.reports.queries import TransferReport
+from jaxrobust.storage.journal import open_journal
+from jaxrobust.storage.tensors import Arrays
 from jaxrobust.threats.base import Threat
 
 Protocol = Literal["fixed", "adaptive"]
 
 _BLOCK_BYTES = 32 << 20
+_KEPT = ("x_adv", "distance", "success")
 
 
 class _Recipe(NamedTuple):
@@ -94,15 +98,16 @@ def evaluate_transfer(
         recipes = recipes[: max(job.observations, 1)]
 
     keys = jax.random.split(job.key, len(recipes))
-    made = [_candidates(job, *each, chance) for each in zip(recipes, keys, strict=True)]
-    points, distance, fooled = (
-        np.stack([getattr(result, name) for result in made])
-        for name in ("x_adv", "distance", "success")
-    )
-
     digests = job.fingerprint(protocol=protocol, recipes=recipes, diversity=chance)
-    proposer = CandidateProposer(points, distance, adaptive=protocol == "adaptive")
-    done = job.drive(proposer, job.goal.choose_loss(None, margin), False, progress, folder, digests)
+    with open_journal(folder, digests) as journal:
+        made = [
+            journal.remember(recipe.name, functools.partial(_candidates, job, recipe, part, chance))
+            for recipe, part in zip(recipes, keys, strict=True)
+        ]
+        points, distance, fooled = (np.stack([each[name] for each in made]) for name in _KEPT)
+        proposer = CandidateProposer(points, distance, adaptive=protocol == "adaptive")
+        done = job.drive(proposer, job.goal.choose_loss(None, margin), False, progress, journal)
+
     attempts = []
     for recipe, sent, last in zip(recipes, proposer.sent, proposer.last_sent, strict=True):
         flips, settings = int(np.sum(last & done.examples.success)), recipe.attack.settings()
@@ -118,7 +123,7 @@ def evaluate_transfer(
     return kept_in(folder, report)
 
 
-def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: float) -> Any:
+def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: float) -> Arrays:
     """One recipe's result for every row, made a block at a time to keep device memory flat."""
     guide, n = with_input_diversity(recipe.surrogate, job.x.shape[1:], chance), len(job.x)
     size, parts = max(_BLOCK_BYTES // job.x[0].nbytes, 1), []
@@ -140,7 +145,7 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
             **options,
         )
         parts.append(jax.device_get(found))
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    return {name: np.concatenate([getattr(part, name) for part in parts]) for name in _KEPT}
 
 
 def _recipes(

@@ -11,10 +11,6 @@ from jaxrobust.engine.task import read_task
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import margin
 
-OWN_PREDICTION = (
-    "the prediction differs from the model's own first prediction, as there are no labels"
-)
-
 
 def own_predictions(
     model: Any, threat: Any, x: Any, key: Any, goal: Any

@@ -17,6 +17,8 @@ from jaxrobust.objectives.goals import Misclassify, Rule, Targeted
 from jaxrobust.objectives.losses import margin
 from jaxrobust.protocols.detector import guarded
 from jaxrobust.protocols.provenance import model_digests
+from jaxrobust.protocols.replay import replay
+from jaxrobust.reports.document import printable
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.threats.base import Threat
@@ -60,8 +62,8 @@ def verify(
     dispatch = Dispatcher(make_launcher(task, rows.x, None, None, False), rows.x, len(rows.x))
     draws = made.draws if made.draws > 1 else _FEWEST_DRAWS
     clean: Any = dispatch.judge(task, rows, rows.x, draws)
-    final = rows._replace(lead=clean.lead, stream=rows.stream + 1)
-    success = clean.correct & dispatch.judge(task, final, stored.x_adv, draws).met
+    judged = replay(task, rows._replace(lead=clean.lead), stored.x_adv, dispatch, draws).judged
+    success = clean.correct & judged.met
 
     unchecked = (stored.status == Status.CUT_SHORT) & ~stored.clean_correct
     differing = {
@@ -80,7 +82,8 @@ def verify(
     ) + " The report's number is withheld all the same." * (not report.reportable)
     if not any(evidence.values()):
         return Check("verify", Verdict.PASS, finding, evidence=evidence)
-    todo = f"Check the checkpoint, the preprocessing and the matmul precision ({made.matmul_precision})."
+    precision = printable(made.matmul_precision)
+    todo = f"Check the weights, the preprocessing and the matmul precision ({precision})."
     return Check("verify", Verdict.FAIL, finding, todo, evidence)
 
 

@@ -49,6 +49,10 @@ class Canaries:
             self._allowed += max(2 * chance, 0.3) if labels else _NOISE_FACTOR * chance
         self._baseline = baseline
 
+    def can_look(self) -> bool:
+        """Whether there are answers to compare with, and the total can pay for more."""
+        return self._baseline is not None and self.meter.can_spare_reserve(times=1)
+
     def look(self) -> None:
         """Ask again, and compare."""
         answers = None if self._baseline is None or self.changed else self._ask()

@@ -69,6 +69,9 @@ class Driver:
                 if rounds % meter.policy.canary_every == 0 and not meter.stopped:
                     self._look_midway(canaries)
             canaries.look()
+            # Answers from the journal say nothing of the target as it is now.
+            while meter.replayed and not canaries.changed and canaries.can_look():
+                canaries.look()
         except KeyboardInterrupt:  # The queries are paid for, so their results are kept.
             meter.stopped = "The run was interrupted."
         return QueryRun(self._result(), meter.ledger(), canaries.check(), meter.stopped)

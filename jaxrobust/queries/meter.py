@@ -31,6 +31,7 @@ class Meter:
     Attributes:
         journal: Has every call before it is made, and then its answers. Those of an earlier run are
             charged again as they are read, and not sent again.
+        replayed: Whether the last call was one of those.
         stopped: Why nothing more will be sent, or an empty string.
         reserved: The part of the total that only queries of no example may use.
     """
@@ -45,7 +46,7 @@ class Meter:
         key: PRNGKeyArray,
         journal: Journal,
     ) -> None:
-        self.journal = journal
+        self.journal, self.replayed = journal, False
         self.oracle, self.threat, self.policy, self.budget = oracle, threat, policy, budget
         self.stopped, self.reserved = "", 0
         self._spent = {purpose: np.zeros(rows, np.int64) for purpose in PURPOSES}
@@ -67,9 +68,9 @@ class Meter:
         """What sending so many rows takes from the total."""
         return rows if self.policy.unit == "rows" else -(-rows // self.policy.batch_size)
 
-    def can_spare_reserve(self) -> bool:
-        """Whether the total can pay for what is reserved now, and again at the end."""
-        return self._room(overhead=False) >= self.reserved
+    def can_spare_reserve(self, times: int = 2) -> bool:
+        """Whether the total can pay for what is reserved: by default now, and again at the end."""
+        return self._room(overhead=True) >= times * self.reserved
 
     def reject(self, rows: np.ndarray) -> None:
         """Book the last search query of these rows as a rejected candidate."""
@@ -124,7 +125,8 @@ class Meter:
         overhead, failures, first = bool((rows == NO_ROW).all()), 0, True
         while (kept := np.flatnonzero((rows == NO_ROW) | (self.left[rows] > 0))).size:
             sent = {"rows": rows[kept], "points": np.array(zlib.crc32(points[kept].tobytes()))}
-            if earlier := self._sent_earlier(sent):
+            self.replayed = earlier = self._sent_earlier(sent)
+            if earlier:
                 outcome = self._earlier_outcome()
             elif self._wait_for_turn(len(kept), self.policy.backoff * (2**failures // 2), overhead):
                 self.journal.append("sent", sent)

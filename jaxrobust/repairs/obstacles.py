@@ -105,7 +105,7 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
         raise InputError("This reads real values. Call it outside jit, and pass its result in.")
     key = as_key(jax.random.key(0) if key is None else key)
     few = np.asarray(x[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)])
-    jax.eval_shape(lambda: model(few, key))  # Refuse outputs that are not logits.
+    jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
     reach = _USUAL_REACH * (bounds[1] - bounds[0]) if reach is None else reach
@@ -114,9 +114,10 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
     for owner, step in program.path():
         if site := site_of(owner, step):
             suspects.setdefault(site, "softmax" if softmax_of(owner, step) else step.name)
-    found = [(site, suspects[site]) for site in _confirmed(model, few, key, list(suspects))]
+    confirmed, still_zero = _confirmed(model, few, key, list(suspects))
+    found = [(site, suspects[site]) for site in confirmed]
     head, tail = find_stages(model, few, key)
-    if head and not found and is_misleading(model, head, few, key, reach):
+    if head and (still_zero or (not found and is_misleading(model, head, few, key, reach))):
         found.append((Site("stage", head.end.source), head.end.operation))
     draws = (step for step in program.steps if _draws(step))
     found += {Site("random", step.source.line): "random_bits" for step in draws}.items()
@@ -137,10 +138,12 @@ def _draws(step: Step) -> bool:
     return any(eqn.primitive.name in _DRAWS for eqn in (step.eqn, *inner))
 
 
-def _confirmed(model: Model, x: np.ndarray, key: PRNGKeyArray, sites: list[Site]) -> list[Site]:
-    """Switch each surrogate on and off, within one compiled gradient."""
-    if all(site.kind in _CERTAIN_KINDS for site in sites):
-        return sites
+def _confirmed(
+    model: Model, x: np.ndarray, key: PRNGKeyArray, sites: list[Site]
+) -> tuple[list[Site], bool]:
+    """Switch each surrogate on and off. Also say if, with them all, the gradient is still zero."""
+    if not sites:
+        return sites, False
 
     @jax.jit
     def gradient(model: Model, x: Array, gates: Array) -> Array:
@@ -157,6 +160,8 @@ def _confirmed(model: Model, x: np.ndarray, key: PRNGKeyArray, sites: list[Site]
 
     alone = np.eye(len(sites))
     on, off = at(alone.sum(0)), at(0 * alone[0])
+    if not on.any():
+        return sites, True
     needed = _change(on, off) > _LEAST_CHANGE  # A straight-through estimator by hand needs none.
 
     def matters(site: Site, own: np.ndarray) -> bool:
@@ -164,7 +169,9 @@ def _confirmed(model: Model, x: np.ndarray, key: PRNGKeyArray, sites: list[Site]
         return needed and max(_change(on, at(1 - own)), _change(at(own), off)) > least
 
     judged = zip(sites, alone, strict=True)
-    return [site for site, own in judged if site.kind in _CERTAIN_KINDS or matters(site, own)]
+    return [
+        site for site, own in judged if site.kind in _CERTAIN_KINDS or matters(site, own)
+    ], False
 
 
 def _change(a: np.ndarray, b: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """A jaxpr as one flat list of steps, each of which knows whether it links input to output."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ class Step:
 
     Attributes:
         cached: Whether it lies within one of JAX's own functions.
+        varies: Which of its inputs depend on the model's.
         on_path: Whether it depends on the input, and a derivative of the output could pass it.
     """
 
@@ -31,6 +33,7 @@ class Step:
     outputs: list[int]
     source: Source
     cached: bool
+    varies: tuple[bool, ...] = ()
     on_path: bool = False
 
     @property
@@ -40,7 +43,15 @@ class Step:
 
     def body(self, jaxpr: Any) -> "Program":
         """One of the jaxprs inside a loop or a branch."""
-        return Program(jaxpr, self.source, self.cached)
+        taken = len(compat.open_jaxpr(jaxpr)[0].invars)
+        varies, params = list(self.varies[len(self.varies) - taken :]), self.eqn.params
+        # What a loop carries may come to depend on the input in a later round.
+        if self.name == "scan":
+            first, carried = compat.scan_arity(params)
+            varies[first : first + carried] = [True] * carried
+        elif self.name == "while":
+            varies[params["body_nconsts"] :] = [True] * max(taken - params["body_nconsts"], 0)
+        return Program(jaxpr, self.source, self.cached, varies)
 
 
 class Program:
@@ -55,16 +66,23 @@ class Program:
         producer: The step that gives each value.
     """
 
-    def __init__(self, closed: Any, enclosing: Source | None = None, cached: bool = False) -> None:
+    def __init__(
+        self,
+        closed: Any,
+        enclosing: Source | None = None,
+        cached: bool = False,
+        varies: Sequence[bool] = (True,),
+    ) -> None:
         self.steps: list[Step] = []
         self.avals: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.inputs = [self._new(var.aval) for var in compat.open_jaxpr(closed)[0].invars]
         self.outputs = self._inline(closed, self.inputs, enclosing, cached)
         self.producer = {number: step for step in self.steps for number in step.outputs}
-        self.varying = set(self.inputs)
+        self.varying = set(itertools.compress(self.inputs, varies))
         for step in self.steps:
-            if self.varying.intersection(step.inputs):
+            step.varies = tuple(number in self.varying for number in step.inputs)
+            if any(step.varies):
                 self.varying.update(step.outputs)
         needed = set(self.outputs)
         for step in reversed(self.steps):
@@ -86,6 +104,16 @@ class Program:
                     inner = step.eqn.params | {"cond_jaxpr": None}
                     for jaxpr in core.jaxprs_in_params(inner):
                         yield from step.body(jaxpr).path()
+
+    def chooser(self, index: int) -> Step | None:
+        """The `argmax`, `argmin` or `top_k` that an integer value comes from, if any."""
+        queue = [index]
+        for number in queue:
+            if (step := self.producer.get(number)) and not is_float(self.avals[number]):
+                if step.name in ("argmax", "argmin", "top_k"):
+                    return step
+                queue += [n for n in step.inputs if n in self.varying and n not in queue]
+        return None
 
     def _new(self, aval: Any, *value: Any) -> int:
         self.avals.append(aval)

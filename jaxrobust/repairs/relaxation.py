@@ -1,5 +1,6 @@
 """Running a program with its exact values, and with surrogate derivatives at chosen sites."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -108,12 +109,18 @@ class _Run:
             return 2 * self.soften.step(x) - 1
         if name in COMPARISONS:
             return self.soften.step(x - inputs[1] if name in ("gt", "ge") else inputs[1] - x)
+        if name in ("eq", "ne"):
+            equal = self.soften.bump(x - inputs[1])
+            return equal if name == "eq" else 1 - equal
         if name in ("logistic", "tanh", "erf"):
             return self.soften.squash(name, x, exact)
         if softmax := softmax_of(self.program, step):
             return surrogates.cooled_softmax(self.values[softmax[0]], softmax[1])
         if name in ("argmax", "argmin"):
-            return self.soften.position(x if name == "argmax" else -x, params["axes"][0])
+            weights = self.choice(step)
+            return weights @ jnp.arange(weights.shape[-1], dtype=weights.dtype)
+        if name.startswith("scatter"):
+            return self.scattered(step, exact)
         if name == "sort" and x.shape[params["dimension"]] <= _LONGEST_SOFT_SORT:
             return self.soften.ranks(x, exact, params["dimension"])
         if name == "searchsorted":
@@ -122,8 +129,39 @@ class _Run:
             return self.looked_up(step, x, inputs[1], shadows[1], exact)
         return None
 
+    def choice(self, chooser: Step) -> Array:
+        scores = self.values[chooser.inputs[0]] * (1 if chooser.name == "argmax" else -1)
+        return self.soften.choice(scores, chooser.eqn.params["axes"][0])
+
+    def scattered(self, step: Step, exact: Array) -> Array | None:
+        """The chosen entries, or a mask of them, put back in place: a soft step at the last one."""
+        chooser = self.program.chooser(step.inputs[1])
+        if chooser is None or chooser.name == "argmin" or step.varies[0]:
+            return None
+        x = self.values[chooser.inputs[0]]
+        if chooser.name == "top_k":
+            last = jnp.min(
+                self.values[chooser.outputs[0]], chooser.eqn.params.get("axis", -1), keepdims=True
+            )
+        else:
+            last = jnp.max(x, chooser.eqn.params["axes"], keepdims=True)
+        mask = with_derivative(x >= last, self.soften.step(x - last))
+        background = self.values[step.inputs[0]]
+        if step.varies[2]:
+            return (mask * x).reshape(exact.shape)
+        lift = jnp.mean(as_float(self.values[step.inputs[2]])) - jnp.mean(as_float(background))
+        return as_float(background) + lift * mask.reshape(exact.shape)
+
     def looked_up(self, step: Step, table: Array, index: Array, shadow: Array, exact: Any) -> Array:
         """The entry, plus the table's slope along each index times that index's shadow."""
+        chooser = self.program.chooser(step.inputs[1])
+        if chooser is not None and chooser.name != "top_k":  # A codebook's rows have no order.
+            weights = self.choice(chooser)
+            if (
+                weights.shape[-1] == len(table)
+                and weights[..., 0].size * table[0].size == exact.size
+            ):
+                return jnp.tensordot(weights, widen(table), 1).reshape(exact.shape)
         layout, smooth = step.eqn.params["dimension_numbers"], widen(exact)
         for part, axis in enumerate(layout.start_index_map):
 
@@ -141,8 +179,7 @@ class _Run:
         """For each result of a callback, the first varying argument of the same size."""
         found = [
             self.values[n] if is_float(self.program.avals[n]) else self.shadows.get(n)
-            for n in step.inputs
-            if n in self.program.varying
+            for n in itertools.compress(step.inputs, step.varies)
         ]
         given = [value for value in found if value is not None]
         return [

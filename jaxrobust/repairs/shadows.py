@@ -40,8 +40,17 @@ _LOGIC: dict[str, Callable[..., Array]] = {
     "or": lambda a, b: a + b - a * b,
     "xor": lambda a, b: a + b - 2 * a * b,
 }
-_MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "copy")
-_JOINS = ("concatenate", "stack", "pad", "reduce_sum", "cumsum", "reduce_max", "reduce_min")
+_MOVES = (
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "slice",
+    "rev",
+    "gather",
+    "dynamic_slice",
+)
+_JOINS = ("concatenate", "stack", "pad", "reduce_sum", "cumsum", "reduce_max", "reduce_min", "sort")
 
 
 def as_float(value: Any) -> Array:
@@ -63,6 +72,12 @@ def follow(
     name, first = step.name, step.eqn.invars[0].aval
     if name == "select_n":
         return _select(inputs, shadows, exact)
+    if name in _MOVES:
+        return None if shadows[0] is None else _moved(step, shadows[0], inputs[1:])
+    if name not in (*_LOGIC, *COMPARISONS, *_ARITHMETIC, *_JOINS) or (
+        name == "sort" and inputs[1:]
+    ):
+        return None
     floats = [_shadowed(value, shadow) for value, shadow in zip(inputs, shadows, strict=True)]
     if first.dtype == bool and name in _LOGIC:
         return _LOGIC[name](*floats)
@@ -75,11 +90,12 @@ def follow(
         return soften.step(lead + (0.5 if name in ("ge", "le") else -0.5))
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*floats)
-    if name in _JOINS:
-        return compat.bind(step.eqn, floats)[0]
-    if name in _MOVES:
-        return compat.bind(step.eqn, [floats[0], *inputs[1:]])[0]
-    return None
+    return compat.bind(step.eqn, floats)[0] if name in _JOINS else None
+
+
+def _moved(step: Step, shadow: Array, indices: Sequence[Any]) -> Array:
+    fill = {"fill_value": 0.0} if step.eqn.params.get("fill_value") is not None else {}
+    return compat.bind(step.eqn.replace(params=step.eqn.params | fill), [shadow, *indices])[0]
 
 
 def _shadowed(value: Any, shadow: Array | None) -> Array:

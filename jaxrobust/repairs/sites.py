@@ -25,7 +25,7 @@ COMPARISONS = ("gt", "ge", "lt", "le")
 _OF_FLOATS: dict[Kind, tuple[str, ...]] = {
     "rounding": ("round", "floor", "ceil", "rem"),
     "sign": ("sign",),
-    "comparison": COMPARISONS,
+    "comparison": (*COMPARISONS, "eq", "ne"),
     "selection": ("argmax", "argmin", "top_k", "sort"),
     "stop_gradient": ("stop_gradient",),
     "saturation": ("logistic", "tanh", "erf"),
@@ -39,6 +39,15 @@ _OF_ANYTHING: dict[str, Kind] = {
 }
 
 
+_WITHIN_LIBRARY: dict[str, Kind] = {
+    "sigmoid": "saturation",
+    "softmax": "saturation",
+    "softmax_deprecated": "saturation",
+    "one_hot": "comparison",
+}
+"""All that can be amiss within the functions of `jax.nn`."""
+
+
 class Site(NamedTuple):
     """Operations of one kind on one line. It names the same ones in every trace of a model."""
 
@@ -48,15 +57,15 @@ class Site(NamedTuple):
 
 def site_of(program: Program, step: Step) -> Site | None:
     """The site that a step belongs to, if it is suspect."""
-    kind = _kind(program, step) if step.on_path and not step.source.is_sound else None
-    if kind is None or (step.source.activation and kind != "saturation"):
+    kind, within = _kind(program, step) if step.on_path else None, step.source.activation
+    if kind is None or (within and _WITHIN_LIBRARY.get(within.lstrip("_")) != kind):
         return None
     return Site(kind, step.source.line)
 
 
 def softmax_of(program: Program, step: Step) -> tuple[int, tuple[int, ...]] | None:
     """If a step is the division that ends a softmax, the scores that went in, and their axes."""
-    if step.name != "div" or not program.varying.issuperset(step.inputs):
+    if step.name != "div" or not all(step.varies):
         return None
     top, (above, below) = program.producer.get(step.inputs[0]), step.eqn.invars
     if top is None or top.name != "exp" or above.aval.ndim != below.aval.ndim:
@@ -71,8 +80,10 @@ def _kind(program: Program, step: Step) -> Kind | None:
     if name in _OF_ANYTHING:
         return _OF_ANYTHING[name]
     if name == "gather":
-        return None if step.inputs[0] in program.varying else "lookup"
-    if not is_float(first):
+        return None if step.varies[0] else "lookup"
+    if name.startswith("scatter") and (chooser := program.chooser(step.inputs[1])):
+        return "selection" if chooser.eqn.invars[0].aval.size == result.size else None
+    if not is_float(first) or (name in ("eq", "ne") and step.inputs[0] == step.inputs[1]):
         return None
     if name == "convert_element_type":
         return "integer_cast" if jnp.issubdtype(result.dtype, jnp.integer) else None

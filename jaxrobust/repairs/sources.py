@@ -13,7 +13,6 @@ _BOUNDARY = str(_OURS / "models" / "model.py")
 _HIDDEN = tuple(str(path) + "/" for path in (_JAX, _OURS / "models", _OURS / "gradients"))
 _FRAMEWORKS = ("/flax/", "/equinox/", "/optax/", "/jaxtyping/", "/contextlib.py", "/functools.py")
 _ACTIVATIONS = tuple(str(_JAX / "_src" / name) for name in ("nn/functions.py", "ops/special.py"))
-_CAN_SATURATE = ("sigmoid", "softmax", "_softmax", "_softmax_deprecated")
 
 
 class Source(NamedTuple):
@@ -26,11 +25,6 @@ class Source(NamedTuple):
 
     line: str
     activation: str
-
-    @property
-    def is_sound(self) -> bool:
-        """Whether it is within a library's activation, whose derivative needs no repair."""
-        return bool(self.activation) and self.activation not in _CAN_SATURATE
 
 
 def source_of(eqn: core.JaxprEqn, enclosing: Source | None, cached: bool) -> Source:

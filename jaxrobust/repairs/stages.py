@@ -21,7 +21,6 @@ from jaxrobust.gradients.interpreter import equations
 from jaxrobust.models.model import Model
 from jaxrobust.repairs.program import Program, Step, is_float
 from jaxrobust.repairs.relaxation import Relaxation
-from jaxrobust.repairs.sources import calls_jax
 from jaxrobust.repairs.surrogates import Softener
 
 _LINEAR = (
@@ -69,7 +68,7 @@ class Tail(NamedTuple):
 
 def cuts(program: Program) -> dict[Cut, int]:
     """The float cuts in order, from the input on, each with its value's number."""
-    steps = [step for step in program.steps if program.varying.intersection(step.inputs)]
+    steps = [step for step in program.steps if any(step.varies)]
     last_use = dict.fromkeys(program.outputs, len(steps))
     for place in reversed(range(len(steps))):
         if any(number in last_use for number in steps[place].outputs):
@@ -154,21 +153,20 @@ def _between(program: Program, start: int, end: int) -> list[Step]:
     return [step for step in program.steps if step.on_path and start < step.outputs[0] <= end]
 
 
-def _is_linear(program: Program, step: Step) -> bool:
-    varying = [number in program.varying for number in step.inputs]
+def _is_linear(step: Step) -> bool:
     if step.name in ("mul", "div"):
-        return varying == [True, False] or (step.name == "mul" and not all(varying))
+        return step.varies == (True, False) or (step.name == "mul" and not all(step.varies))
     cast = step.name == "convert_element_type" and is_float(step.eqn.outvars[0].aval)
     return cast or step.name in _LINEAR
 
 
 def _bends(program: Program, start: int, end: int) -> bool:
-    return not all(_is_linear(program, step) for step in _between(program, start, end))
+    return not all(_is_linear(step) for step in _between(program, start, end))
 
 
 def _has_own_derivative(step: Step) -> bool:
     inner = (e for jaxpr in core.jaxprs_in_params(step.eqn.params) for e in equations(jaxpr))
-    return any(compat.custom_derivative_source(e) and not calls_jax(e) for e in (step.eqn, *inner))
+    return any(map(compat.has_users_derivative, (step.eqn, *inner)))
 
 
 def _possible_heads(program: Program, named: dict[Cut, int]) -> list[tuple[Cut, Cut]]:

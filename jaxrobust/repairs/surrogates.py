@@ -32,17 +32,24 @@ class Softener(NamedTuple):
         distance = jnp.clip(jnp.nan_to_num(widen(distance)), -_HUGE, _HUGE)
         return 0.5 + 0.5 * distance / (jnp.abs(distance) + self.width * self.rms(distance))
 
+    def bump(self, gap: Array) -> Array:
+        """1 where `gap` is zero. It reaches the nearest other value, in a row that has a zero."""
+        gap = jnp.clip(jnp.nan_to_num(widen(gap)), -_HUGE, _HUGE)
+        axes = tuple(range(gap.shape[:1] == (self.rows,), gap.ndim))
+        nearest = jnp.min(jnp.where(gap == 0, _HUGE, jnp.abs(gap)), axes, keepdims=True)
+        width = held_constant(jnp.maximum(nearest, self.width * self.rms(gap)))
+        return jnp.any(gap == 0, axes, keepdims=True) / (1 + (gap / width) ** 2)
+
     def squash(self, name: str, x: Array, exact: Array) -> Array:
         """A sigmoid whose inputs are so large that it is a step, or else the sigmoid itself."""
         soft = _LOWEST[name] + (1 - _LOWEST[name]) * self.step(x)
         return jnp.where(self.rms(widen(x)) > _SATURATED_SQUASH, soft, exact)
 
-    def position(self, scores: Array, axis: int) -> Array:
-        """A soft argmax."""
+    def choice(self, scores: Array, axis: int) -> Array:
+        """A soft argmax, as weights along a last axis."""
         scores = jnp.clip(widen(scores), -_HUGE, _HUGE)
         spread = self.rms(scores - jnp.max(scores, axis, keepdims=True))
-        weights = jax.nn.softmax(scores / (self.width * spread), axis)
-        return jnp.sum(weights * jax.lax.broadcasted_iota(weights.dtype, scores.shape, axis), axis)
+        return jax.nn.softmax(jnp.moveaxis(scores / (self.width * spread), axis, -1))
 
     def ranks(self, x: Array, ordered: Array, axis: int) -> Array:
         """Each sorted entry as a mean of the entries that are nearly tied with it."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrobust.errors import InputError
 from jaxrobust.reports.document import Document, Table
 from jaxrobust.reports.documented import Documented
-from jaxrobust.reports.minimum import DistanceReport, eligible_distances
+from jaxrobust.reports.minimum import OWN_PREDICTION, DistanceReport, eligible_distances
 from jaxrobust.reports.report import Report, threat_fields
 from jaxrobust.statistics import censored_quantile, median_interval, paired_interval
 
@@ -55,7 +55,9 @@ class Comparison(Documented):
     def document(self) -> Document:
         """The content that every format shows."""
         first = next(iter(self.reports.values()))
-        rows = f"{first.counts.n_evaluated:,} evaluated, {self.common.sum():,} of them right for every model."
+        rows = (
+            f"{first.counts.n_evaluated:,} evaluated, {self.common.sum():,} right for every model."
+        )
         fields = [
             ("Rows", rows),
             threat_fields(first.threat_model)[0],
@@ -135,7 +137,10 @@ def _require_comparable(one: str, first: Report, other: str, second: Report) -> 
     ours, theirs = first.provenance.fingerprint, second.provenance.fingerprint
     if first.kind != second.kind:
         raise InputError(f"{one} is a report of {first.kind}, and {other} one of {second.kind}.")
-    if ours["data"] != theirs["data"]:
+    unlabelled = first.threat_model.goal == second.threat_model.goal == OWN_PREDICTION
+    if ours["data"] != theirs["data"] and not (
+        unlabelled and np.array_equal(first.inputs.x, second.inputs.x)
+    ):
         raise InputError(
             f"{one} and {other} were made on different examples, labels or targets, or in another "
             "order. Freeze one set, unfiltered, and give it to every model."

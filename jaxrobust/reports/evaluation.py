@@ -198,7 +198,7 @@ class EvaluationReport(Report):
         if (found := self.randomness) is not None:
             claim = (
                 f"Each gradient averaged {found.eot_samples} draws, whose noise is "
-                f"{found.gradient_noise:.2g} times their mean, in variance. An attack on one frozen "
+                f"{found.gradient_noise:.2g} times their mean, in variance. An attack on a frozen "
                 f"draw would have claimed that {share(found.frozen_survivors)} rows survive. On "
                 f"fresh draws, its points leave {share(found.frozen_on_fresh_draws)}."
             )

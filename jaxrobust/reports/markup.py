@@ -120,7 +120,9 @@ def _flat_tables(document: Document) -> list[Table]:
 
 
 def _markdown(text: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]|$~#!]|:(?=//)", lambda match: "\\" + match[0], printable(text))
+    escaped = re.sub(
+        r"[\\`*_\[\]|$~#!@]|:(?=//)|(?<=www)\.", lambda match: "\\" + match[0], printable(text)
+    )
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

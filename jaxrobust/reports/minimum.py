@@ -15,6 +15,9 @@ from jaxrobust.reports.parts import Adaptation
 from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
 from jaxrobust.statistics import censored_quantile, interval
 
+OWN_PREDICTION = (
+    "the prediction differs from the model's own first prediction, as there are no labels"
+)
 _QUANTILES = (0.1, 0.25, 0.75, 0.9)
 
 
@@ -59,7 +62,9 @@ class DistanceReport(Report):
     def accuracy_at(self, radius: ArrayLike) -> np.ndarray:
         """The share of all rows that are right, and were not flipped within each radius."""
         self.require_reportable("accuracy_at")
-        flipped = np.searchsorted(self._flipped(), radius, side="right")
+        # A distance of so many levels is a difference of rounded floats, and may be a little over.
+        slack = 4e-7 * np.abs(self.inputs.x[:256].astype(np.float32)).max()
+        flipped = np.searchsorted(self._flipped(), np.asarray(radius) + slack, side="right")
         return (self.counts.n_clean_correct - flipped) / self.counts.n_evaluated
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
@@ -84,7 +89,7 @@ class DistanceReport(Report):
         """Draw the distribution of the flipped rows' distances on Matplotlib axes."""
         axes, counts, flipped = axes_or_new(axes), self.counts, self._flipped()
         axes.hist(flipped, bins=30, range=(0, flipped.max(initial=0) or 1))
-        title = f"{counts.n_survivors} unbroken rows and {counts.n_clean_errors} clean errors are not shown"
+        title = f"Not shown: {counts.n_survivors} unbroken, {counts.n_clean_errors} clean errors"
         axes.set(
             xlabel=f"{literal(self.threat_model.norm)} distance", ylabel="Flipped rows", title=title
         )
@@ -107,7 +112,8 @@ class DistanceReport(Report):
         elif (share := self.success_rate) is None:
             rate = "Undefined, because no row was correct."
         else:
-            rate = f"{percent(share, interval(counts.n_flipped, counts.n_clean_correct))} of the correct rows."
+            bounds = interval(counts.n_flipped, counts.n_clean_correct)
+            rate = f"{percent(share, bounds)} of the correct rows."
         return [("Rows", rows), ("Success", rate), *threat_fields(self.threat_model)]
 
     def _distances(self) -> list[Field]:
@@ -125,7 +131,8 @@ class DistanceReport(Report):
         return [
             (
                 "Median",
-                f"{shown(0.5)}, over all {counts.n_clean_correct:,} correct rows. Quantiles {quantiles}.",
+                f"{shown(0.5)}, over all {counts.n_clean_correct:,} correct rows. "
+                f"Quantiles {quantiles}.",
             ),
             (
                 "Mean",

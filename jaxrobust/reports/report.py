@@ -112,7 +112,7 @@ class Report(Documented):
         title: str | None = None,
         class_names: Sequence[str] | None = None,
     ) -> str:
-        """Give one self-contained page, and write it too if there is a path. It needs Matplotlib."""
+        """Give one self-contained page, which needs Matplotlib, and write it if there is a path."""
         document, examples, labels = self.document(), self.examples, self._labels(class_names)
         shown = np.lexsort((~examples.clean_correct, ~examples.success))[:_SHOWN_EXAMPLES]
         gallery = []

@@ -23,7 +23,7 @@ _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 
 
 def write(path: str | Path, kind: str, report: Any) -> None:
-    """The arrays go first, under a new name. The report changes when the JSON that names them does."""
+    """The arrays go first, under a new name. Replacing the JSON then switches to them."""
     folder = Path(path)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a report is saved as a folder.")
@@ -53,8 +53,8 @@ def write(path: str | Path, kind: str, report: Any) -> None:
 
 def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
     """A report's kind, and its fields as plain values and arrays."""
-    manifest = Path(path) if Path(path).name == _MANIFEST else Path(path) / _MANIFEST
-    if not manifest.is_file():
+    manifest = Path(path) / _MANIFEST if Path(path).is_dir() else Path(path)
+    if manifest.name != _MANIFEST or not manifest.is_file():
         raise InputError(f"{path} is not a saved report, which is a folder with a {_MANIFEST}.")
     _require_at_most(manifest, _MOST_JSON_BYTES, "No report's is so large.")
     try:
@@ -78,6 +78,7 @@ def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
         LookupError,
         TypeError,
         RecursionError,
+        AttributeError,
         safetensors.SafetensorError,
     ) as error:
         raise InputError(f"{manifest} is damaged, or was edited: {error}") from error
@@ -101,10 +102,16 @@ def _require_at_most(file: Path, most: int, advice: str) -> None:
 
 
 def _encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
-    """Strict JSON, in which an array or a float that is not finite is an object of one key."""
+    """Strict JSON, in which what JSON lacks is an object of one key."""
     if isinstance(value, np.ndarray | jax.Array):
         arrays[name] = np.asarray(value)
         return {"$array": name}
+    if name.startswith("threat_model") and isinstance(value, list):  # Values for each feature.
+        return {"$list": _encode(np.array(value), name, arrays)}
+    if name.startswith("inputs/y") and type(value) is tuple:
+        return {"$tuple": _encode(list(value), name, arrays)}
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -128,6 +135,10 @@ def _decode(value: Any, arrays: tensors.Arrays) -> Any:
         return value
     if list(value) == ["$array"]:
         return arrays[value["$array"]]
+    if list(value) == ["$list"]:
+        return _decode(value["$list"], arrays).tolist()
+    if list(value) == ["$tuple"]:
+        return tuple(_decode(value["$tuple"], arrays))
     if list(value) == ["$float"]:
         return float(value["$float"])
     return {name: _decode(item, arrays) for name, item in value.items()}

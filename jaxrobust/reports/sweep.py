@@ -86,7 +86,8 @@ class SweepReport(Report):
             *threat_fields(self.threat_model),
             (
                 "Strongest",
-                f"{best.attack}({listed(best.settings.items())}), with {best.flips} flips of {best.rows} rows.",
+                f"{best.attack}({listed(best.settings.items())}), "
+                f"with {best.flips} flips of {best.rows} rows.",
             ),
             self._passes(),
         ]

@@ -97,9 +97,14 @@ class Journal:
 
 @contextlib.contextmanager
 def open_journal(
-    folder: str | Path, fingerprint: Mapping[str, str], share: Callable[[bytes], bytes] = bytes
+    folder: str | Path | None,
+    fingerprint: Mapping[str, str],
+    share: Callable[[bytes], bytes] = bytes,
 ) -> Iterator[Journal]:
     """Begin a run in a folder, or go on with the one that is there if it is the same run."""
+    if folder is None:
+        yield Journal()
+        return
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run is kept in a folder.")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import unit_max
+from jaxrobust.arrays import largest_magnitude, total, unit_max
 from jaxrobust.threats.base import Point, Scalar, Threat, fit
 from jaxrobust.threats.l1 import smallest_where
 
@@ -22,7 +22,7 @@ class L0(Threat):
 
     def norm(self, delta: Point) -> Scalar:
         """How many features changed."""
-        return jnp.sum(delta != 0).astype(delta.dtype)
+        return total(delta != 0).astype(delta.dtype)
 
     def radius(self, origin: Point) -> Array:
         """Each feature's range, or without bounds the size of the example's largest entry."""
@@ -33,9 +33,9 @@ class L0(Threat):
         """Clip, and keep the changes that bring the result nearest to `point`."""
         clipped = jnp.clip(point, *self.box(origin))
         gain = jnp.abs((clipped - origin) * (2 * point - clipped - origin))
-        cut = smallest_where(lambda least: jnp.sum(gain > least) <= self.eps, jnp.max(gain))
+        cut = smallest_where(lambda least: total(gain > least) <= self.eps, largest_magnitude(gain))
         above, tied = gain > cut, (gain == cut) & (gain > 0)
-        room = jnp.sum(above) + jnp.cumsum(tied).reshape(origin.shape) <= self.eps
+        room = total(above) + jnp.cumsum(tied).reshape(origin.shape) <= self.eps
         return jnp.where(above | (tied & room), clipped, origin)
 
     def steepest(self, gradient: Point) -> Point:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import unit_max
+from jaxrobust.arrays import largest_magnitude, total, unit_max
 from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
 
 
@@ -24,7 +24,7 @@ class L1(Threat):
 
     def norm(self, delta: Point) -> Scalar:
         """The sum of the absolute changes."""
-        return jnp.sum(jnp.abs(delta))
+        return total(jnp.abs(delta))
 
     def project(self, point: Point, origin: Point) -> Point:
         """Project on the ball and the box together (Croce and Hein 2021, arXiv 2103.01208).
@@ -40,7 +40,9 @@ class L1(Threat):
             return jnp.clip(size - shrink, 0, room)
 
         radius = self.radius(origin)
-        shrink = smallest_where(lambda shrink: jnp.sum(moves(shrink)) <= radius, jnp.max(size))
+        shrink = smallest_where(
+            lambda shrink: total(moves(shrink)) <= radius, largest_magnitude(size)
+        )
         return jnp.clip(add_without_growth(origin, jnp.sign(delta) * moves(shrink)), low, high)
 
     def steepest(self, gradient: Point) -> Point:

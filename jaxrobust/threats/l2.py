@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import unit_l2
+from jaxrobust.arrays import total, unit_l2
 from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
 
 _PROJECTION_ROUNDS = 4
@@ -23,7 +23,7 @@ class L2(Threat):
 
     def norm(self, delta: Point) -> Scalar:
         """The Euclidean length."""
-        return jnp.sqrt(jnp.sum(delta * delta))
+        return jnp.sqrt(total(delta * delta))
 
     def project(self, point: Point, origin: Point) -> Point:
         """Project on the ball and the box together.
@@ -39,8 +39,8 @@ class L2(Threat):
         scale = jnp.zeros((), origin.dtype)
         for _ in range(_PROJECTION_ROUNDS):
             clipped = scale * size >= room
-            left = jnp.maximum(budget - jnp.sum(jnp.where(clipped, room, 0) ** 2), 0)
-            wanted = jnp.sum(jnp.where(clipped, 0, size) ** 2)
+            left = jnp.maximum(budget - total(jnp.where(clipped, room, 0) ** 2), 0)
+            wanted = total(jnp.where(clipped, 0, size) ** 2)
             scale = jnp.maximum(scale, jnp.where(wanted > left, jnp.sqrt(left / wanted), 1))
         return jnp.clip(add_without_growth(origin, scale * delta), low, high)
 
@@ -54,6 +54,6 @@ class L2(Threat):
         # the ball (Voelker, Gosmann and Stewart 2017).
         normal = jax.random.normal(key, (origin.size + 2,), origin.dtype)
         direction = self.movable(normal[2:].reshape(origin.shape))
-        extra = jnp.where(on_boundary, 0, jnp.sum(normal[:2] ** 2))
-        length = jnp.sqrt(jnp.sum(direction**2) + extra)
+        extra = jnp.where(on_boundary, 0, total(normal[:2] ** 2))
+        length = jnp.sqrt(total(direction**2) + extra)
         return direction / jnp.where(length > 0, length, 1)

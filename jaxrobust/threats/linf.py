@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
+from jaxrobust.arrays import largest_magnitude
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Scalar, Threat, fit
 
 
@@ -24,7 +25,7 @@ class Linf(Threat):
 
     def norm(self, delta: Point) -> Scalar:
         """The largest change of any feature."""
-        return jnp.max(jnp.abs(delta))
+        return largest_magnitude(delta)
 
     def radius(self, origin: Point) -> Array:
         """Each feature's eps, and no more than its range."""
