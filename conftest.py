@@ -1,11 +1,20 @@
 """Tests and doctests run on two CPU devices, so that sharding is always exercised."""
 
 import os
+from collections.abc import Iterator
 
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
 # Their models are tiny, so compiling is nearly all of their time, and these settings halve it.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs() -> Iterator[None]:
+    """Each holds many memory maps, and keeping them all would reach the system's limit."""
+    yield
+    jax.clear_caches()

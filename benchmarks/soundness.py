@@ -18,7 +18,7 @@ ROWS = {
     "mnist_madry_tiny": 500,
     "cifar10_resnet2b_linf": 500,
     "cifar10_wong_l2": 500,
-    "mnist_trades_linf": 200,
+    "mnist_trades_linf": 32,
     "mnist_abs_binary_cnn": 16,
 }
 

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        if jax.config.jax_num_cpu_devices < 0:
+        if jax.config.values["jax_num_cpu_devices"] < 0:
             with contextlib.suppress(InputError):  # JAX has started, in a program that called us.
                 use_cpu_cores()
         return _PASSED if options.command(options) else _FAILED_CHECK

@@ -1,4 +1,4 @@
-"""Whatever the radius, the box, the mask and the key, every attack's output is within its threat."""
+"""Whatever the radius, the box, the mask and the key, an attack's output is within its threat."""
 
 import numpy as np
 import pytest

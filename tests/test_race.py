@@ -80,7 +80,7 @@ def test_a_cohort_has_the_same_outcome_beside_another_and_in_any_order():
 def test_the_black_box_stage_goes_on_where_gradients_give_nothing():
     _, x, y = linear(rows=72)
     blind = jrb.from_function(lambda w, x: affine(w, jax.lax.stop_gradient(x)), linear_params())
-    report = jrb.evaluate(blind, jrb.Linf(0.06), x, y, key=KEY, checks=False)
+    report = jrb.evaluate(blind, jrb.Linf(0.06), x, y, key=KEY, checks=False, adapt=False)
     last = report.attacks[-1]
     assert (last.name, last.attack) == ("black box", "Square")
     assert last.new_flips > 0.1 * len(x)

@@ -121,4 +121,4 @@ def _fit(features: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     if not gap > 1e-5 * np.abs(values[0] * w).sum():
         return None
     boundary = scores[1:].max() + _BOUNDARY * gap
-    return (w / gap).astype(np.float32), np.float32(-boundary / gap)
+    return (w / gap).astype(np.float32), np.asarray(-boundary / gap, np.float32)

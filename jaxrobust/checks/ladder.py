@@ -90,7 +90,10 @@ def masking_ladder(
     """
     flips = {}
     for name, rung in rungs(threat, read_goal(goal), eot_samples).items():
-        own = {"key": jax.random.fold_in(as_key(key), zlib.crc32(name.encode())), "goal": goal}
+        own: dict[str, Any] = {
+            "key": jax.random.fold_in(as_key(key), zlib.crc32(name.encode())),
+            "goal": goal,
+        }
         if not rung.on_surrogate:
             result = run(rung.attack, model, rung.threat or threat, x, y, **own, **options)
             flips["clean_correct"], flips[name] = result.clean_correct, result.success

@@ -42,7 +42,8 @@ class Sample:
     def pgd(self, steps: int, **settings: Any) -> PGD:
         """Plain PGD, in the one compiled program that all checks share."""
         loss = log_odds if self.campaign.task.goal.classifies else None
-        return PGD(steps, **({"loss": loss, "eot_samples": self.eot_samples} | settings))
+        settings = {"loss": loss, "eot_samples": self.eot_samples, **settings}
+        return PGD(steps, **settings)
 
     def flips(self, name: str, attack: Attack, **options: Any) -> Flips:
         """Run the attack on as many rows as are asked for, and on none twice."""

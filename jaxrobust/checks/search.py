@@ -4,11 +4,16 @@ The signs come from Carlini et al. 2019 (arXiv 1902.06705) and Pintor et al. 202
 (arXiv 2106.09947).
 """
 
+from typing import Any
+
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.checks.sample import Sample, judged
+from jaxrobust.engine.campaign import Campaign
+from jaxrobust.objectives.goals import likeliest_rivals
 from jaxrobust.statistics import lower_bound
 from jaxrobust.threats.l0 import L0
 
@@ -65,11 +70,15 @@ def check_response(sample: Sample) -> Check:
     names = ("1 step", "20 steps", "200 steps x 10")
     runs = [sample.verdicts[f"ladder: {name}"] for name in names]
     n = min(len(run.loss) for run in runs)
-    clean, met = campaign.clean.loss[sample.rows[:n]], np.stack([run.met[:n] for run in runs])
+    rows, met = sample.rows[:n], np.stack([run.met[:n] for run in runs])
+    clean = _heights(campaign, take_rows(campaign.clean, rows), rows)
     with np.errstate(invalid="ignore"):
-        gain = np.max([run.loss[:n] for run in runs], axis=0) - clean
+        gain = (
+            np.max([_heights(campaign, take_rows(run, slice(n)), rows) for run in runs], axis=0)
+            - clean
+        )
     survived = ~met.any(0)
-    still = survived & ~(gain > _LEAST_MOVE * np.abs(clean))
+    still = survived & ~np.any(gain > _LEAST_MOVE * np.abs(clean), axis=0)
     counts = {"rows": n, "survivors": int(survived.sum()), "unmoved": int(still.sum())}
     ignored = np.ptp(met.sum(1)) <= 0.02 * n and 2 * still.sum() > survived.sum()
     finding = (
@@ -77,6 +86,16 @@ def check_response(sample: Sample) -> Check:
         "the {survivors} survivors."
     ).format(", ".join(map(str, met.sum(1))), **counts)
     return judged("response", Verdict.FAIL if ignored else Verdict.PASS, finding, counts)
+
+
+def _heights(campaign: Campaign, judged: Any, rows: np.ndarray) -> np.ndarray:
+    """The loss, and the margin, which still moves where the logits are too small for the loss."""
+    goal = campaign.task.goal
+    if not goal.steerable:
+        return judged.loss[None]
+    y = campaign.rows.aim.y[rows]
+    rivals = likeliest_rivals(goal.logits(judged.outputs), y, 1, np)[:, 0]
+    return np.stack([judged.loss, goal.toward(judged.outputs, y, rivals)])
 
 
 def check_radius(sample: Sample) -> Check:

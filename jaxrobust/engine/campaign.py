@@ -247,7 +247,9 @@ class Campaign:
         while done < len(stage.rows):
             self.progress(stage.name, done, len(stage.rows))
             part = slice(done, done + self.dispatch.capacity)
-            batch = self._remembered(f"{label} {done}", lambda p=part: self._work(stage, p, found))
+            batch = self._remembered(
+                f"{label} {done}", functools.partial(self._work, stage, part, found)
+            )
             parts.append(Judgement(*(batch[name] for name in Judgement._fields)))
             rows = stage.rows[done : done + len(batch["loss"])]
             if self._counts(stage):
@@ -330,7 +332,10 @@ class Campaign:
         )
         for i, old in enumerate(self.attempts):
             if old.name == stage.name:
-                totals = {"new_flips": old.new_flips + new_flips, "cost": old.cost + cost}
+                totals: dict[str, Any] = {
+                    "new_flips": old.new_flips + new_flips,
+                    "cost": old.cost + cost,
+                }
                 self.attempts[i] = replace(attempt, **totals)
                 return
         self.attempts.append(attempt)

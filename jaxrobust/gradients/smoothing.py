@@ -37,13 +37,18 @@ def smoothed(fn: Callable[..., Array], temperature: Array) -> Callable[..., Arra
 
 
 def can_be_smoothed(model: Model, x: Any) -> bool:
-    """Whether a model can be vmapped, which a callback in a custom derivative may prevent."""
-    if model.on_host or not survey(model, x).has_callback:
-        return not model.on_host
-    one = smoothed(lambda row: model(row, jax.random.key(0)), jnp.float32(0))
+    """Whether a model takes one row, and can be vmapped, which a hidden callback may prevent."""
+    if model.on_host:
+        return False
+
+    def one(row: Array) -> Array:
+        return model(row, jax.random.key(0))
+
     try:
-        jax.eval_shape(jax.vmap(one), jax.ShapeDtypeStruct((2, 1, *x.shape[1:]), x.dtype))
-    except NotImplementedError:
+        jax.eval_shape(one, x[:1])
+        if survey(model, x).has_callback:
+            jax.eval_shape(jax.vmap(smoothed(one, jnp.float32(0))), x[None, :1])
+    except (NotImplementedError, TypeError, ValueError):
         return False
     return True
 

@@ -215,7 +215,12 @@ class Adapter:
         if not candidate.model.nearby_points:
             return checks
         why = "The loss is too rough to compare, so the search averages its gradient."
-        excused = {"verdict": Verdict.SKIPPED, "finding": why, "next_step": "", "required": False}
+        excused: dict[str, Any] = {
+            "verdict": Verdict.SKIPPED,
+            "finding": why,
+            "next_step": "",
+            "required": False,
+        }
         return [replace(c, **excused) if c.verdict == Verdict.INCONCLUSIVE else c for c in checks]
 
     def _adopt(self, trial: Trial, failed: Sequence[Check]) -> None:

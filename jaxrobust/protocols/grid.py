@@ -88,7 +88,7 @@ class Trials:
         unchecked = skipped(
             "all", "A sweep runs no checks. Give its best attack to evaluate.", required=True
         )
-        fields = {
+        fields: dict[str, Any] = {
             "settings": tuple(self.grid.settings),
             "tried": self.tried,
             "flipped": self.flipped,

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -23,7 +24,7 @@ def progress_bar(show: bool | None = None) -> Iterator[Progress]:
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     )
-    options = {"transient": True, "redirect_stdout": False, "refresh_per_second": 4}
+    options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "refresh_per_second": 4}
     with progress.Progress(*columns, console=console, **options) as bar:
         task = bar.add_task("clean pass", total=None)
         yield lambda stage, done, total: bar.update(

@@ -72,7 +72,7 @@ def record(
         key=tuple(np.asarray(jax.random.key_data(key)).tolist()),
         key_type=str(jax.random.key_impl(key)),
         draws=draws,
-        matmul_precision=str(jax.config.jax_default_matmul_precision or "default"),
+        matmul_precision=str(jax.config.values["jax_default_matmul_precision"] or "default"),
         versions=versions | {"python": platform.python_version()},
         devices=tuple(f"{device.device_kind} ({device.platform})" for device in devices),
         fingerprint=parts | {"settings": settings},

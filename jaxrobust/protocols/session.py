@@ -127,7 +127,12 @@ def open_session(
         _journal(placement.folder, digests, launch) as journal,
         progress_bar(placement.progress) as bar,
     ):
-        options = {"draws": draws, "nearest": nearest, "journal": journal, "progress": bar}
+        options: dict[str, Any] = {
+            "draws": draws,
+            "nearest": nearest,
+            "journal": journal,
+            "progress": bar,
+        }
         writes = not launch.spans_hosts or jax.process_index() == 0
         yield Session(
             Campaign(task, rows, dispatch, **options), made, placement.folder if writes else None

@@ -80,7 +80,11 @@ def sweep(
     space = Grid(attack, grid, threat)
     settings = {"protocol": "sweep", "grid": [(s.attack, s.threat) for s in space.stages]}
     placement = Placement(devices, tile, fast_gradient, folder, progress)
-    sizes = {"draws": read_draws(draws, model), "jobs_per_row": 1, "narrowing": (1, 64)}
+    sizes: dict[str, Any] = {
+        "draws": read_draws(draws, model),
+        "jobs_per_row": 1,
+        "narrowing": (1, 64),
+    }
     with open_session(task, rows, settings, placement, **sizes) as session:
         trials, campaign = Trials(space, session), session.campaign
         together = (
@@ -89,5 +93,5 @@ def sweep(
         trials.run(range(len(space.stages)), np.flatnonzero(campaign.clean.correct), together)
         within = [s.threat is None or np.all(s.threat.eps <= threat.eps) for s in space.stages]
         costs = [attempt.cost.passes for attempt in campaign.attempts]
-        best = np.lexsort((costs, -trials.flipped.sum(1), np.logical_not(within)))[0]
+        best = np.lexsort((np.array(costs), -trials.flipped.sum(1), ~np.array(within)))[0]
         return trials.report(best, f"{len(space.stages)} settings of {attack.name}")

@@ -94,7 +94,11 @@ def tune(
         raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
     settings = {"protocol": "tune", "grid": [s.attack for s in space.stages], "share": share}
     placement = Placement(devices, tile, fast_gradient, folder, progress)
-    sizes = {"draws": read_draws(draws, model), "jobs_per_row": 1, "narrowing": (len(rows.x), 4)}
+    sizes: dict[str, Any] = {
+        "draws": read_draws(draws, model),
+        "jobs_per_row": 1,
+        "narrowing": (len(rows.x), 4),
+    }
     with open_session(task, rows, settings, placement, **sizes) as session:
         trials = Trials(space, session)
         price = np.array([_price(stage.attack, model) for stage in space.stages])
@@ -121,7 +125,7 @@ def _halve(trials: Trials, price: np.ndarray) -> list[int]:
     while racing > 1 and done < len(rows):
         _run_untried(trials, ranking[:racing], rows[done : done + size])
         done, size = done + size, 2 * size if done else size
-        seen = np.ix_(ranking[:racing], rows[:done])
+        seen = np.ix_(np.array(ranking[:racing]), rows[:done])
         gap = np.where(trials.flipped[seen], 0, trials.loss[seen]).sum(1)
         order = np.lexsort((price[ranking[:racing]], -gap, -trials.flipped[seen].sum(1)))
         ranking[:racing], racing = [ranking[place] for place in order], math.ceil(racing / _KEPT)

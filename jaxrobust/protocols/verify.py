@@ -53,7 +53,7 @@ def verify(
         )
     inputs, stored, made = report.inputs, report.examples, report.provenance
     model, goal = guarded(model, _goal(report, goal, detector), detector)
-    key = jax.random.wrap_key_data(np.array(made.key, np.uint32), impl=made.key_type)
+    key = jax.random.wrap_key_data(jax.numpy.array(made.key, np.uint32), impl=made.key_type)
     threat = threat or report.threat_model.rebuild(inputs.mask)
     options = {"key": key, "goal": goal, "row_ids": inputs.row_ids}
     task, rows = read_task(

@@ -75,7 +75,7 @@ class Assessor:
         aim = take_rows(self.aim, rows)
         if self.interface.output == "labels":
             met = answers != aim.y if aim.target is None else answers == aim.target
-            failure, refused = (met & (answers >= 0)).mean(0), (answers < 0).all(0)
+            failure, refused = (met & (answers >= 0)).mean(0), np.all(answers < 0, axis=0)
             correct = (answers == aim.y).mean(0) > 0.5
             return Assessment(
                 np.where(refused, -np.inf, failure), correct, failure > 0.5, failure, refused

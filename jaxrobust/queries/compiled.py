@@ -49,7 +49,7 @@ def run_compiled(attack: QueryAttack, task: Task, rows: Rows, budget: int) -> Qu
     if confirmed.any():
         again = dispatch.judge(task, take_rows(rows, confirmed), best.x[confirmed], 1)
         final.failure[confirmed] = again.met
-    spent = {purpose: np.zeros(n, np.int64) for purpose in PURPOSES}
+    spent: dict[str, np.ndarray] = {purpose: np.zeros(n, np.int64) for purpose in PURPOSES}
     spent |= {
         "clean": np.ones(n, np.int64),
         "search": searched,

@@ -49,9 +49,12 @@ class Meter:
         self.journal, self.replayed = journal, False
         self.oracle, self.threat, self.policy, self.budget = oracle, threat, policy, budget
         self.stopped, self.reserved = "", 0
-        self._spent = {purpose: np.zeros(rows, np.int64) for purpose in PURPOSES}
+        self._spent: dict[str, np.ndarray] = {
+            purpose: np.zeros(rows, np.int64) for purpose in PURPOSES
+        }
         self._total, self._overhead, self._calls, self._units = np.zeros(rows, np.int64), 0, 0, 0
-        self._key, self._shape = key, None
+        self._key = key
+        self._shape: tuple[int, ...] | None = None
         self._started = self._ready_at = time.monotonic()
         self._unreachable = False
 

@@ -34,7 +34,7 @@ class Interface:
 
     def describe(self) -> str:
         """What the attacker sees, in words."""
-        parts = ["labels only" if self.output == "labels" else self.output]
+        parts: list[str] = ["labels only" if self.output == "labels" else self.output]
         parts += [f"top {self.top_k}"] * (self.top_k is not None)
         parts += [f"{self.decimals} decimals"] * (self.decimals is not None)
         parts += ["8-bit inputs"] * (self.encoding == "uint8")

@@ -79,7 +79,7 @@ class _Run:
             return descend(step.eqn, inputs, lambda jaxpr, values: self.inner(step, jaxpr, values))
         first, *others = self.plain(step)
         soft = None if gate is None else self.surrogate(step, inputs, shadows, first)
-        if soft is not None:
+        if gate is not None and soft is not None:
             soft = gate * soft + (1 - gate) * jnp.nan_to_num(widen(first))
         elif any(shadow is not None for shadow in shadows):
             soft = follow(step, inputs, shadows, first, self.soften)

@@ -99,7 +99,7 @@ def comma_separated(columns: Mapping[str, Sequence[Any]]) -> str:
 
 
 def _wrapped(text: str, first: str, others: str) -> str:
-    whole = {"break_long_words": False, "break_on_hyphens": False}
+    whole: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.fill(
         printable(text), _WIDTH, initial_indent=first, subsequent_indent=others, **whole
     )

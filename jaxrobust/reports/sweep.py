@@ -44,7 +44,7 @@ class SweepReport(Report):
         chosen = [all(_same(each[n], v) for n, v in fixed.items()) for each in self.settings]
         if not any(chosen):
             raise InputError(f"No setting has {listed(fixed.items())}.")
-        return self.flipped[chosen].any(0)
+        return np.any(self.flipped[chosen], axis=0)
 
     def table(self) -> str:
         """Every setting, with its rows, its flips and its cost."""

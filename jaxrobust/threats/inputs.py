@@ -59,7 +59,7 @@ def _summarise(x: Any, threat: Threat | None) -> _Summary:
     x = np.asarray(x)
     rows = max(_BLOCK_BYTES // x[0].nbytes, 1)
     blocks = (_summarise_block(x[at : at + rows], threat, np) for at in range(0, len(x), rows))
-    merges = np.minimum, np.maximum, np.maximum, np.maximum
+    merges: Any = np.minimum, np.maximum, np.maximum, np.maximum
     return functools.reduce(
         lambda a, b: _Summary(*(merge(*pair) for merge, *pair in zip(merges, a, b, strict=True))),
         blocks,

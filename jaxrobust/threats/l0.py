@@ -1,5 +1,7 @@
 """The L0 threat: at most eps features change, each by any amount."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
@@ -20,6 +22,9 @@ class L0(Threat):
         [1.0, 1.0]
     """
 
+    if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
+        __init__ = Threat.__init__
+
     def norm(self, delta: Point) -> Scalar:
         """How many features changed."""
         return total(delta != 0).astype(delta.dtype)
@@ -33,6 +38,7 @@ class L0(Threat):
         """Clip, and keep the changes that bring the result nearest to `point`."""
         clipped = jnp.clip(point, *self.box(origin))
         gain = jnp.abs((clipped - origin) * (2 * point - clipped - origin))
+        gain = jax.lax.optimization_barrier(gain)  # Computed again, it could round another way.
         cut = smallest_where(lambda least: total(gain > least) <= self.eps, largest_magnitude(gain))
         above, tied = gain > cut, (gain == cut) & (gain > 0)
         room = total(above) + jnp.cumsum(tied).reshape(origin.shape) <= self.eps

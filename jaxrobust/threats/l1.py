@@ -1,6 +1,7 @@
 """The L1 threat: the changes of all features add up to at most eps."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,9 @@ class L1(Threat):
         >>> threat.project(jnp.array([3.0, 1.0]), origin=jnp.array([0.875, 0.25])).tolist()
         [1.0, 0.625]
     """
+
+    if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
+        __init__ = Threat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The sum of the absolute changes."""

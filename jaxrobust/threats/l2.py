@@ -1,5 +1,7 @@
 """The L2 threat: the perturbation's Euclidean length is at most eps."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
@@ -20,6 +22,9 @@ class L2(Threat):
         >>> threat.project(jnp.array([3.0, 4.0]), origin=jnp.zeros(2)).tolist()
         [1.5, 2.0]
     """
+
+    if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
+        __init__ = Threat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The Euclidean length."""

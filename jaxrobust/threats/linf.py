@@ -1,6 +1,6 @@
 """The Linf threat: every feature may move by eps."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ class Linf(Threat):
     """
 
     per_feature_eps: ClassVar[bool] = True
+
+    if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
+        __init__ = Threat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The largest change of any feature."""

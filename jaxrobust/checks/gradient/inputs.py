@@ -44,7 +44,8 @@ def choose_inputs(
     surfaces: Surfaces, x: np.ndarray, aim: Any, wanted: int, rng: np.random.Generator
 ) -> Inputs:
     """Take up to half from the rows that the model gets wrong, and prefer unsaturated ones."""
-    order, parts, goal = rng.permutation(len(x)), [], surfaces.goal
+    order, goal = rng.permutation(len(x)), surfaces.goal
+    parts: list[np.ndarray] = []
     for scanned in _SCANNED:
         done = sum(map(len, parts))
         parts.append(surfaces.predict(x[order[done : max(scanned, wanted + done)]]))

@@ -33,7 +33,7 @@ def malformed(gradient: np.ndarray, x: np.ndarray) -> Cause | None:
 
 def vanished(gradient: np.ndarray, correct: np.ndarray, saturated: np.ndarray) -> Cause | None:
     """A gradient that is zero on every input that an attack would be run on."""
-    zero = ~gradient.reshape(len(gradient), -1).any(1)
+    zero = ~np.any(gradient.reshape(len(gradient), -1), axis=1)
     attacked = correct if correct.any() else ~correct
     if not zero[attacked].all():
         return None
