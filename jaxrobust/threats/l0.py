@@ -10,6 +10,8 @@ from jaxrobust.arrays import largest_magnitude, total, unit_max
 from jaxrobust.threats.base import Point, Scalar, Threat, fit
 from jaxrobust.threats.l1 import smallest_where
 
+_GAIN_BITS = 14
+
 
 class L0(Threat):
     """At most `eps` features change. Each channel of a pixel counts as one.
@@ -38,11 +40,13 @@ class L0(Threat):
         """Clip, and keep the changes that bring the result nearest to `point`."""
         clipped = jnp.clip(point, *self.box(origin))
         gain = jnp.abs((clipped - origin) * (2 * point - clipped - origin))
-        gain = jax.lax.optimization_barrier(gain)  # Computed again, it could round another way.
+        # XLA may compute the gains twice, and round them differently. With fewer bits they nearly
+        # always agree, and a running count keeps to the budget even if they do not.
+        gain = jax.lax.reduce_precision(gain, jnp.finfo(gain.dtype).nexp, _GAIN_BITS).ravel()
         cut = smallest_where(lambda least: total(gain > least) <= self.eps, largest_magnitude(gain))
-        above, tied = gain > cut, (gain == cut) & (gain > 0)
-        room = total(above) + jnp.cumsum(tied).reshape(origin.shape) <= self.eps
-        return jnp.where(above | (tied & room), clipped, origin)
+        counts = jnp.cumsum(jnp.concatenate([gain > cut, (gain == cut) & (gain > 0)]))
+        taken = (jnp.diff(counts, prepend=0) > 0) & (counts <= self.eps)
+        return jnp.where(taken.reshape(2, *origin.shape).any(0), clipped, origin)
 
     def steepest(self, gradient: Point) -> Point:
         """The gradient, with its largest entry at one. The projection makes the step sparse."""
