@@ -149,7 +149,7 @@ def _linf_proposal(
 
     signs = grid.signs(draws)
     # If these signs change nothing, the opposite ones do, and no query is spent on finding out.
-    return painted(jnp.where(total(painted(signs) != best) > 0, signs, -signs))
+    return painted(jnp.where(jnp.any(painted(signs) != best), signs, -signs))
 
 
 def _bump(offsets: list[Array], sides: list[Array], split: Array) -> Array:
