@@ -20,6 +20,7 @@ from jaxrobust.engine.task import Task
 from jaxrobust.engine.tiles import Backend, Tiling, choose_tiling, memory_of
 from jaxrobust.errors import InputError
 from jaxrobust.gradients.compat import under_transformation
+from jaxrobust.gradients.survey import survey
 from jaxrobust.models.captured import Captured
 
 T = TypeVar("T")
@@ -155,7 +156,8 @@ def make_launcher(
     local = [device for device in chosen if not hosts.spans_hosts([device])]
     if not local:
         raise InputError("devices has none that belongs to this process. Pass jax.devices().")
-    if task.model.on_host or guide.on_host:
+    # Callbacks on every core at once can leave JAX no thread to copy their arguments with.
+    if any(model.on_host or survey(model, x).has_callback for model in (task.model, guide)):
         chosen = local[:1]
     elif len(x) < len(chosen):
         chosen = local

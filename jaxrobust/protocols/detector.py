@@ -19,7 +19,7 @@ from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import read_goal
 from jaxrobust.reports.evaluation import Detection, OperatingPoint
 
-_BALANCES = (1, 1 / 8, 8)
+_BALANCES = (1, 8, 1 / 8, 64)
 _FALSE_ALARM_RATES = (0.25, 0.1, 0.05, 0.01)
 
 

@@ -114,7 +114,7 @@ def minimum_perturbation(
         refuse_misfits(campaign, None, own)
         found, adapter = _search(campaign, preset, own, checks, adapt)
         found.append(check_near_zero(campaign.worst.distance[campaign.flipped], campaign.rows.x))
-        names = ", ".join(dict.fromkeys(attempt.attack for attempt in campaign.attempts))
+        names = ", ".join(dict.fromkeys(a.attack for a in campaign.attempts if ":" not in a.name))
         budget = f"the {preset} preset" if own is None else f"{len(own)} given attack(s)"
         return session.report(
             MinimumPerturbationReport,

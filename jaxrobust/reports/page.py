@@ -53,7 +53,7 @@ def _panels(example: Example) -> list[tuple[str, str]]:
     largest = float(np.abs(change).max())
     panels = {
         "clean": (clean - low) / span,
-        f"perturbation, up to {largest:.3g}": 0.5 + change / (2 * largest or 1),
+        f"perturbation ±{largest:.2g}": 0.5 + change / (2 * largest or 1),
         "adversarial": (adversarial - low) / span,
     }
     return [(name, figures.image_as_png(image)) for name, image in panels.items()]
