@@ -131,8 +131,6 @@ def main() -> None:
     usual = ["peers", "specific", "evaluate"]
     parser.add_argument("--columns", nargs="*", default=usual, choices=[*usual, "reports"])
     arguments = parser.parse_args()
-    # With few cores, asynchronous dispatch can deadlock on a host callback.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     logging.disable(logging.WARNING)  # AutoAttack warns of zero gradients at every run.
     jrb.use_cpu_cores()
     torch.set_num_threads(1)  # Its threads would spin while JAX's run the model.
