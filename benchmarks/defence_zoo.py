@@ -22,7 +22,7 @@ import jaxrobust as jrb
 from benchmarks.checkpoints import CHECKPOINTS, Weights, abs_cnn, conv, dense, flatten
 
 Specific = Callable[[jrb.Threat, np.ndarray, np.ndarray], list[Any]]
-KEY = jax.random.key(7)
+KEY = np.array([0, 7], np.uint32)  # A typed key would start JAX on import.
 LEVELS, TEMPERATURE, PURIFIER_STEPS = 8, 100.0, 12
 
 
