@@ -43,13 +43,15 @@ def measure(
 
 
 def main() -> None:
-    data = common.make_parser(__doc__).parse_args().data
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--norms", nargs="+", default=["Linf", "L2", "L1"])
+    arguments = parser.parse_args()
     jrb.use_cpu_cores()
     common.print_hardware()
     common.print_header("Checkpoint, rows", "Threat", "Targets", "Our flips", "Peer's flips")
     for name, norm, eps, rows in CASES:
-        for targets in (0, 2):
-            measure(CHECKPOINTS[name], data, norm, eps, rows, targets)
+        for targets in (0, 2) if norm in arguments.norms else ():
+            measure(CHECKPOINTS[name], arguments.data, norm, eps, rows, targets)
 
 
 if __name__ == "__main__":

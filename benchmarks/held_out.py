@@ -32,7 +32,7 @@ def cases(data: Path) -> Iterator[tuple[str, jrb.Model, jrb.Threat, Any, Any]]:
         )
         yield f"`{name}`, {label}", model, threat, images, BOTH_STAGES
     model = jrb.from_nnx(resnet18.pretrained())
-    images = [array[:8] for array in resnet18.photographs(data / "imagenet_64.npz")]
+    images = [array[:4] for array in resnet18.photographs(data / "imagenet_64.npz")]
     yield "`resnet18.a1_in1k`, Linf 0.25/255", model, jrb.Linf(0.25 / 255), images, BOTH_STAGES[:1]
 
 

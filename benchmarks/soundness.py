@@ -25,7 +25,8 @@ ROWS = {
 
 def main() -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--keys", type=int, default=5)
+    parser.add_argument("--keys", type=int, nargs="+", default=range(5))
+    parser.add_argument("--only", nargs="+", default=list(ROWS), choices=ROWS)
     arguments = parser.parse_args()
     data = arguments.data
     jrb.use_cpu_cores()
@@ -33,12 +34,12 @@ def main() -> None:
     common.print_hardware()
     common.print_header("Checkpoint", "Rows", "Correct", "Survivors, by key", "Reportable")
     problems = []
-    for name, rows in ROWS.items():
+    for name, rows in ((name, ROWS[name]) for name in arguments.only):
         (model, threat), masked = common.load(CHECKPOINTS[name], data), "binary" in name
         x, y = CHECKPOINTS[name].images(data, slice(rows))
         reports = [
             jrb.evaluate(model, threat, x, y, key=jax.random.key(seed), adapt=not masked)
-            for seed in range(1 if masked else arguments.keys)
+            for seed in arguments.keys[: 1 if masked else None]
         ]
         survivors = ", ".join(str(report.counts.n_survivors) for report in reports)
         passed = f"{sum(report.reportable for report in reports)} of {len(reports)}"
