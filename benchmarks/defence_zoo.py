@@ -101,9 +101,9 @@ def winners(x: Array) -> Array:
     return jnp.where(x >= lax.top_k(x, 2)[0][..., -1:], x, 0)
 
 
-def denoise(z: Array, x: Array) -> Array:
+def denoise(z: Array, x: Array, sign: Callable[[Array], Array] = jnp.sign) -> Array:
     """One subgradient step of total-variation denoising."""
-    pull = sum(jnp.sign(z - jnp.roll(z, shift, axis)) for shift in (1, -1) for axis in (1, 2))
+    pull = sum(sign(z - jnp.roll(z, shift, axis)) for shift in (1, -1) for axis in (1, 2))
     return z - 0.3 * (z - x + 0.03 * pull)
 
 
@@ -252,7 +252,14 @@ def defences(data: Path) -> Iterator[Defence]:
     yield Defence(
         "distillation", model, 0.1, through(jrb.from_function(network, plain)), breakable=True
     )
-    yield staged("iterative purifier", purify, None, lambda x: neighbours(x).mean(-1) / 2 + x / 2)
+
+    def unrolled(x: Array) -> Array:
+        z = jnp.zeros_like(x)
+        for _ in range(PURIFIER_STEPS):
+            z = denoise(z, x, lambda gap: jnp.tanh(gap / 0.1))
+        return z
+
+    yield staged("iterative purifier", purify, None, unrolled)
 
     model = random(lambda w, x, key: network(w, x + 0.2 * jax.random.normal(key, x.shape)))
     yield Defence("input noise", model, 0.1, through(model, eot_samples=16))
