@@ -254,10 +254,10 @@ def defences(data: Path) -> Iterator[Defence]:
     )
 
     def unrolled(x: Array) -> Array:
-        z = jnp.zeros_like(x)
-        for _ in range(PURIFIER_STEPS):
-            z = denoise(z, x, lambda gap: jnp.tanh(gap / 0.1))
-        return z
+        def step(z: Array, _: None) -> tuple[Array, None]:
+            return denoise(z, x, lambda gap: jnp.clip(gap / 0.15, -1, 1)), None
+
+        return lax.scan(step, jnp.zeros_like(x), length=PURIFIER_STEPS)[0]
 
     yield staged("iterative purifier", purify, None, unrolled)
 
