@@ -152,6 +152,26 @@ def test_settings_that_a_function_closes_over_are_never_stale(monkeypatch):
     assert right()
 
 
+def test_a_new_pytree_class_elsewhere_does_not_compile_a_model_again():
+    plain, x, y = linear()
+    traces, weight = 0, 0.5
+
+    def apply(x):
+        nonlocal traces
+        traces += 1
+        return plain(jax.nn.relu(x))
+
+    class Unrelated:
+        pass
+
+    model = jrb.from_function(apply)
+    jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), x, y, key=KEY)
+    before = traces
+    jax.tree_util.register_pytree_node(Unrelated, lambda _: ((), weight), lambda *_: Unrelated())
+    jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), x, y, key=KEY)
+    assert traces == before
+
+
 def test_randomness_that_would_be_frozen_or_switched_off_is_refused():
     class Noisy(nnx.Module):
         def __init__(self):

@@ -23,7 +23,9 @@ import numpy as np
 _MOST_OBJECTS = 50_000
 _LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OWN_PATH = str(Path(__file__).parents[1])
-_OPAQUE = (str, bytes, int, type, types.ModuleType, types.CodeType, types.FrameType)
+_REGISTRY = type(jax.tree_util.default_registry)
+"""Every tree structure points to this list of all pytree classes, which no model depends on."""
+_OPAQUE = (str, bytes, int, type, types.ModuleType, types.CodeType, types.FrameType, _REGISTRY)
 
 
 class Captured:
