@@ -218,11 +218,14 @@ def defences(data: Path) -> Iterator[Defence]:
         "input binarisation", jrb.from_function(binary.apply, w), 0.3, over_binary_images(w)
     )
 
-    def ramps(x: Array) -> Array:
-        return jax.nn.sigmoid(x * LEVELS - jnp.arange(LEVELS))
+    def ramps(x: Array, slope: float) -> Array:
+        """A soft step for each level but the first, which is always on."""
+        levels = jnp.arange(LEVELS)
+        return jnp.where(levels == 0, 1, jax.nn.sigmoid(slope * (x * LEVELS - levels)))
 
     w = train(data, lambda w, x: network(w, thermometer(x)), LEVELS)
-    yield staged("thermometer encoding", thermometer, ramps, w=w)
+    slopes = (partial(ramps, slope=slope) for slope in (1, 2, 4))
+    yield staged("thermometer encoding", thermometer, *slopes, w=w)
     yield staged("JPEG, through Pillow", jpeg, None)
 
     def near_the_median(x: Array) -> Array:
