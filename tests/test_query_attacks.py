@@ -1,11 +1,13 @@
 """One contract for every query attack, compiled and from Python."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrobust as jrb
+from jaxrobust.attacks import Answer
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 
 ATTACKS = {
@@ -152,3 +154,11 @@ def test_square_never_pays_for_a_proposal_that_changes_nothing():
     )
     assert len(seen) == 99
     assert all((point != seen[1]).any() for point in seen[2:])
+
+
+@pytest.mark.parametrize(("cells", "side"), [(1, 3), (16, 5), (25, 5), (256, 15)])
+def test_square_rounds_an_l2_window_up_to_an_odd_side_that_fits(cells, side):
+    attack, threat, origin = jrb.Square(area=cells / 256), jrb.L2(0.1), jnp.full((16, 16, 1), 0.5)
+    state = attack.init(threat, origin, KEY)._replace(x=origin)
+    state = attack.tell(state, Answer(jnp.int32(0), jnp.float32(0), False), threat, origin)
+    assert (state.x != origin).sum() == side**2

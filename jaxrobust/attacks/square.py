@@ -186,7 +186,7 @@ def _l2_proposal(
     """Redraw one window, with all the length of a second and any that was unused."""
     rank, radius, delta = len(grid.space), threat.radius(origin), best - origin
     sides = grid.sides(area, shortest=3)
-    sides = [side - (1 - side % 2) * (side > 2) for side in sides]
+    sides = [side + (1 - side % 2) * (side > 2) for side in sides]  # Odd, to have a centre.
     offsets = grid.offsets(sides, draws, threat)
     first, second = (
         _inside(offsets, sides),
