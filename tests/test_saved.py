@@ -130,6 +130,12 @@ def test_a_damaged_or_newer_report_is_refused(name, tmp_path):
         jrb.load(folder)
 
 
+def test_whoever_can_read_a_new_file_can_read_a_whole_report(tmp_path):
+    (tmp_path / "ordinary").touch()
+    jrb.load(STORED[0]).save(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
 def test_arrays_over_the_limit_are_refused():
     with pytest.raises(jrb.InputError, match="max_bytes"):
         jrb.load(STORED[0], max_bytes=100)
