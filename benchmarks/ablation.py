@@ -7,7 +7,7 @@ import jax
 import jaxrobust as jrb
 from benchmarks import common
 from benchmarks.checkpoints import CHECKPOINTS
-from jaxrobust.protocols.presets import PRESETS
+from jaxrobust.api.presets import PRESETS
 
 CHECKPOINT, ROWS, KEYS = CHECKPOINTS["mnist_madry_tiny"], slice(5000, 6000), range(2)
 STANDARD = PRESETS["standard"]

@@ -1,6 +1,15 @@
 """jaxrobust tells you whether a robustness number can be trusted."""
 
 from jaxrobust import testing
+from jaxrobust.api.audit import audit
+from jaxrobust.api.detector import Detector
+from jaxrobust.api.evaluate import evaluate
+from jaxrobust.api.minimum import minimum_perturbation
+from jaxrobust.api.queries import evaluate_queries
+from jaxrobust.api.sweep import sweep
+from jaxrobust.api.transfer import evaluate_transfer
+from jaxrobust.api.tune import tune
+from jaxrobust.api.verify import verify
 from jaxrobust.attacks import (
     APGD,
     DDN,
@@ -22,9 +31,8 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.gradient import check_gradient, gradient_errors
 from jaxrobust.checks.ladder import masking_ladder
-from jaxrobust.engine import AttackResult, Status, run, use_cpu_cores
+from jaxrobust.core import AttackResult, Status, run, use_cpu_cores
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.gradients import bpda, central_differences, eot
 from jaxrobust.models import (
     Model,
     from_art,
@@ -37,18 +45,8 @@ from jaxrobust.models import (
     from_torch,
 )
 from jaxrobust.objectives import Goal, Targeted, cross_entropy, dlr, log_odds, margin
-from jaxrobust.protocols.audit import audit
-from jaxrobust.protocols.detector import Detector
-from jaxrobust.protocols.evaluate import evaluate
-from jaxrobust.protocols.minimum import minimum_perturbation
-from jaxrobust.protocols.queries import evaluate_queries
-from jaxrobust.protocols.sweep import sweep
-from jaxrobust.protocols.transfer import evaluate_transfer
-from jaxrobust.protocols.tune import tune
-from jaxrobust.protocols.verify import verify
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
-from jaxrobust.repairs import Obstacle, find_obstacles, repair
 from jaxrobust.reports.audit import AuditReport
 from jaxrobust.reports.comparison import Comparison, compare
 from jaxrobust.reports.evaluation import EvaluationReport
@@ -58,6 +56,8 @@ from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
+from jaxrobust.transforms import bpda, central_differences, eot
+from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
 __all__ = [
     "APGD",

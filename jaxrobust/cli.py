@@ -12,17 +12,17 @@ from typing import Any
 import jax
 
 from jaxrobust import arguments as read
+from jaxrobust.api.evaluate import evaluate
+from jaxrobust.api.presets import PRESETS
+from jaxrobust.api.verify import verify
 from jaxrobust.checks.gradient import check_gradient
+from jaxrobust.core.devices import use_cpu_cores
 from jaxrobust.demo import run_demo
-from jaxrobust.engine.devices import use_cpu_cores
 from jaxrobust.errors import InputError, NotDifferentiableError
-from jaxrobust.protocols.evaluate import evaluate
-from jaxrobust.protocols.presets import PRESETS
-from jaxrobust.protocols.verify import verify
-from jaxrobust.repairs import find_obstacles
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.threats import L0, L1, L2, Linf
+from jaxrobust.transforms.repairs import find_obstacles
 
 _PASSED, _FAILED_CHECK, _BAD_INPUT, _CRASHED, _INTERRUPTED = 0, 1, 2, 3, 130
 _NORMS = {norm.__name__.lower(): norm for norm in (Linf, L2, L1, L0)}

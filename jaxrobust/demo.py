@@ -8,14 +8,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxrobust.api.evaluate import evaluate
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.engine.run import run
+from jaxrobust.core.run import run
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import from_function
 from jaxrobust.objectives.losses import cross_entropy
-from jaxrobust.protocols.evaluate import evaluate
-from jaxrobust.repairs import find_obstacles, repair
 from jaxrobust.threats.linf import Linf
+from jaxrobust.transforms.repairs import find_obstacles, repair
 
 Layers = list[tuple[Array, Array]]
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import jaxrobust as jrb
-from jaxrobust.protocols.progress import progress_bar
+from jaxrobust.api.progress import progress_bar
 from tests.models import (
     KEY,
     affine,

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import jaxrobust as jrb
-from jaxrobust.gradients.fast import fast_on_cpu
-from jaxrobust.gradients.interpreter import equations
+from jaxrobust.program.interpreter import equations
+from jaxrobust.transforms.fast import fast_on_cpu
 from tests.models import KEY, cnn
 
 

@@ -75,7 +75,7 @@ def test_after_an_error_and_a_torn_write_and_with_nothing_done_twice(tmp_path, m
     monkeypatch.undo()
     expected = jrb.evaluate(**OPTIONS)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
-    monkeypatch.setattr("jaxrobust.engine.dispatch.Dispatcher.search", None)
+    monkeypatch.setattr("jaxrobust.core.dispatch.Dispatcher.search", None)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
 
 

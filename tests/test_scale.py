@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrobust as jrb
-from jaxrobust.engine.devices import Launcher
-from jaxrobust.engine.tiles import choose_tiling
+from jaxrobust.core.devices import Launcher
+from jaxrobust.core.tiles import choose_tiling
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
 
 MODEL, X, Y = linear(classes=3, rows=72)

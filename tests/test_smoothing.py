@@ -9,7 +9,7 @@ from flax import linen, nnx
 from jax import lax
 
 import jaxrobust as jrb
-from jaxrobust.gradients.smoothing import smoothed
+from jaxrobust.transforms.smoothing import smoothed
 from tests.models import KEY, affine, linear, linear_params
 
 X = jax.random.normal(KEY, (1, 6, 6, 2))

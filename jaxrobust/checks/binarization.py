@@ -17,9 +17,9 @@ from jaxrobust.attacks.noise import RandomNoise
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.inequality import few_survive
 from jaxrobust.checks.sample import judged
-from jaxrobust.engine.campaign import Campaign
-from jaxrobust.engine.records import Cost
-from jaxrobust.engine.task import row_keys
+from jaxrobust.core.campaign import Campaign
+from jaxrobust.core.records import Cost
+from jaxrobust.core.task import row_keys
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Goal
 from jaxrobust.threats.base import Threat

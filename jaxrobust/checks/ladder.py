@@ -17,7 +17,7 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, skipped
 from jaxrobust.checks.inequality import FIRST_SAMPLE, Flips, few_survive
 from jaxrobust.checks.sample import Sample, judged
-from jaxrobust.engine.run import run
+from jaxrobust.core.run import run
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import Rule, read_goal

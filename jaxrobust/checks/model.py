@@ -11,12 +11,12 @@ from jaxrobust.arrays import take_rows, widen
 from jaxrobust.attacks.fgsm import FGSM
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.engine.campaign import Campaign
-from jaxrobust.engine.records import Cost
-from jaxrobust.engine.scorer import Tile, make_scorer
-from jaxrobust.engine.task import Rows, Task, row_keys
-from jaxrobust.engine.tiles import Backend
-from jaxrobust.gradients.precision import uses_half_precision
+from jaxrobust.core.campaign import Campaign
+from jaxrobust.core.records import Cost
+from jaxrobust.core.scorer import Tile, make_scorer
+from jaxrobust.core.task import Rows, Task, row_keys
+from jaxrobust.core.tiles import Backend
+from jaxrobust.transforms.precision import uses_half_precision
 
 _FAST_ROWS = 8
 _FAST_TOLERANCE = 1e-3

@@ -10,7 +10,7 @@ from jaxrobust.attacks.base import Attack
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.inequality import Flips, no_weaker
-from jaxrobust.engine.campaign import Campaign
+from jaxrobust.core.campaign import Campaign
 from jaxrobust.objectives.losses import log_odds
 
 MASKED = (

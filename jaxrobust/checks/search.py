@@ -12,7 +12,7 @@ from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.checks.sample import Sample, judged
-from jaxrobust.engine.campaign import Campaign
+from jaxrobust.core.campaign import Campaign
 from jaxrobust.objectives.goals import likeliest_rivals
 from jaxrobust.statistics import lower_bound
 from jaxrobust.threats.l0 import L0

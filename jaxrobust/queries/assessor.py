@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrobust.arrays import take_rows
-from jaxrobust.engine.screening import is_distribution
+from jaxrobust.core.screening import is_distribution
 from jaxrobust.errors import InputError
 from jaxrobust.models.captured import Captured
 from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude, row_losses

@@ -8,12 +8,12 @@ import numpy as np
 from jaxrobust.arrays import take_rows
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.checks.check import skipped
-from jaxrobust.engine.devices import make_launcher
-from jaxrobust.engine.dispatch import Dispatcher
-from jaxrobust.engine.judge import distances
-from jaxrobust.engine.pool import Found
-from jaxrobust.engine.run import assemble
-from jaxrobust.engine.task import Rows, Task
+from jaxrobust.core.devices import make_launcher
+from jaxrobust.core.dispatch import Dispatcher
+from jaxrobust.core.judge import distances
+from jaxrobust.core.pool import Found
+from jaxrobust.core.run import assemble
+from jaxrobust.core.task import Rows, Task
 from jaxrobust.models.model import Model
 from jaxrobust.queries.driver import QueryRun
 from jaxrobust.queries.ledger import PURPOSES, Ledger, QueryPolicy

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust.checks.check import Check
-from jaxrobust.engine.campaign import Progress
-from jaxrobust.engine.result import AttackResult, Status, first_that_applies
+from jaxrobust.core.campaign import Progress
+from jaxrobust.core.result import AttackResult, Status, first_that_applies
 from jaxrobust.queries.assessor import Assessment, Assessor
 from jaxrobust.queries.canaries import Canaries
 from jaxrobust.queries.ledger import Ledger, Purpose

@@ -10,8 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.arrays import cast_floats, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Probe
 from jaxrobust.attacks.query import QueryAttack
-from jaxrobust.engine.scorer import submitted
-from jaxrobust.engine.task import row_keys
+from jaxrobust.core.scorer import submitted
+from jaxrobust.core.task import row_keys
 from jaxrobust.threats.base import Threat
 
 _CHUNK = 64

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.engine.records import Attempt
+from jaxrobust.core.records import Attempt
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.repairs import Obstacle
 from jaxrobust.reports.document import Field, Table, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
 from jaxrobust.statistics import interval
+from jaxrobust.transforms.repairs import Obstacle
 
 
 @dataclass(frozen=True)

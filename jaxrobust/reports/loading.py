@@ -9,7 +9,7 @@ import jax
 import msgspec
 import numpy as np
 
-from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError
 from jaxrobust.reports import saved
 from jaxrobust.reports.audit import AuditReport

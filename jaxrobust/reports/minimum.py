@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxrobust.arrays import setting
-from jaxrobust.repairs import Obstacle
 from jaxrobust.reports.document import Field, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
 from jaxrobust.statistics import censored_quantile, interval
+from jaxrobust.transforms.repairs import Obstacle
 
 OWN_PREDICTION = (
     "the prediction differs from the model's own first prediction, as there are no labels"

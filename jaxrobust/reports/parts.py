@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.engine.result import AttackResult
+from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxrobust.engine.result import Status
+from jaxrobust.core.result import Status
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Interface
 from jaxrobust.reports.document import Field, percent

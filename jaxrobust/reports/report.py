@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.engine.records import Attempt, Cost
-from jaxrobust.engine.result import AttackResult, Status
+from jaxrobust.core.records import Attempt, Cost
+from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.reports import markup, page, saved
 from jaxrobust.reports.document import Document, Field, Table, listed

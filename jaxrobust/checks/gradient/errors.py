@@ -9,11 +9,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import as_key, count, widen
 from jaxrobust.errors import InputError
-from jaxrobust.gradients.differences import central_differences
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, read_goal, row_losses
 from jaxrobust.objectives.losses import Loss, cross_entropy, read_loss
 from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.transforms.differences import central_differences
 
 
 class GradientErrors(NamedTuple):

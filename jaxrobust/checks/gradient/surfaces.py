@@ -12,13 +12,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import as_array, take_rows
 from jaxrobust.errors import InputError
-from jaxrobust.gradients.bpda import through_surrogates
-from jaxrobust.gradients.compat import explained_differentiation
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.host import HostFunction
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, require_per_row, row_losses
 from jaxrobust.objectives.losses import BUILT_IN, Loss
+from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.transforms.bpda import through_surrogates
 
 BATCH = 8
 """Batches are padded to a multiple of this, and have one of two sizes, to compile little."""

@@ -16,15 +16,15 @@ from jaxrobust.checks.gradient.comparison import Comparison, compare
 from jaxrobust.checks.gradient.inputs import Inputs, choose_inputs, find_domain
 from jaxrobust.checks.gradient.probes import Domain, Meter, choose_probes
 from jaxrobust.checks.gradient.surfaces import Surfaces
-from jaxrobust.engine.task import host_rng
+from jaxrobust.core.task import host_rng
 from jaxrobust.errors import InputError
-from jaxrobust.gradients.survey import survey
 from jaxrobust.models.host import own_loss_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.threats.linf import Linf
+from jaxrobust.transforms.survey import survey
 
 _PASSES_PER_COORDINATE = 400 / 48
 _AGREEING_SHARE = 0.85

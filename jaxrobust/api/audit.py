@@ -1,0 +1,138 @@
+"""`audit`: count someone else's adversarial examples again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.api import provenance
+from jaxrobust.api.batches import read_data
+from jaxrobust.api.replay import replay
+from jaxrobust.api.session import Placement, open_session
+from jaxrobust.api.unlabelled import own_predictions
+from jaxrobust.arrays import as_array
+from jaxrobust.checks.distances import check_near_zero
+from jaxrobust.checks.model import check_model
+from jaxrobust.core.campaign import Campaign
+from jaxrobust.core.pool import Best, Found
+from jaxrobust.core.records import Cost
+from jaxrobust.core.run import assemble
+from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.losses import margin
+from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.minimum import OWN_PREDICTION
+from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.threats.base import Threat
+
+
+def audit(
+    model: Model,
+    threat: Threat,
+    x: Any,
+    y: Any,
+    x_adv: Any,
+    *,
+    key: PRNGKeyArray | None = None,
+    goal: Rule | None = None,
+    draws: int = 64,
+    devices: Sequence[jax.Device] | int | None = None,
+    tile: int | None = None,
+) -> AuditReport:
+    """Rebuild the counts behind examples that any library made, and show the naive figure too.
+
+    It costs about five forward passes a row, and searches for nothing.
+
+    Args:
+        model: The model that was attacked.
+        threat: The budget and the bounds that the examples claim to keep to.
+        x: All the clean inputs, unfiltered.
+        y: Their labels. With `None`, success is a change of the model's own first prediction.
+        x_adv: One example for each row of `x`.
+        key: Needed for a stochastic model.
+        goal: As in `run`.
+        draws: As in `run`.
+        devices: As in `run`.
+        tile: As in `run`.
+
+    Example:
+        >>> import jaxrobust as jrb
+        >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
+        >>> x, x_adv = np.array([[0.55], [0.9], [0.2]]), np.array([[0.48], [0.4], [0.2]])
+        >>> report = audit(model, jrb.Linf(0.1), x, [1, 1, 1], x_adv)
+        >>> report.naive_success_rate, report.success_rate
+        (1.0, 0.5)
+    """
+    if require_model(model).stochastic and (key is None or y is None):
+        raise InputError("To audit a stochastic model, pass both key and y.")
+    key = jax.random.key(0) if key is None else key
+    x, y = read_data(x, y, needs_labels=False)
+    labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
+    task, rows = read_task(
+        model, threat, x, labels, key=key, goal=goal, loss=None, default_loss=margin
+    )
+    points = _read_examples(x_adv, rows.x)
+    settings, placement = (
+        {"protocol": "audit", "x_adv": points},
+        Placement(devices, tile, progress=False),
+    )
+    with open_session(task, rows, settings, placement, draws=read_draws(draws, model)) as session:
+        campaign, rows = session.campaign, session.campaign.rows
+        judged, faults, naive = _find_faults(campaign, points)
+    tally = np.zeros((len(points), 3), np.int32)
+    best: Any = Best(points, judged.loss, np.zeros(len(points), bool), rows.stream, tally)
+    examples = assemble(campaign.clean, Found(best, None, best.tally), judged, model.stochastic)
+    words = {
+        "goal": OWN_PREDICTION if y is None else task.goal.describe(),
+        "knowledge": "Not known: the examples were made elsewhere",
+        "budget": "not known",
+    }
+    checks = check_model(campaign), check_near_zero(examples.distance[examples.success], rows.x)
+    return AuditReport(
+        threat_model=ThreatModel.of(threat, rows.x.shape[1:], **words),
+        examples=examples,
+        checks={check.name: check for check in checks},
+        attacks=(),
+        cost=campaign.cost + spent,
+        inputs=provenance.snapshot(rows.x, rows.aim, rows.ids, threat),
+        provenance=session.made,
+        faults=faults,
+        naive_success=naive,
+    )
+
+
+def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
+    points = np.asarray(as_array(x_adv, "x_adv"))
+    if points.shape != x.shape:
+        raise InputError(
+            f"x_adv has shape {points.shape}, and x {x.shape}. Give one example for every row, in "
+            "the same layout, with the clean input wherever the attack gave none."
+        )
+    if points.dtype.kind in "iub":
+        raise InputError(f"x_adv has dtype {points.dtype}. Put it on the scale of x, as floats.")
+    return points.astype(x.dtype)
+
+
+def _find_faults(
+    campaign: Campaign, points: np.ndarray
+) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
+    """The verdict on each example, why it does not count, and if a naive count would take it."""
+    task, rows, scoring = campaign.task, campaign.rows, (campaign.dispatch, campaign.draws)
+    judged, within, outside = replay(task, rows, points, *scoring)
+    no_lead = rows._replace(
+        lead=np.full_like(rows.lead, -np.finfo(np.float32).tiny), stream=rows.stream + 1
+    )
+    no_margin = campaign.judge(no_lead, points, task)
+    fooled, naive = judged.failure > judged.bar, no_margin.failure > no_margin.bar
+    faults = {
+        "already_wrong": ~campaign.clean.correct,
+        "over_budget": ~within & np.isfinite(judged.distance),
+        "out_of_bounds": outside,
+        "not_fooling": ~naive,
+        "tied": naive & ~fooled,
+    }
+    return judged, faults, naive

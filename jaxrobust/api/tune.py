@@ -1,0 +1,157 @@
+"""`tune`: search a grid by successive halving, for a fraction of its cost."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.api.batches import read_data
+from jaxrobust.api.grid import Grid, Trials
+from jaxrobust.api.session import Placement, open_session
+from jaxrobust.arrays import setting
+from jaxrobust.attacks import PGD, Attack
+from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Rule, read_goal
+from jaxrobust.objectives.losses import margin
+from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.threats.base import Threat
+
+USUAL_GRID: dict[str, Sequence[Any]] = {
+    "steps": (20, 80),
+    "restarts": (1, 3),
+    "step_size": (0.3, 2.0),
+    "decay": (1.0,),
+    "start": ("uniform", "boundary"),
+    "smoothing": (0.0, 0.1),
+    "loss": ("log_odds", "margin"),
+}
+_KEPT = 4
+"""One in so many settings goes on to each next round, which has twice the rows."""
+_FIRST_ROWS = 8
+
+
+def tune(
+    model: Model,
+    threat: Threat,
+    x: Any,
+    y: Any = None,
+    *,
+    key: PRNGKeyArray,
+    attack: Attack | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    share: float = 0.2,
+    goal: Rule | None = None,
+    search_model: Model | None = None,
+    draws: int = 64,
+    row_ids: Any = None,
+    folder: str | Path | None = None,
+    devices: Sequence[jax.Device] | int | None = None,
+    tile: int | None = None,
+    fast_gradient: bool = True,
+    progress: bool | None = None,
+) -> SweepReport:
+    """Find a grid's strongest setting, and nearly all the rows that the whole grid would flip.
+
+    Every setting gets a few rows, and the best go on to more, until one gets them all. What is left
+    of the budget gives the runners-up the rows nearest to falling.
+
+    Args:
+        model: As in `run`.
+        threat: As in `run`.
+        x: As in `evaluate`.
+        y: As in `evaluate`.
+        key: As in `run`.
+        attack: As in `sweep`. The default is `PGD()`.
+        grid: As in `sweep`, but with no `"eps"`. The default has 64 settings of PGD.
+        share: The budget, as a share of the whole grid's passes. The halving itself is always run,
+            and on a small grid or few rows costs more.
+        goal: As in `run`.
+        search_model: As in `run`.
+        draws: As in `run`.
+        row_ids: As in `run`.
+        folder: As in `evaluate`.
+        devices: As in `evaluate`.
+        tile: As in `run`.
+        fast_gradient: As in `run`.
+        progress: As in `evaluate`.
+    """
+    options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
+    x, y = read_data(x, y, needs_labels=goal is None)
+    task, rows = read_task(model, threat, x, y, loss=None, default_loss=margin, **options)
+    if attack is None:
+        attack = PGD(eot_samples=8 if model.stochastic else 1)
+    if grid is None:
+        grid = {n: v for n, v in USUAL_GRID.items() if n != "loss" or read_goal(goal).classifies}
+    space, share = Grid(attack, grid, threat), float(setting(share, "share", high=1))
+    if "eps" in grid:
+        raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
+    settings = {"protocol": "tune", "grid": [s.attack for s in space.stages], "share": share}
+    placement = Placement(devices, tile, fast_gradient, folder, progress)
+    sizes: dict[str, Any] = {
+        "draws": read_draws(draws, model),
+        "jobs_per_row": 1,
+        "narrowing": (len(rows.x), 4),
+    }
+    with open_session(task, rows, settings, placement, **sizes) as session:
+        trials = Trials(space, session)
+        price = np.array([_price(stage.attack, model) for stage in space.stages])
+        ranking = _halve(trials, price)
+        _spend_the_rest(trials, ranking, price, share)
+        return trials.report(
+            ranking[0], f"successive halving over {len(price)} settings of {attack.name}"
+        )
+
+
+def _price(attack: Attack, model: Model) -> int:
+    """The passes that a setting spends on a row which survives."""
+    each = 2 * (attack.gradient_draws if model.stochastic else 1) if attack.uses_gradient else 1
+    return int(each) * (int(attack.steps) + 1) * int(attack.restarts) * max(attack.rivals, 1)
+
+
+def _halve(trials: Trials, price: np.ndarray) -> list[int]:
+    """Rank the settings, the strongest first. Rows that fall to a cheap one tell none apart."""
+    campaign = trials.campaign
+    trials.run([int(price.argmin())], campaign.sample())
+    rows = campaign.sample()[~campaign.flipped[campaign.sample()]]
+    rows = rows if rows.size else campaign.sample()
+    ranking, racing, done, size = list(range(len(price))), len(price), 0, _FIRST_ROWS
+    while racing > 1 and done < len(rows):
+        _run_untried(trials, ranking[:racing], rows[done : done + size])
+        done, size = done + size, 2 * size if done else size
+        seen = np.ix_(np.array(ranking[:racing]), rows[:done])
+        gap = np.where(trials.flipped[seen], 0, trials.loss[seen]).sum(1)
+        order = np.lexsort((price[ranking[:racing]], -gap, -trials.flipped[seen].sum(1)))
+        ranking[:racing], racing = [ranking[place] for place in order], math.ceil(racing / _KEPT)
+    _run_untried(trials, ranking[:1], campaign.sample())
+    return ranking
+
+
+def _spend_the_rest(trials: Trials, ranking: list[int], price: np.ndarray, share: float) -> None:
+    """The setting of rank r gets the nearest 1/r of as many rows as the budget pays for."""
+    campaign, launch = trials.campaign, trials.campaign.dispatch.launch
+    slots, rows = launch.shards * launch.tile, campaign.survivors
+    budget = share * price.sum() * len(rows)
+    rows = rows[np.argsort(-campaign.worst.loss[rows], kind="stable")]
+
+    def shares(first: int) -> np.ndarray:
+        return np.minimum(first // np.arange(1, len(ranking) + 1) // slots * slots, len(rows))
+
+    sizes = range(len(rows) * len(ranking) + slots)
+    left = budget - campaign.cost.passes - len(campaign.rows.x) * campaign.draws
+    affordable = bisect.bisect(
+        sizes, left, key=lambda first: shares(first)[1:] @ (price[ranking[1:]] + 8)
+    )
+    for number, size in zip(ranking[1:], shares(max(affordable - 1, 0))[1:], strict=True):
+        _run_untried(trials, [number], rows[~campaign.flipped[rows]][:size])
+
+
+def _run_untried(trials: Trials, numbers: Sequence[int], rows: np.ndarray) -> None:
+    for number in numbers:
+        trials.run([number], rows[~trials.tried[number, rows]])

@@ -1,0 +1,164 @@
+"""The model's side of one step: losses, gradients and the goal, for a tile of points."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrobust.arrays import per_row, where_rows, widen
+from jaxrobust.attacks.base import Attack
+from jaxrobust.core.task import Rows, Task
+from jaxrobust.core.tiles import Backend
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import row_losses
+from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.threats.base import Threat
+from jaxrobust.transforms.fast import fast_on_cpu
+from jaxrobust.transforms.smoothing import smoothed
+
+_LEAD_FACTOR = 4
+"""A search asks for a wider lead than the verdict does, since its arithmetic differs a little."""
+
+
+class Tile(NamedTuple):
+    """A point for each slot: its row, its place in its restart, that restart's key, its heat."""
+
+    points: Float[Array, "slots *features"]
+    rows: Rows
+    index: Int[Array, " slots"]
+    keys: PRNGKeyArray
+    temperature: Float[Array, " slots"] | None = None
+
+
+class Scores(NamedTuple):
+    """The model's answer for each slot. `failure` is the share of the draws that met the goal."""
+
+    loss: Float[Array, " slots"]
+    gradient: Float[Array, "slots *features"]
+    failure: Float[Array, " slots"]
+    zero: Bool[Array, " slots"]
+    non_finite: Bool[Array, " slots"]
+
+
+def submitted(attack: Attack, threat: Threat, points: Array, clean: Array) -> Array:
+    """An attack's points as the model gets them: on the grid of levels, in the input's dtype."""
+    if attack.minimises and threat.levels is not None:
+        return jax.vmap(_realise_no_further, (None, 0, 0))(threat, points, clean)
+    realised = jax.vmap(threat.realise)(points, clean)
+    if not attack.leaves_ball(threat) or threat.levels is None:
+        return realised
+    beyond = jax.vmap(threat.with_eps(np.inf).realise)(points, clean)
+    return where_rows(jax.vmap(threat.contains)(points, widen(clean)), realised, beyond)
+
+
+def _realise_no_further(threat: Threat, point: Array, clean: Array) -> Array:
+    return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
+
+
+def passes_per_point(task: Task, attack: Attack) -> tuple[Array | int, Array | int]:
+    """The forward and backward passes that scoring one point takes."""
+    if not attack.uses_gradient:
+        return 1, 0
+    models = [task.model] if task.search_model is None else [task.model, task.search_model]
+    draws = attack.gradient_draws if any(model.stochastic for model in models) else 1
+    nearby = models[-1].nearby_points
+    return (len(models) + nearby) * draws, max(nearby, 1) * draws
+
+
+def make_scorer(
+    backend: Backend, task: Task, attack: Attack, example: Tile
+) -> Callable[[Tile], Scores]:
+    """Build the scoring function for tiles shaped like `example`. Call this outside the loop."""
+    takes_gradient = attack.uses_gradient
+    guide = task.search_model if takes_gradient and task.search_model is not None else task.model
+
+    def score(model: Model, tile: Tile, points: Array, draw: Array) -> tuple[Array, Array]:
+        def fresh(key: PRNGKeyArray, index: Array) -> PRNGKeyArray:
+            return jax.random.fold_in(jax.random.fold_in(key, index), draw)
+
+        keys = jax.vmap(fresh)(tile.keys, tile.index) if model.stochastic else None
+        temperature = tile.temperature if model is guide else None
+        outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
+        met = task.goal.met(outputs, rows.aim, _LEAD_FACTOR * rows.lead)
+        return row_losses(task.goal, task.loss, outputs, rows.aim), met
+
+    def one_draw(tile: Tile, draw: Array) -> tuple[Array, Array, Array]:
+        if not takes_gradient:
+            loss, met = score(task.model, tile, tile.points, draw)
+            return loss, jnp.zeros((len(loss), 0), loss.dtype), met
+        with explained_differentiation():
+            scored = functools.partial(score, guide, tile, draw=draw)
+            loss, pull, met = jax.vjp(scored, tile.points, has_aux=True)
+            gradient = widen(pull(jnp.ones_like(loss))[0])
+        if guide is not task.model:
+            real, met = score(task.model, tile, tile.points, draw)
+            loss = loss if task.search_model_scores else real
+        return loss, gradient, met
+
+    first = jnp.zeros((), jnp.int32)
+    if backend.on_cpu and backend.fast_gradient:
+        one_draw = fast_on_cpu(one_draw, example, first)
+
+    def scorer(tile: Tile) -> Scores:
+        if takes_gradient and (guide.stochastic or task.model.stochastic):
+            return _cleaned(*_averaged(one_draw, tile, jnp.asarray(attack.gradient_draws)))
+        return _cleaned(*one_draw(tile, first))
+
+    return scorer
+
+
+def _predict(model: Model, points: Array, keys: Array | None, temperature: Array | None) -> Array:
+    if temperature is None or model.on_host:
+        return model.predict_rows(points, keys)
+
+    def one(point: Array, key: Array | None, temperature: Array) -> Array:
+        return smoothed(lambda x: model(x, key), temperature)(point[None])[0]
+
+    return jax.vmap(one)(points, keys, temperature)
+
+
+def _averaged(
+    one_draw: Callable[[Tile, Array], tuple[Array, Array, Array]], tile: Tile, draws: Array
+) -> tuple[Array, Array, Array]:
+    """EOT. The tile is already a full batch, so draws are taken in turn, in constant memory."""
+
+    def add(draw: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(s + v.astype(s.dtype) for s, v in zip(sums, one_draw(tile, draw), strict=True))
+
+    gradient = jnp.zeros_like(widen(tile.points))
+    zero = jnp.zeros(len(gradient), gradient.dtype)
+    sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, (zero, gradient, zero))
+    loss, gradient, met = (total / draws.astype(total.dtype) for total in sums)
+    return loss, gradient, met
+
+
+def _cleaned(loss: Array, gradient: Array, met: Array) -> Scores:
+    """Make the loss and gradient safe to step with, and note what was wrong with them."""
+    # Read as integers, magnitudes keep their order, with infinity and NaN on top. XLA reduces
+    # integers in one fused pass, where it hands floats to a library with a high fixed cost.
+    integers = jnp.dtype(f"int{8 * gradient.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(jnp.abs(gradient), integers).reshape(len(loss), -1)
+    size = jnp.max(bits, axis=1, initial=0)
+    broken = size >= np.array(np.inf, gradient.dtype).view(integers)
+    if gradient.size:
+        gradient = lax.cond(jnp.any(broken), _finite, lambda g: g, gradient)
+    return Scores(
+        loss=jnp.where(jnp.isnan(loss), -jnp.inf, loss),
+        gradient=gradient,
+        failure=met.astype(jnp.float32),
+        zero=(size == 0) & (gradient.size > 0),
+        non_finite=broken | ~jnp.isfinite(loss),
+    )
+
+
+def _finite(gradient: Array) -> Array:
+    """NaN becomes zero. An infinity keeps its sign, at the size of the row's largest entry."""
+    finite = jnp.where(jnp.isfinite(gradient), gradient, 0)
+    largest = jnp.max(jnp.abs(finite).reshape(len(finite), -1), axis=1)
+    largest = per_row(jnp.where(largest > 0, largest, 1), gradient)
+    return jnp.where(jnp.isinf(gradient), jnp.sign(gradient) * largest, finite)

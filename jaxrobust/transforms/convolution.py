@@ -1,0 +1,143 @@
+"""Convolutions in the forms that XLA runs fastest on a CPU.
+
+XLA's library kernels take only NHWC inputs with HWIO kernels and no input dilation. They also do
+badly with few channels. Each form here gives the same result, up to the order of summation.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jaxtyping import Array, Float
+
+from jaxrobust.transforms.windows import Pads, Window, pad
+
+Images = Float[Array, "rows height width channels"]
+Kernel = Float[Array, "height width inputs outputs"]
+Pair = Sequence[int]
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+_FEW_INPUTS = 4
+_FEW_OUTPUTS = 4
+_MOST_TAPS = 64
+_BAND_WASTE = 48
+"""How many multiply-adds of a matmul cost as much as gathering one value into a patch."""
+
+
+def convolution(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Array] | None:
+    """Rewrite a float32 `conv_general_dilated` over one or two spatial axes."""
+    params, result = eqn.params, eqn.outvars[0].aval
+    x, kernel = map(jnp.asarray, inputs)
+    if (
+        x.ndim not in (3, 4)
+        or params["batch_group_count"] != 1
+        or {x.dtype, kernel.dtype, result.dtype} != {np.dtype("float32")}
+        or 0 in (*x.shape, *kernel.shape, *result.shape)
+    ):
+        return None
+    (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = params["dimension_numbers"]
+    x, kernel = x.transpose(n, *space, c), kernel.transpose(*taps, i, o)
+    names = ("window_strides", "lhs_dilation", "rhs_dilation")
+    strides, spread, dilation = ((1,) * (4 - x.ndim) + tuple(params[name]) for name in names)
+    padding = ((0, 0),) * (4 - x.ndim) + tuple(params["padding"])
+    if x.ndim == 3:
+        x, kernel = x[:, None], kernel[None]
+
+    groups = params["feature_group_count"]
+    if groups > 1 or dilation != (1, 1) or (spread != (1, 1) and strides != (1, 1)):
+        y = lax.conv_general_dilated(x, kernel, strides, padding, spread, dilation, _LAYOUT, groups)
+    elif spread != (1, 1):
+        y = _by_phases(x, kernel, spread, padding)
+    else:
+        y = _undilated(x, kernel, strides, padding)
+
+    y = y[:, 0] if result.ndim == 3 else y
+    return [y.transpose(np.argsort([out_n, *out_space, out_c]))]
+
+
+def _undilated(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:
+    height, width, inputs, outputs = kernel.shape
+    if height * width <= _MOST_TAPS:
+        if x.shape[2] * outputs <= _BAND_WASTE * width and inputs <= 2 * _FEW_INPUTS:
+            return _by_bands(x, kernel, strides, padding)
+        if inputs <= _FEW_INPUTS or height * width == 1:
+            return _by_patches(x, kernel, strides, padding)
+        if outputs <= _FEW_OUTPUTS and tuple(strides) == (1, 1):
+            return _by_taps(x, kernel, padding)
+    x = pad(x, [(0, 0), *((min(low, 0), min(high, 0)) for low, high in padding), (0, 0)])
+    padding = [(max(low, 0), max(high, 0)) for low, high in padding]
+    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=_LAYOUT)
+
+
+def _by_phases(x: Images, kernel: Kernel, spread: Pair, padding: Pads) -> Images:
+    """A dilated input, as in a stride's backward pass, without multiplying by its zeros.
+
+    Outputs at the same position modulo the dilation use the same few taps. Each such phase becomes
+    a group of output channels of one stride-1 convolution, and the phases are then interleaved.
+    """
+    kernel_pads, input_pads, crops = [], [], []
+    for axis, (s, (low, high)) in enumerate(zip(spread, padding, strict=True)):
+        size, length = kernel.shape[axis], x.shape[axis + 1]
+        taps = -(-size // s)
+        wanted = (length - 1) * s + 1 + low + high - size + 1
+        before, skip = divmod(low - size + taps * s - s + 1 + s - 1, s)
+        skip = s - 1 - skip
+        blocks = -(-(wanted + skip) // s)
+        kernel_pads.append((taps * s - size, 0))
+        input_pads.append((before, blocks + taps - 1 - length - before))
+        crops.append((-skip, wanted + skip - blocks * s))
+    (sh, sw), (*_, inputs, outputs) = spread, kernel.shape
+    kernel = pad(kernel, [*kernel_pads, (0, 0), (0, 0)])
+    th, tw = kernel.shape[0] // sh, kernel.shape[1] // sw
+    kernel = kernel.reshape(th, sh, tw, sw, inputs, outputs)[:, ::-1, :, ::-1]
+    kernel = kernel.transpose(0, 2, 4, 1, 3, 5).reshape(th, tw, inputs, sh * sw * outputs)
+    y = _undilated(x, kernel, (1, 1), input_pads)
+    rows, height, width, _ = y.shape
+    y = y.reshape(rows, height, width, sh, sw * outputs).transpose(0, 1, 3, 2, 4)
+    return pad(y.reshape(rows, height * sh, width * sw, outputs), [(0, 0), *crops, (0, 0)])
+
+
+def _by_patches(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:
+    """Few input channels: gather each window, and multiply once."""
+    window = Window((1, *kernel.shape[:2], 1), (1, *strides, 1), [(0, 0), *padding, (0, 0)])
+    return _matmul(jnp.concatenate(window.taps(x), axis=-1), kernel.reshape(-1, kernel.shape[3]))
+
+
+def _by_taps(x: Images, kernel: Kernel, padding: Pads) -> Images:
+    """Few output channels: multiply by all taps at once, and add up the shifted products."""
+    height, width, inputs, outputs = kernel.shape
+    matrix = kernel.transpose(0, 1, 3, 2).reshape(-1, inputs)
+    products = lax.dot_general(matrix, x.reshape(-1, inputs), (((1,), (1,)), ((), ())))
+    products = products.reshape(height, width, outputs, *x.shape[:3])
+    (top, bottom), (left, right) = padding
+    shifted = (
+        pad(
+            products[i, j],
+            [(0, 0), (0, 0), (top - i, bottom + i + 1 - height), (left - j, right + j + 1 - width)],
+        )
+        for i, j in np.ndindex(height, width)
+    )
+    return jnp.transpose(sum(shifted), (1, 2, 3, 0))
+
+
+def _by_bands(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:
+    """Narrow images with few channels: treat a line as one vector, and the kernel as a band."""
+    rows, _, length, inputs = x.shape
+    height, width, _, outputs = kernel.shape
+    left, right = padding[1]
+    starts = np.arange(-left, length + right - width + 1, strides[1])
+    # under[t, p, w] is 1 where pixel p lies under tap t of window w.
+    under = np.arange(length)[None, :, None] == starts + np.arange(width)[:, None, None]
+    band = jnp.einsum("tpw,htio->hpiwo", under.astype(np.float32), kernel)
+    window = Window((1, height, 1), (1, strides[0], 1), [(0, 0), padding[0], (0, 0)])
+    lines = jnp.concatenate(window.taps(x.reshape(rows, -1, length * inputs)), axis=-1)
+    y = _matmul(lines, band.reshape(math.prod(band.shape[:3]), -1))
+    return y.reshape(rows, -1, len(starts), outputs)
+
+
+def _matmul(x: Array, matrix: Array) -> Array:
+    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)

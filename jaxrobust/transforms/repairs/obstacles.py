@@ -1,0 +1,182 @@
+"""`find_obstacles`: read the suspects off the program, and confirm them on real inputs."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import as_key, is_traced, widen
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.program.interpreter import equations
+from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.transforms.repairs.program import Program, Step
+from jaxrobust.transforms.repairs.relaxation import Relaxation
+from jaxrobust.transforms.repairs.sites import Kind, Site, site_of, softmax_of
+from jaxrobust.transforms.repairs.stages import Head, Tail, find_stages, is_misleading
+from jaxrobust.transforms.repairs.surrogates import Softener
+
+_ROWS = 16
+_USUAL_REACH = 0.03
+_NARROW = 1e-3
+"""At this width a surrogate hardly changes the derivative of a kink, but does that of a jump."""
+_SOFT_KINDS, _SOFT_CHANGE, _LEAST_CHANGE = ("comparison", "sign", "saturation"), 0.25, 1e-3
+_CERTAIN_KINDS = ("selection", "while_loop", "callback")
+_DRAWS = ("random_bits", "threefry2x32", "random_gamma", "rng_bit_generator")
+_EFFECTS: dict[Kind, str] = {
+    "rounding": "Its derivative is zero.",
+    "sign": "Its derivative is zero.",
+    "comparison": "The output jumps there, and the derivative does not see it.",
+    "integer_cast": "Integers have no derivative.",
+    "lookup": "An index has no derivative.",
+    "selection": "The derivative reaches only the entries that were chosen.",
+    "stop_gradient": "The output depends on its input, but the derivative stops.",
+    "saturation": "It is saturated on these inputs, so its derivative underflows.",
+    "while_loop": "It has no reverse-mode derivative.",
+    "callback": "JAX cannot differentiate it.",
+    "random": "One draw's gradient says little of the next.",
+    "stage": "On real inputs, the derivative up to here vanishes or is noise.",
+}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Something on the path from input to output that blocks or spoils the gradient.
+
+    Attributes:
+        kind: `"rounding"`, `"sign"`, `"comparison"`, `"integer_cast"`, `"lookup"`, `"selection"`,
+            `"stop_gradient"`, `"saturation"`, `"while_loop"`, `"callback"`, `"random"`, or
+            `"stage"` for one that misleads with no single operation to blame.
+        source: The file and line, as "file:line".
+        operation: JAX's name for the operation.
+        effect: What it does to the gradient.
+    """
+
+    kind: Kind
+    source: str
+    operation: str
+    effect: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} ({self.operation}) at {self.source}. {self.effect}"
+
+
+class Diagnosis(NamedTuple):
+    """All that was learnt of a model, with the length of a step that it was judged over."""
+
+    obstacles: tuple[Obstacle, ...]
+    head: Head | None
+    tail: Tail | None
+    reach: Any
+    bounds: tuple[Any, Any]
+
+
+def find_obstacles(
+    model: Model, x: ArrayLike, *, key: PRNGKeyArray | None = None
+) -> tuple[Obstacle, ...]:
+    """What blocks or spoils the gradient, in the order of the program, each with its source line.
+
+    A suspect operation counts if a surrogate for it changes the input gradient on up to 16 rows of
+    `x`. So a ReLU gives nothing however it is written, and neither does a stage in `bpda` or
+    anything inside a derivative that you defined. A model that runs outside JAX cannot be read.
+
+    Args:
+        model: From one of the `from_` functions.
+        x: Real inputs.
+        key: Fixes a stochastic model's draws.
+
+    Example:
+        >>> import jaxrobust as jrb
+        >>> model = jrb.from_function(lambda x: jnp.round(8 * x))
+        >>> [obstacle.kind for obstacle in find_obstacles(model, np.eye(3))]
+        ['rounding']
+    """
+    return diagnose(model, x, key).obstacles
+
+
+def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
+    """Find the obstacles and the stages. `reach` is how far an attack moves each feature."""
+    model, x = require_model(model), read_inputs(x)
+    if is_traced((model, x)):
+        raise InputError("This reads real values. Call it outside jit, and pass its result in.")
+    key = as_key(jax.random.key(0) if key is None else key)
+    few = np.asarray(x[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)])
+    jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
+    wide = few.astype(np.promote_types(few.dtype, np.float32))
+    bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
+    reach = _USUAL_REACH * (bounds[1] - bounds[0]) if reach is None else reach
+    program = Program.of(model, few, key)
+    suspects: dict[Site, str] = {}
+    for owner, step in program.path():
+        if site := site_of(owner, step):
+            suspects.setdefault(site, "softmax" if softmax_of(owner, step) else step.name)
+    confirmed, still_zero = _confirmed(model, few, key, list(suspects))
+    found = [(site, suspects[site]) for site in confirmed]
+    head, tail = find_stages(model, few, key)
+    if head and (still_zero or (not found and is_misleading(model, head, few, key, reach))):
+        found.append((Site("stage", head.end.source), head.end.operation))
+    draws = (step for step in program.steps if _draws(step))
+    found += {Site("random", step.source.line): "random_bits" for step in draws}.items()
+    obstacles = tuple(Obstacle(*site, name, _effect(site.kind, model)) for site, name in found)
+    return Diagnosis(obstacles, head, tail, reach, bounds)
+
+
+def _effect(kind: Kind, model: Model) -> str:
+    if kind == "random" and not model.stochastic:
+        return (
+            "Its key is fixed. If it is not so when deployed, take a key and pass stochastic=True."
+        )
+    return _EFFECTS[kind]
+
+
+def _draws(step: Step) -> bool:
+    inner = (e for jaxpr in core.jaxprs_in_params(step.eqn.params) for e in equations(jaxpr))
+    return any(eqn.primitive.name in _DRAWS for eqn in (step.eqn, *inner))
+
+
+def _confirmed(
+    model: Model, x: np.ndarray, key: PRNGKeyArray, sites: list[Site]
+) -> tuple[list[Site], bool]:
+    """Switch each surrogate on and off. Also say if, with them all, the gradient is still zero."""
+    if not sites:
+        return sites, False
+
+    @jax.jit
+    def gradient(model: Model, x: Array, gates: Array) -> Array:
+        def probe(x: Array) -> Array:
+            program = Program.of(model, x, key)
+            relaxation = Relaxation(dict(zip(sites, gates, strict=True)), Softener(_NARROW, len(x)))
+            outputs = widen(relaxation.run(program, [x])[program.outputs[0]])
+            return jnp.vdot(outputs, jax.random.normal(jax.random.key(0), outputs.shape))
+
+        return jnp.nan_to_num(widen(jax.grad(probe)(x)))
+
+    def at(gates: np.ndarray) -> np.ndarray:
+        return np.asarray(gradient(model, x, gates.astype(np.float32)), np.float64)
+
+    alone = np.eye(len(sites))
+    on, off = at(alone.sum(0)), at(0 * alone[0])
+    if not on.any():
+        return sites, True
+    needed = _change(on, off) > _LEAST_CHANGE  # A straight-through estimator by hand needs none.
+
+    def matters(site: Site, own: np.ndarray) -> bool:
+        least = _SOFT_CHANGE if site.kind in _SOFT_KINDS else _LEAST_CHANGE
+        return needed and max(_change(on, at(1 - own)), _change(at(own), off)) > least
+
+    judged = zip(sites, alone, strict=True)
+    return [
+        site for site, own in judged if site.kind in _CERTAIN_KINDS or matters(site, own)
+    ], False
+
+
+def _change(a: np.ndarray, b: np.ndarray) -> float:
+    """The typical row's relative difference, or the whole batch's if that is larger."""
+    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+    gaps, sizes = np.linalg.norm(a - b, axis=1), np.linalg.norm([a, b], axis=2).max(0)
+    by_row = np.median(gaps / np.where(sizes > 0, sizes, 1))
+    return float(max(by_row, np.linalg.norm(gaps) / (np.linalg.norm(sizes) or 1)))

@@ -1,0 +1,160 @@
+"""`repair`: a model with the same outputs, and a gradient that is of use."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrobust.arrays import float_leaf, setting, widen
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, Static
+from jaxrobust.transforms.bpda import declared_average
+from jaxrobust.transforms.repairs.obstacles import Obstacle, diagnose
+from jaxrobust.transforms.repairs.program import Program
+from jaxrobust.transforms.repairs.relaxation import Bypass, Relaxation
+from jaxrobust.transforms.repairs.shadows import with_derivative
+from jaxrobust.transforms.repairs.sites import Site
+from jaxrobust.transforms.repairs.stages import Head, Tail, locate
+from jaxrobust.transforms.repairs.surrogates import Softener
+
+USUAL_WIDTH = 0.2
+_NEARBY_PAIRS = 2
+
+
+class Plan(NamedTuple):
+    """What to repair. Plans that differ only in their widths share their compiled code.
+
+    Attributes:
+        sites: The operations that get surrogates.
+        width: The surrogates' width.
+        head: A stage to give the derivative of the identity.
+        tail: A stage to leave out, so that the outputs are the logits before it.
+    """
+
+    sites: tuple[Site, ...] = ()
+    width: float = USUAL_WIDTH
+    head: Head | None = None
+    tail: Tail | None = None
+
+
+def repair(
+    model: Model,
+    x: ArrayLike,
+    *,
+    obstacles: Iterable[Obstacle] | None = None,
+    width: float = USUAL_WIDTH,
+    stage: bool | None = None,
+    average: ArrayLike | None = None,
+    key: PRNGKeyArray | None = None,
+) -> Model:
+    """The same outputs, with surrogate derivatives wherever `find_obstacles` finds one hidden.
+
+    Rounding, casts and callbacks get the identity, comparisons a soft step, and look-ups the
+    table's slope. A `while_loop` is differentiated for its first 32 rounds. Behind a saturated
+    softmax, the derivative is that of the logits, rescaled. `evaluate` tries several such repairs
+    by itself: to choose for it, pass this function's result as `search_model`.
+
+    Args:
+        model: From one of the `from_` functions.
+        x: Real inputs. The result takes examples of their shape, in batches of any size.
+        obstacles: The ones to repair, from `find_obstacles`. The default is all of them.
+        width: The width of a soft step, as a fraction of the RMS distance from its threshold.
+        stage: Whether to put BPDA around the whole of the preprocessing, which is the longest
+            first stage whose output is like its input. By default, if it is an obstacle.
+        average: Also average the gradient over 4 random points this far away in each feature, for
+            a loss that is shattered.
+        key: Fixes a stochastic model's draws while it is read.
+
+    Example:
+        >>> import jaxrobust as jrb
+        >>> mended = repair(jrb.from_function(lambda x: jnp.round(8 * x)), np.eye(2))
+        >>> jax.grad(lambda x: mended(x).sum())(jnp.ones((1, 2))).tolist()
+        [[8.0, 8.0]]
+    """
+    found = diagnose(model, x, key)
+    chosen = found.obstacles if obstacles is None else tuple(obstacles)
+    if not all(isinstance(obstacle, Obstacle) for obstacle in chosen):
+        raise InputError(f"obstacles must come from jrb.find_obstacles: got {obstacles!r}.")
+    if stage and found.head is None:
+        raise InputError(
+            "No first stage of the model has an output like its input. Wrap the one that you mean "
+            "in jrb.bpda, with a surrogate of your own."
+        )
+    bypass = any(obstacle.kind == "stage" for obstacle in chosen) if stage is None else stage
+    tail = found.tail if obstacles is None else None
+    plan = Plan(
+        sites_of(chosen),
+        float(setting(width, "width", low=1e-6)),
+        found.head if bypass else None,
+        tail,
+    )
+    mended = follow_plan(model, plan)
+    if tail is not None:
+        mended = Model(_with_real_outputs, (model, mended), stochastic=model.stochastic)
+    return mended if average is None else averaged(mended, average, found.bounds)
+
+
+def sites_of(obstacles: Iterable[Obstacle]) -> tuple[Site, ...]:
+    """The obstacles that are single operations."""
+    return tuple(Site(o.kind, o.source) for o in obstacles if o.kind not in ("random", "stage"))
+
+
+def follow_plan(model: Model, plan: Plan) -> Model:
+    """The repaired model. If the plan has a tail, its outputs are the logits before that."""
+    if not (plan.sites or plan.head or plan.tail):
+        return model
+    output = model.output
+    if plan.tail is not None:
+        output = "binary_logit" if np.prod(plan.tail.start.shape) == 1 else "logits"
+    params = model, Static(plan._replace(width=0)), np.float32(plan.width)
+    return Model(_relaxed, params, stochastic=model.stochastic, output=output)
+
+
+def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
+    """The same outputs, with the mean derivative of some nearby points within the bounds."""
+    params = model, *(float_leaf(value, "average") for value in (reach, *bounds))
+    flags = {"stochastic": model.stochastic, "on_host": model.on_host}
+    return Model(_averaged, params, nearby_points=2 * _NEARBY_PAIRS, output="logits", **flags)
+
+
+def _relaxed(params: tuple[Model, Static, Array], x: Array, key: PRNGKeyArray | None = None) -> Any:
+    model, plan, width = params[0], params[1].value, params[2]
+    program, bypass = Program.of(model, x, key), None
+    if (head := plan.head) is not None:
+        start, end = locate(program, head.start, head.end)
+        bypass = Bypass(start, end, head.slope, head.offset)
+    relaxation = Relaxation(dict.fromkeys(plan.sites, 1.0), Softener(width, len(x)))
+    values = relaxation.run(program, [x], bypass)
+    if plan.tail is None:
+        return jnp.asarray(values[program.outputs[0]])
+    return values[locate(program, plan.tail.start)[0]] * plan.tail.scale
+
+
+def _with_real_outputs(
+    models: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None
+) -> Array:
+    return with_derivative(models[0](lax.stop_gradient(x), key), models[1](x, key))
+
+
+def _averaged(
+    params: tuple[Model, Array, Array, Array], x: Array, key: PRNGKeyArray | None = None
+) -> Array:
+    model, reach, low, high = params
+    here = lax.stop_gradient(widen(x))
+
+    def noise(row: Array) -> Array:
+        # Seeded by the point itself, the noise is new at every step, and yet needs no key.
+        seed = jnp.sum(lax.bitcast_convert_type(row, jnp.uint32), dtype=jnp.uint32)
+        return jax.random.uniform(
+            jax.random.key(seed), (_NEARBY_PAIRS, *row.shape), row.dtype, -1, 1
+        )
+
+    moves = reach * jax.vmap(noise, out_axes=1)(here)
+    moves = jnp.clip(here + jnp.concatenate([moves, -moves]), low, high) - here
+    nearby = model((x + moves).astype(x.dtype).reshape(-1, *x.shape[1:]), key)
+    exact = model(x, key)
+    return declared_average(exact, jnp.mean(nearby.reshape(-1, *exact.shape), axis=0))
