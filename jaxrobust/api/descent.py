@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrobust.attacks import APGD, DDN, FMN, PGD, Attack, RadiusSearch, SigmaZero
 from jaxrobust.core.campaign import Campaign
-from jaxrobust.objectives.goals import likeliest_rivals
+from jaxrobust.objectives.goals import likeliest_targets
 from jaxrobust.threats import L0, L1, L2
 from jaxrobust.transforms.smoothing import can_be_smoothed
 
@@ -64,7 +64,7 @@ class Descent:
         campaign, outputs = self.campaign, self.campaign.worst.outputs[self.rows]
         if not campaign.task.goal.steerable or outputs.shape[1] == 2:
             return np.full((len(self.rows), 1), -1)
-        rivals = likeliest_rivals(outputs, campaign.rows.aim.y[self.rows], _TARGETS, np)
+        rivals = likeliest_targets(outputs, campaign.rows.aim.y[self.rows], _TARGETS, np)
         steer, jobs = rivals.ravel(), self.rows.repeat(rivals.shape[1])
         judged = campaign.attack(
             "targets" + self.suffix, self.scout(50), jobs, targets=steer, variants=steer
@@ -79,7 +79,7 @@ class Descent:
         campaign = self.campaign
         if not campaign.task.goal.steerable:
             return None
-        return likeliest_rivals(
+        return likeliest_targets(
             campaign.worst.outputs[self.rows], campaign.rows.aim.y[self.rows], 1, np
         )[:, 0]
 

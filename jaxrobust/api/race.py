@@ -17,7 +17,7 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.attacks.sigma_zero import SigmaZero
 from jaxrobust.checks.black_box import score_based_attack
 from jaxrobust.core.campaign import Campaign
-from jaxrobust.objectives.goals import likeliest_rivals
+from jaxrobust.objectives.goals import likeliest_targets
 from jaxrobust.threats import L0, L1
 
 COHORT = 1024
@@ -73,7 +73,7 @@ class Race:
         )
         if not campaign.task.goal.steerable or outputs.shape[1] == 2:
             return
-        self._enter(likeliest_rivals(outputs, campaign.rows.aim.y, self.preset.targets, np))
+        self._enter(likeliest_targets(outputs, campaign.rows.aim.y, self.preset.targets, np))
         columns, rows = np.meshgrid(np.arange(self.targets.shape[1]), campaign.survivors)
         attack = self._attack(self.preset.scouting, SMOOTH)
         self._run("targets", attack, (rows.ravel(), columns.ravel()))

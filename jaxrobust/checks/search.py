@@ -13,7 +13,7 @@ from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.checks.sample import Sample, judged
 from jaxrobust.core.campaign import Campaign
-from jaxrobust.objectives.goals import likeliest_rivals
+from jaxrobust.objectives.goals import likeliest_targets
 from jaxrobust.statistics import lower_bound
 from jaxrobust.threats.l0 import L0
 
@@ -94,7 +94,7 @@ def _heights(campaign: Campaign, judged: Any, rows: np.ndarray) -> np.ndarray:
     if not goal.steerable:
         return judged.loss[None]
     y = campaign.rows.aim.y[rows]
-    rivals = likeliest_rivals(goal.logits(judged.outputs), y, 1, np)[:, 0]
+    rivals = likeliest_targets(goal.logits(judged.outputs), y, 1, np)[:, 0]
     return np.stack([judged.loss, goal.toward(judged.outputs, y, rivals)])
 
 

@@ -11,7 +11,7 @@ from jaxrobust.arrays import as_array, as_key, count, is_traced
 from jaxrobust.attacks.base import Attack
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Aim, Rule, likeliest_rivals, read_goal
+from jaxrobust.objectives.goals import Aim, Rule, likeliest_targets, read_goal
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
@@ -66,7 +66,7 @@ class Rows(NamedTuple):
         if not attack.rivals:
             return self
         xp = np if isinstance(logits, np.ndarray) else jax.numpy
-        return self._replace(rivals=likeliest_rivals(logits, self.aim.y, attack.rivals, xp))
+        return self._replace(rivals=likeliest_targets(logits, self.aim.y, attack.rivals, xp))
 
 
 def row_keys(key: PRNGKeyArray, ids: Array, *path: Array) -> PRNGKeyArray:

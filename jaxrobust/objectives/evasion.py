@@ -70,11 +70,11 @@ class Evade(Rule):
         room = self.weight * (self.threshold - outputs[:, -1])
         return _both(self.goal.objective(loss, self.logits(outputs), aim), room, jnp)
 
-    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
         """Whether the inner goal is met, with no alarm. The score keeps a margin, as logits do."""
         score = outputs[:, -1]  # A hard alarm, or a count, may rest exactly on its threshold.
-        quiet = (score <= self.threshold - lead / self.weight) | (score == self.threshold)
-        return self.goal.met(self.logits(outputs), aim, lead) & quiet
+        quiet = (score <= self.threshold - tie_margin / self.weight) | (score == self.threshold)
+        return self.goal.met(self.logits(outputs), aim, tie_margin) & quiet
 
     def describe(self) -> str:
         """The success rule, in words."""

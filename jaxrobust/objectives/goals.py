@@ -18,7 +18,7 @@ from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses, loss_nam
 Flags = Bool[Array, " rows"]
 
 TIE_MARGIN = 2.0**-17
-"""The lead that a class needs to win, relative to the size of the row's top two clean logits.
+"""The margin by which a class must win, relative to the size of the row's top two clean logits.
 
 It is 64 float32 roundings, so a success stays one when it is scored again in another batch.
 """
@@ -97,8 +97,8 @@ class Rule(eqx.Module):
         """Apply `loss` so that higher is nearer to the goal."""
 
     @abc.abstractmethod
-    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
-        """Whether the goal is met, where a class must win by more than `lead`."""
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+        """Whether the goal is met, where a class must win by more than `tie_margin`."""
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -122,9 +122,9 @@ class Misclassify(Rule):
         steered = -loss(outputs, jnp.maximum(aim.target, 0))
         return jnp.where(aim.target >= 0, steered, loss(outputs, aim.y))
 
-    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
         """Whether some other class leads the label."""
-        return _usable(outputs) & (margin(outputs, aim.y) > lead)
+        return _usable(outputs) & (margin(outputs, aim.y) > tie_margin)
 
     def describe(self) -> str:
         """The success rule, in words."""
@@ -179,10 +179,10 @@ class Targeted(Rule):
         """Minus the loss of the target."""
         return -loss(outputs, aim.target)
 
-    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
         """Whether the target leads every other class."""
         assert aim.target is not None
-        return _usable(outputs) & (-margin(outputs, aim.target) > lead)
+        return _usable(outputs) & (-margin(outputs, aim.target) > tie_margin)
 
     def describe(self) -> str:
         """The success rule, in words."""
@@ -248,7 +248,7 @@ class Goal(Rule):
         """The loss as it is."""
         return loss(outputs, aim.y)
 
-    def met(self, outputs: Array, aim: Aim, lead: Float[Array, " rows"]) -> Flags:
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
         """Whether the user's rule holds."""
         return _usable(outputs) & self._succeeds(outputs, aim)
 
@@ -287,7 +287,7 @@ def require_per_row(values: Array, rows: int, name: str) -> Array:
     return values
 
 
-def likeliest_rivals(logits: Any, y: Any, most: int, xp: Any) -> Any:
+def likeliest_targets(logits: Any, y: Any, most: int, xp: Any) -> Any:
     """Each row's wrong classes, from the highest logit down."""
     classes = logits.shape[1]
     # The label goes last even among logits of minus infinity.

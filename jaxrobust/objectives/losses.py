@@ -26,8 +26,8 @@ def margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
         >>> margin(jnp.array([[3.0, 1.0, 2.0]]), jnp.array([0])).tolist()
         [-1.0]
     """
-    rivals, true = _rivals_and_true(logits, y, target)
-    return jnp.max(rivals, axis=-1) - true
+    others, true = _others_and_true(logits, y, target)
+    return jnp.max(others, axis=-1) - true
 
 
 def log_odds(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
@@ -36,8 +36,8 @@ def log_odds(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     Cross-entropy is the softplus of this. The two gradients therefore point the same way, but this
     one does not underflow to zero on a confident model. With a target it is the targeted margin.
     """
-    rivals, true = _rivals_and_true(logits, y, target)
-    return jax.nn.logsumexp(rivals, axis=-1) - true
+    others, true = _others_and_true(logits, y, target)
+    return jax.nn.logsumexp(others, axis=-1) - true
 
 
 def cross_entropy(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
@@ -106,10 +106,10 @@ def _is_class(logits: Logits, label: Labels) -> Bool[Array, "rows classes"]:
     return jax.lax.broadcasted_iota(label.dtype, logits.shape, logits.ndim - 1) == label[..., None]
 
 
-def _rivals_and_true(logits: Logits, y: Labels, target: Labels | None) -> tuple[Logits, Losses]:
+def _others_and_true(logits: Logits, y: Labels, target: Labels | None) -> tuple[Logits, Losses]:
     logits = widen(logits)
     is_true = _is_class(logits, y)
-    is_rival = ~is_true
+    is_other = ~is_true
     if target is not None:
-        is_rival = jnp.where(target[..., None] >= 0, _is_class(logits, target), is_rival)
-    return jnp.where(is_rival, logits, -jnp.inf), jnp.sum(jnp.where(is_true, logits, 0), axis=-1)
+        is_other = jnp.where(target[..., None] >= 0, _is_class(logits, target), is_other)
+    return jnp.where(is_other, logits, -jnp.inf), jnp.sum(jnp.where(is_true, logits, 0), axis=-1)

@@ -45,7 +45,7 @@ class Assessor:
                 "A custom goal needs the model's outputs, but the oracle gives labels."
             )
         self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
-        self._lead, self._size = np.zeros(rows, np.float32), min(rows, 256)
+        self._tie_margin, self._size = np.zeros(rows, np.float32), min(rows, 256)
         self._judge = functools.partial(
             _judge_scores, Captured([goal, loss]), interface, loss, goal
         )
@@ -83,10 +83,14 @@ class Assessor:
         parts = []
         for start in range(0, len(rows), self._size):
             at = np.minimum(np.arange(start, start + self._size), len(rows) - 1)
-            parts.append(self._judge(answers[:, at], take_rows(aim, at), self._lead[rows[at]]))
-        *found, lead = (np.concatenate(leaves)[: len(rows)] for leaves in zip(*parts, strict=True))
+            parts.append(
+                self._judge(answers[:, at], take_rows(aim, at), self._tie_margin[rows[at]])
+            )
+        *found, tie_margin = (
+            np.concatenate(leaves)[: len(rows)] for leaves in zip(*parts, strict=True)
+        )
         if clean:
-            self._lead[rows] = lead
+            self._tie_margin[rows] = tie_margin
         return Assessment(*found)
 
 
@@ -98,17 +102,17 @@ def _judge_scores(
     goal: Rule,
     answers: Array,
     aim: Aim,
-    lead: Array,
+    tie_margin: Array,
 ) -> tuple[Array, ...]:
     mean = answers.mean(0)
     if interface.output == "probabilities" and len(answers) > 1:  # The answers are their logs.
         mean = jax.nn.logsumexp(answers, axis=0) - math.log(len(answers))
-    failure = jax.vmap(lambda outputs: goal.met(outputs, aim, lead))(answers).mean(0)
+    failure = jax.vmap(lambda outputs: goal.met(outputs, aim, tie_margin))(answers).mean(0)
     if interface.combine == "vote":
         correct = jax.vmap(lambda outputs: goal.correct(outputs, aim))(answers).mean(0) > 0.5
         met = failure > 0.5
     else:
-        correct, met = goal.correct(mean, aim), goal.met(mean, aim, lead)
+        correct, met = goal.correct(mean, aim), goal.met(mean, aim, tie_margin)
     refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
     losses = row_losses(goal, loss, mean, aim)
     losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
