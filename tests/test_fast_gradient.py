@@ -1,5 +1,7 @@
 """The rewritten gradient must equal `jax.grad`, whatever form the model takes."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import lax
 
 import jaxrobust as jrb
 from jaxrobust.program.interpreter import equations
-from jaxrobust.transforms.fast import fast_on_cpu
+from jaxrobust.transforms.fast import fast_on_cpu, plain_layout
 from tests.models import KEY, cnn
 
 
@@ -72,6 +74,7 @@ def doubled_gradient(x):
 
 doubled_gradient.defvjp(lambda x: (conv(x), x), lambda x, g: jax.vjp(conv, x)[1](2 * g))
 
+CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 WRAPPED = {
     "jit": jax.jit(conv),
     "remat": jax.checkpoint(conv),
@@ -85,6 +88,9 @@ WRAPPED = {
         lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, conv(c[1])), (0, x))[1],
         conv,
     ),
+    "transposed by the model": lambda x: lax.conv_general_dilated(
+        x.transpose(0, 2, 3, 1), jnp.ones((3, 3, 3, 3)), (1, 1), "SAME", None, None, CHANNELS_LAST
+    ).transpose(0, 3, 1, 2),
     "kernel from the input": lambda x: conv(x, x[:, :, :3, :3]),
 }
 
@@ -106,3 +112,41 @@ def test_the_switch_decides_whether_the_search_is_rewritten_and_not_what_it_find
 
     assert (slow_pools(True), slow_pools(False)) == (1, 2)  # One is the accelerators' branch.
     np.testing.assert_array_equal(attack(True).success, attack(False).success)
+
+
+LAYERS = {
+    "NCHW": ((2, 6, 9, 9), (4, 6, 3, 3), {}),
+    "grouped": ((2, 6, 9, 9), (4, 3, 3, 3), {"feature_group_count": 2}),
+    "dilated": ((2, 6, 9, 9), (4, 6, 3, 2), {"rhs_dilation": (2, 1), "lhs_dilation": (1, 2)}),
+    "1-D": ((2, 6, 9), (4, 6, 3), {}),
+    "3-D": ((2, 3, 5, 6, 7), (4, 3, 3, 2, 1), {}),
+    "permuted": ((9, 2, 6, 8), (6, 3, 2, 4), {"dimension_numbers": ("WNCH", "IHWO", "CWNH")}),
+}
+
+
+def twice_in_a_loop(fn, x):
+    def step(i, total):
+        return total + fn(x * (i + 1).astype(x.dtype))
+
+    return lax.fori_loop(0, 2, step, jnp.zeros_like(jax.eval_shape(fn, x)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_plain_layout_gives_the_very_same_outputs(name, dtype):
+    shape, taps, options = LAYERS[name]
+    x, kernel = (jax.random.normal(KEY, size, dtype) for size in (shape, taps))
+    strides, padding = (1,) * (x.ndim - 2), [(1, 1)] * (x.ndim - 2)
+
+    def layer(x):
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+    np.testing.assert_array_equal(jax.jit(plain_layout(layer))(x), jax.jit(layer)(x), strict=True)
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_the_plain_layout_survives_compilation_inside_a_loop(name):
+    x = jax.random.normal(KEY, (3, 3, 6, 6))
+    compiled = jax.jit(lambda x: twice_in_a_loop(plain_layout(WRAPPED[name]), x)).lower(x).compile()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", compiled.as_text())) == {"b01f_01io->b01f"}
+    np.testing.assert_allclose(compiled(x), twice_in_a_loop(WRAPPED[name], x), atol=1e-5)

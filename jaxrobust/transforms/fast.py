@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -63,3 +64,33 @@ def fast_on_cpu(fn: Callable[..., T], *example: Any) -> Callable[..., T]:
         return jax.tree.unflatten(structure, values.read(jaxpr.outvars))
 
     return apply
+
+
+def plain_layout(fn: Callable[..., T]) -> Callable[..., T]:
+    """`fn`, with each convolution transposed to channels last. It must not be differentiated.
+
+    Outside a loop, XLA's CPU backend makes this change by itself. Inside one it does not, and runs
+    other layouts tens of times slower. The arithmetic is unchanged, so it can give verdicts.
+    """
+
+    def inline(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+        return interpret(eqn.params["call_jaxpr"], inputs, rules)
+
+    rules: Rules = {
+        "conv_general_dilated": _channels_last,
+        "custom_jvp_call": inline,
+        "custom_vjp_call": inline,
+    }
+    return rewritten(fn, rules)
+
+
+def _channels_last(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any] | None:
+    (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = eqn.params["dimension_numbers"]
+    last = len(space) + 1
+    images = (0, last, *range(1, last))
+    layout = lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
+    # Without the barriers, XLA folds these transposes, or the model's own, into the convolution.
+    x = lax.optimization_barrier(lax.transpose(inputs[0], (n, *space, c)))
+    kernel = lax.optimization_barrier(lax.transpose(inputs[1], (*taps, i, o)))
+    (y,) = compat.bind(eqn.replace(params=eqn.params | {"dimension_numbers": layout}), [x, kernel])
+    return [lax.optimization_barrier(y).transpose(np.argsort([out_n, *out_space, out_c]))]
