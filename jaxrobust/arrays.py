@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 from jaxrobust.errors import InputError
 
 T = TypeVar("T")
+AnyArray = jax.Array | np.ndarray
 
 _LONGEST_DOT = 1024
 
@@ -28,7 +29,7 @@ def is_sharded(x: Any) -> bool:
     return concrete and isinstance(x.sharding, NamedSharding) and not x.is_fully_replicated
 
 
-def as_array(value: Any, name: str) -> Any:
+def as_array(value: Any, name: str) -> AnyArray:
     """Read a list, NumPy array or PyTorch tensor as an array, and leave a JAX array as it is."""
     if isinstance(value, jax.Array):
         return value
@@ -49,12 +50,12 @@ def as_array(value: Any, name: str) -> Any:
     return array
 
 
-def float_leaf(value: Any, name: str) -> Array:
+def float_leaf(value: Any, name: str) -> AnyArray:
     """A pytree leaf with an explicit float dtype, so that a new value never compiles again."""
     return as_array(value, name).astype(jax.dtypes.canonicalize_dtype(float))
 
 
-def setting(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> Array:
+def setting(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> AnyArray:
     """A finite scalar leaf from `low` to `high`."""
     leaf = float_leaf(value, name)
     if leaf.ndim or not (is_traced(leaf) or (np.isfinite(leaf) and low <= leaf <= high)):
@@ -62,7 +63,7 @@ def setting(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> Ar
     return leaf
 
 
-def count(value: Any, name: str, low: int = 1) -> Array:
+def count(value: Any, name: str, low: int = 1) -> AnyArray:
     """A whole-number leaf of at least `low`."""
     leaf = as_array(value, name)
     if leaf.ndim or not (is_traced(leaf) or (low <= leaf.item() < 2**31 and leaf % 1 == 0)):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from jaxrobust.arrays import count, largest_magnitude, setting, total, where_rows
+from jaxrobust.arrays import AnyArray, count, largest_magnitude, setting, total, where_rows
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, cross_entropy, dlr_or_margin, read_loss
 from jaxrobust.threats import L1, L2, Linf
@@ -85,10 +85,10 @@ class APGD(GradientAttack):
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
     """
 
-    steps: Array
-    restarts: Array
-    smoothing: Array | None
-    eot_samples: Array
+    steps: AnyArray
+    restarts: AnyArray
+    smoothing: AnyArray | None
+    eot_samples: AnyArray
     targets: int = eqx.field(static=True)
     loss: Loss | None = eqx.field(static=True)
 

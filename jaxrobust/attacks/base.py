@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced
+from jaxrobust.arrays import AnyArray, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -28,7 +28,7 @@ class Probe(NamedTuple):
         success: Whether the point meets the goal.
     """
 
-    index: Int[Array, ""]
+    index: Int[Array, ""]  # type: ignore[assignment]  # It hides tuple.index.
     loss: Scalar
     gradient: Point
     success: Bool[Array, ""]
@@ -46,8 +46,8 @@ class Attack(eqx.Module):
         minimises: Whether it seeks the nearest success, and so goes on after the first.
     """
 
-    steps: eqx.AbstractVar[Array]
-    restarts: eqx.AbstractVar[Array]
+    steps: eqx.AbstractVar[AnyArray]
+    restarts: eqx.AbstractVar[AnyArray]
     loss: eqx.AbstractVar[Loss | None]
 
     norms: ClassVar[tuple[type[Threat], ...]] = (Threat,)
@@ -83,11 +83,11 @@ class Attack(eqx.Module):
         return False
 
     @property
-    def gradient_draws(self) -> Array | int:
+    def gradient_draws(self) -> AnyArray | int:
         """The draws of a stochastic model that each gradient is averaged over."""
         return 1
 
-    def temperature(self, state: Any, index: Array) -> Array | None:
+    def temperature(self, state: Any, index: Array) -> AnyArray | None:
         """How soft the model's derivatives are at each of a batch of points, if at all."""
         return None
 
@@ -140,8 +140,8 @@ class GradientAttack(Attack):
     model is stochastic.
     """
 
-    eot_samples: eqx.AbstractVar[Array]
-    smoothing: eqx.AbstractVar[Array | None]
+    eot_samples: eqx.AbstractVar[AnyArray]
+    smoothing: eqx.AbstractVar[AnyArray | None]
 
     @property
     def uses_gradient(self) -> bool:
@@ -149,18 +149,18 @@ class GradientAttack(Attack):
         return True
 
     @property
-    def gradient_draws(self) -> Array:
+    def gradient_draws(self) -> AnyArray:
         """`eot_samples`."""
         return self.eot_samples
 
-    def temperature(self, state: Any, index: Array) -> Array | None:
+    def temperature(self, state: Any, index: Array) -> AnyArray | None:
         """It falls quadratically from `smoothing` to zero."""
         if self.smoothing is None:
             return None
         return self.smoothing * (1 - index / jnp.maximum(self.steps, 1)) ** 2
 
 
-def cosine(index: Array, steps: Array) -> Scalar:
+def cosine(index: Array, steps: AnyArray) -> Scalar:
     """Half a cosine wave: 1 at index 0, and 0 at index `steps`."""
     return (1 + jnp.cos(jnp.pi * index / jnp.maximum(steps, 1))) / 2
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, is_traced, setting
+from jaxrobust.arrays import AnyArray, count, is_traced, setting
 from jaxrobust.attacks.estimation import Estimator
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Threat
@@ -26,9 +26,9 @@ class CoordinateDifferences(Estimator):
         loss: A per-example loss. The default is the goal's own, or else the margin.
     """
 
-    queries: Array
-    spread: Array
-    step_size: Array
+    queries: AnyArray
+    spread: AnyArray
+    step_size: AnyArray
     loss: Loss | None = eqx.field(static=True)
 
     def __init__(

@@ -4,9 +4,9 @@ from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, total, unit_l2
+from jaxrobust.arrays import AnyArray, count, setting, total, unit_l2
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine, step_unit
 from jaxrobust.objectives.losses import Loss, log_odds, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -38,13 +38,13 @@ class DDN(GradientAttack):
         smoothing: As in `PGD`.
     """
 
-    steps: Array
-    growth: Array
-    smoothing: Array | None
+    steps: AnyArray
+    growth: AnyArray
+    smoothing: AnyArray | None
     loss: Loss | None = eqx.field(static=True)
 
-    restarts: ClassVar[Array] = count(1, "restarts")
-    eot_samples: ClassVar[Array] = count(1, "eot_samples")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
+    eot_samples: ClassVar[AnyArray] = count(1, "eot_samples")
     norms = (L2,)
     minimises = True
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxrobust.arrays import where_rows
+from jaxrobust.arrays import AnyArray, where_rows
 from jaxrobust.attacks.base import cosine
 from jaxrobust.attacks.query import Answer, QueryAttack
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -43,13 +43,13 @@ class Estimator(QueryAttack):
     `step_size` along a cosine, over the whole budget.
     """
 
-    spread: eqx.AbstractVar[Array]
-    step_size: eqx.AbstractVar[Array]
+    spread: eqx.AbstractVar[AnyArray]
+    step_size: eqx.AbstractVar[AnyArray]
 
     consumes = "scores"
 
     @abc.abstractmethod
-    def pairs(self, threat: Threat, origin: Point) -> Int[Array, ""]:
+    def pairs(self, threat: Threat, origin: Point) -> Int[AnyArray, ""]:
         """The directions in a round."""
 
     @abc.abstractmethod

@@ -3,9 +3,9 @@
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count
+from jaxrobust.arrays import AnyArray, count
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Threat
@@ -27,11 +27,11 @@ class FGSM(GradientAttack):
         eot_samples: The draws that the gradient is averaged over, if the model is stochastic.
     """
 
-    eot_samples: Array
+    eot_samples: AnyArray
     loss: Loss | None = eqx.field(static=True)
 
-    steps: ClassVar[Array] = count(1, "steps")
-    restarts: ClassVar[Array] = count(1, "restarts")
+    steps: ClassVar[AnyArray] = count(1, "steps")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
     smoothing: ClassVar[None] = None
 
     def __init__(self, *, loss: Loss | str | None = None, eot_samples: ArrayLike = 1) -> None:

@@ -4,9 +4,9 @@ from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, largest_magnitude, setting, total, unit_l2
+from jaxrobust.arrays import AnyArray, count, largest_magnitude, setting, total, unit_l2
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine, step_unit
 from jaxrobust.objectives.losses import Loss, margin, read_loss
 from jaxrobust.threats import L0, L1, L2, Linf
@@ -43,15 +43,15 @@ class FMN(GradientAttack):
         smoothing: As in `PGD`.
     """
 
-    steps: Array
-    step_size: Array
-    growth: Array
-    smoothing: Array | None
+    steps: AnyArray
+    step_size: AnyArray
+    growth: AnyArray
+    smoothing: AnyArray | None
     targets: int = eqx.field(static=True)
     loss: Loss | None = eqx.field(static=True)
 
-    restarts: ClassVar[Array] = count(1, "restarts")
-    eot_samples: ClassVar[Array] = count(1, "eot_samples")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
+    eot_samples: ClassVar[AnyArray] = count(1, "eot_samples")
     norms = (Linf, L2, L1, L0)
     minimises = True
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from jaxrobust.arrays import count, unit_l2, where_rows
+from jaxrobust.arrays import AnyArray, count, unit_l2, where_rows
 from jaxrobust.attacks.query import Answer, QueryAttack
 from jaxrobust.threats.base import Point, Scalar, Threat
 from jaxrobust.threats.l2 import L2
@@ -65,8 +65,8 @@ class HopSkipJump(QueryAttack):
         probes: Round t estimates the normal from `probes * sqrt(t)` queries. The paper uses 100.
     """
 
-    queries: Array
-    probes: Array
+    queries: AnyArray
+    probes: AnyArray
 
     loss: ClassVar[None] = None
     consumes = "labels"

@@ -4,9 +4,9 @@ from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.arrays import AnyArray, count, setting, unit_l2
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Threat
@@ -32,13 +32,13 @@ class MIM(GradientAttack):
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
     """
 
-    steps: Array
-    step_size: Array
-    momentum: Array
-    eot_samples: Array
+    steps: AnyArray
+    step_size: AnyArray
+    momentum: AnyArray
+    eot_samples: AnyArray
     loss: Loss | None = eqx.field(static=True)
 
-    restarts: ClassVar[Array] = count(1, "restarts")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
     smoothing: ClassVar[None] = None
 
     def __init__(

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_l2
+from jaxrobust.arrays import AnyArray, count, setting, unit_l2
 from jaxrobust.attacks.estimation import Estimator
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Threat
@@ -25,11 +25,11 @@ class NES(Estimator):
         loss: A per-example loss. The default is the goal's own, or else the margin.
     """
 
-    queries: Array
-    samples: Array
-    spread: Array
-    step_size: Array
-    momentum: Array
+    queries: AnyArray
+    samples: AnyArray
+    spread: AnyArray
+    step_size: AnyArray
+    momentum: AnyArray
     loss: Loss | None = eqx.field(static=True)
 
     def __init__(
@@ -46,7 +46,7 @@ class NES(Estimator):
         self.spread, self.step_size = setting(spread, "spread"), setting(step_size, "step_size")
         self.momentum, self.loss = setting(momentum, "momentum", high=1), read_loss(loss)
 
-    def pairs(self, threat: Threat, origin: Point) -> Array:
+    def pairs(self, threat: Threat, origin: Point) -> AnyArray:
         """`samples`."""
         return self.samples
 

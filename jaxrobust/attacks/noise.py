@@ -3,9 +3,9 @@
 from typing import ClassVar, NamedTuple
 
 import jax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count
+from jaxrobust.arrays import AnyArray, count
 from jaxrobust.attacks.query import Answer, QueryAttack
 from jaxrobust.threats.base import Point, Threat
 
@@ -24,7 +24,7 @@ class RandomNoise(QueryAttack):
         queries: The points to try.
     """
 
-    queries: Array
+    queries: AnyArray
 
     loss: ClassVar[None] = None
     consumes = "labels"

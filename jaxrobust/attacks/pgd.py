@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, is_traced, setting
+from jaxrobust.arrays import AnyArray, count, is_traced, setting
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss, read_loss
@@ -55,15 +55,15 @@ class PGD(GradientAttack):
         0.0
     """
 
-    steps: Array
-    restarts: Array
-    step_size: Array
-    decay: Array
-    start: Array
-    start_radius: Array
-    momentum: Array | None
-    smoothing: Array | None
-    eot_samples: Array
+    steps: AnyArray
+    restarts: AnyArray
+    step_size: AnyArray
+    decay: AnyArray
+    start: AnyArray
+    start_radius: AnyArray
+    momentum: AnyArray | None
+    smoothing: AnyArray | None
+    eot_samples: AnyArray
     schedule: optax.Schedule | None = eqx.field(static=True)
     optimiser: optax.GradientTransformation | None = eqx.field(static=True)
     loss: Loss | None = eqx.field(static=True)
@@ -149,7 +149,7 @@ class PGD(GradientAttack):
         return settings | ({"history": True} if self.history else {})
 
 
-def _warn_if_short(steps: Array, step_size: Array) -> None:
+def _warn_if_short(steps: AnyArray, step_size: AnyArray) -> None:
     if not is_traced((steps, step_size)) and 0 < steps * step_size < 0.5:
         warnings.warn(
             f"{steps} steps of size {step_size:g} cover only {steps * step_size:.2g} of eps. "

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxrobust.arrays import count, is_traced
+from jaxrobust.arrays import AnyArray, count, is_traced
 from jaxrobust.attacks.base import Attack, Probe
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss, margin
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
         success: Whether the answer meets the goal, wherever the point lies.
     """
 
-    index: Int[Array, ""]
+    index: Int[Array, ""]  # type: ignore[assignment]  # It hides tuple.index.
     loss: Scalar
     success: Bool[Array, ""]
 
@@ -38,10 +38,10 @@ class QueryAttack(Attack):
         consumes: `"scores"`, or `"labels"` if the predicted class is enough.
     """
 
-    queries: eqx.AbstractVar[Array]
+    queries: eqx.AbstractVar[AnyArray]
 
     consumes: ClassVar[Literal["scores", "labels"]]
-    restarts: ClassVar[Array] = count(1, "restarts")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
 
     @property
     def default_loss(self) -> Loss:
@@ -49,7 +49,7 @@ class QueryAttack(Attack):
         return margin
 
     @property
-    def steps(self) -> Array:
+    def steps(self) -> AnyArray:
         """The queries after the first."""
         return self.queries - 1
 

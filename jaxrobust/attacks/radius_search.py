@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from jaxrobust.arrays import cast_floats, count, where_rows
+from jaxrobust.arrays import AnyArray, cast_floats, count, where_rows
 from jaxrobust.attacks.base import Attack, Probe
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss
@@ -25,7 +25,7 @@ class RadiusState(NamedTuple):
     Attributes:
         x: The point to score.
         inner: The state of the current run.
-        index: How many points that run has scored.
+        scored: How many points that run has scored.
         radius: Its radius.
         low: The largest radius at which a run failed.
         high: The distance of the nearest success.
@@ -34,7 +34,7 @@ class RadiusState(NamedTuple):
 
     x: Point
     inner: Any
-    index: Int[Array, ""]
+    scored: Int[Array, ""]
     radius: Scalar
     low: Scalar
     high: Scalar
@@ -53,7 +53,7 @@ class RadiusSearch(Attack):
     """
 
     attack: Attack
-    runs: Array
+    runs: AnyArray
 
     minimises = True
 
@@ -63,12 +63,12 @@ class RadiusSearch(Attack):
         self.attack, self.runs = attack, count(runs, "runs")
 
     @property
-    def steps(self) -> Array:
+    def steps(self) -> AnyArray:
         """The points of all runs, but the first."""
         return self.runs * (self.attack.steps + 1) - 1
 
     @property
-    def restarts(self) -> Array:
+    def restarts(self) -> AnyArray:
         """The attack's own. Each is a search of its own."""
         return self.attack.restarts
 
@@ -93,7 +93,7 @@ class RadiusSearch(Attack):
         return self.attack.uses_gradient
 
     @property
-    def gradient_draws(self) -> Array | int:
+    def gradient_draws(self) -> AnyArray | int:
         """The attack's own."""
         return self.attack.gradient_draws
 
@@ -105,9 +105,9 @@ class RadiusSearch(Attack):
         """Whether the attack does."""
         return self.attack.leaves_ball(threat)
 
-    def temperature(self, state: RadiusState, index: Array) -> Array | None:
+    def temperature(self, state: RadiusState, index: Array) -> AnyArray | None:
         """That of the current run."""
-        return self.attack.temperature(state.inner, state.index)
+        return self.attack.temperature(state.inner, state.scored)
 
     def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> RadiusState:
         """Begin a run at the cap."""
@@ -121,19 +121,19 @@ class RadiusSearch(Attack):
     def step(self, state: RadiusState, probe: Probe, threat: Threat, origin: Point) -> RadiusState:
         """Step the run, or if it has ended, move an end of the bracket and begin the next."""
         within = threat.no_wider_than(state.radius)
-        inner = self.attack.step(state.inner, probe._replace(index=state.index), within, origin)
+        inner = self.attack.step(state.inner, probe._replace(index=state.scored), within, origin)
         distance = threat.norm(state.x - origin)
         high = jnp.where(probe.success, jnp.minimum(state.high, distance), state.high)
         won, spent = (
             probe.success & (high <= 1.001 * state.radius),
-            state.index >= self.attack.steps,
+            state.scored >= self.attack.steps,
         )
         low = jnp.where(spent & ~won, state.radius, state.low)
         low = jnp.where(low > _CLOSED * high, _REOPENED * high, low)
         radius = jnp.minimum(low + _LEAN * (high - low), threat.diameter(origin))
         if isinstance(threat, L0):
             radius = jnp.floor(radius)
-        going_on = state._replace(x=inner.x, inner=inner, index=state.index + 1, high=high)
+        going_on = state._replace(x=inner.x, inner=inner, scored=state.scored + 1, high=high)
         begun = self._run(threat, origin, radius, low, high, state.key)
         return where_rows(won | spent, *cast_floats((begun, going_on), origin.dtype))
 

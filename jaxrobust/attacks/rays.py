@@ -1,12 +1,12 @@
 """RayS (Chen and Gu 2020, arXiv 2006.12792)."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from jaxrobust.arrays import count, where_rows
+from jaxrobust.arrays import AnyArray, count, where_rows
 from jaxrobust.attacks.query import Answer, QueryAttack, channel_axis
 from jaxrobust.threats.base import Point, Scalar, Threat, fit
 from jaxrobust.threats.linf import Linf
@@ -48,7 +48,7 @@ class RayS(QueryAttack):
         queries: The points to try.
     """
 
-    queries: Array
+    queries: AnyArray
 
     loss: ClassVar[None] = None
     consumes = "labels"
@@ -109,7 +109,7 @@ def _ranks(threat: Threat, origin: Point) -> tuple[Array, Array]:
     """Number the free features, channels first so that a run stays in one, and count them."""
     axis = channel_axis(origin.shape) or 0
     # Without a mask this is all NumPy, and so a constant.
-    free: Any = np.ones(origin.shape, bool) if threat.mask is None else fit(threat.mask, origin)
+    free = np.ones(origin.shape, bool) if threat.mask is None else fit(threat.mask, origin)
     free = free.transpose(axis, *(other for other in range(free.ndim) if other != axis))
     ranks = free.cumsum(dtype=np.int32).reshape(free.shape) - 1
     return jnp.moveaxis(ranks, 0, axis), jnp.maximum(free.sum(dtype=np.int32), 1)

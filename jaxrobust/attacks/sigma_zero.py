@@ -5,9 +5,9 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, unit_max
+from jaxrobust.arrays import AnyArray, count, setting, unit_max
 from jaxrobust.attacks.base import GradientAttack, Probe, cosine
 from jaxrobust.objectives.losses import Loss, margin, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -40,14 +40,14 @@ class SigmaZero(GradientAttack):
         smoothing: As in `PGD`.
     """
 
-    steps: Array
-    step_size: Array
-    threshold: Array
-    smoothing: Array | None
+    steps: AnyArray
+    step_size: AnyArray
+    threshold: AnyArray
+    smoothing: AnyArray | None
     loss: Loss | None = eqx.field(static=True)
 
-    restarts: ClassVar[Array] = count(1, "restarts")
-    eot_samples: ClassVar[Array] = count(1, "eot_samples")
+    restarts: ClassVar[AnyArray] = count(1, "restarts")
+    eot_samples: ClassVar[AnyArray] = count(1, "eot_samples")
     norms = (L0,)
     minimises = True
 

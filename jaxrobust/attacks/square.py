@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import count, setting, total, unit_l2
+from jaxrobust.arrays import AnyArray, count, setting, total, unit_l2
 from jaxrobust.attacks.query import Answer, QueryAttack, channel_axis
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
@@ -46,8 +46,8 @@ class Square(QueryAttack):
         loss: A per-example loss. The default is the goal's own, or else the margin.
     """
 
-    queries: Array
-    area: Array
+    queries: AnyArray
+    area: AnyArray
     loss: Loss | None = eqx.field(static=True)
 
     consumes = "scores"
@@ -99,7 +99,7 @@ class _Grid:
     def position(self, axis: int) -> Array:
         return lax.broadcasted_iota(jnp.int32, self.along(axis), axis)
 
-    def sides(self, area: Array, shortest: int) -> list[Array]:
+    def sides(self, area: AnyArray, shortest: int) -> list[Array]:
         cells = math.prod(self.shape[axis] for axis in self.space)
         side = jnp.round((area * cells) ** (1 / len(self.space))).astype(jnp.int32)
         side = jnp.maximum(side, shortest)
@@ -138,7 +138,7 @@ def _stripes(grid: _Grid, key: PRNGKeyArray) -> Array:
 
 
 def _linf_proposal(
-    grid: _Grid, area: Array, draws: Array, best: Point, threat: Threat, origin: Point
+    grid: _Grid, area: AnyArray, draws: Array, best: Point, threat: Threat, origin: Point
 ) -> Point:
     sides = grid.sides(area, shortest=1)
     inside = _inside(grid.offsets(sides, draws, threat), sides)
@@ -181,7 +181,7 @@ def _tiling(grid: _Grid, key: PRNGKeyArray) -> Array:
 
 
 def _l2_proposal(
-    grid: _Grid, area: Array, draws: Array, best: Point, threat: Threat, origin: Point
+    grid: _Grid, area: AnyArray, draws: Array, best: Point, threat: Threat, origin: Point
 ) -> Point:
     """Redraw one window, with all the length of a second and any that was unused."""
     rank, radius, delta = len(grid.space), threat.radius(origin), best - origin

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxrobust.arrays import as_array
+from jaxrobust.arrays import AnyArray, as_array
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, Output
 
@@ -26,7 +26,7 @@ class HostFunction:
     ) -> None:
         self.predict, self.vjp, self.loss_gradient = predict, vjp, loss_gradient
         self.__name__ = name
-        self._examples: dict[Any, np.ndarray] = {}
+        self._examples: dict[Any, AnyArray] = {}
 
     def __call__(self, x: Array) -> Array:
         """Predict for a batch."""
@@ -61,7 +61,7 @@ class HostFunction:
             found = self.vjp(x.copy(), np.ones((len(x), *example.shape[1:]), example.dtype))
         return np.asarray(as_array(found, "the gradient"))
 
-    def _example(self, x: Array) -> np.ndarray:
+    def _example(self, x: Array) -> AnyArray:
         """The outputs for two blank rows, which tell their shape and dtype."""
         signature = x.shape[1:], x.dtype
         if signature not in self._examples:

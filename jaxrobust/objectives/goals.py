@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from jaxrobust.arrays import as_array, is_traced, widen
+from jaxrobust.arrays import AnyArray, as_array, is_traced, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import check_classes, read_labels
 from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses, loss_name, margin
@@ -138,7 +138,7 @@ class Targeted(Rule):
         targets: One class for all rows, or one for each. None may equal its row's label.
     """
 
-    targets: Array | None
+    targets: AnyArray | None
 
     def __init__(self, targets: ArrayLike) -> None:
         self.targets = as_array(targets, "targets")

@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
-from jaxrobust.arrays import as_array, is_traced
+from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
 
 
-def read_labels(labels: Any, rows: int, name: str = "y") -> Int[Array, " rows"]:
+def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows"]:
     """Return class indices from indices, a column of them, whole floats or one-hot rows."""
     y = as_array(labels, name)
     if y.shape[:1] != (rows,) or y.ndim > 2:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrobust.arrays import widen
+from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.errors import InputError
 
 Logits = Float[Array, "rows classes"]
-Labels = Int[Array, " rows"]
+Labels = Int[AnyArray, " rows"]
 Losses = Float[Array, " rows"]
 Loss = Callable[..., Losses]
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def latex(document: Document) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def comma_separated(columns: Mapping[str, Sequence[Any]]) -> str:
+def comma_separated(columns: Mapping[str, Iterable[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:

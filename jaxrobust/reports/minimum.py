@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxrobust.arrays import setting
+from jaxrobust.core.result import AttackResult
 from jaxrobust.reports.document import Field, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
@@ -163,6 +164,6 @@ class MinimumPerturbationReport(DistanceReport):
         return [*self._population(), self._passes(), *self._distances(), *adapted]
 
 
-def eligible_distances(examples: Any) -> np.ndarray:
+def eligible_distances(examples: AttackResult) -> np.ndarray:
     """Each row's distance, or infinity if it was not flipped."""
     return np.where(examples.success, examples.distance, np.inf)

@@ -1,11 +1,12 @@
 """A document as HTML: a fragment for a notebook, or one page that needs no other file."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.attacks.query import channel_axis
 from jaxrobust.reports import figures
 from jaxrobust.reports.document import Document, Field, listed, printable
@@ -25,7 +26,7 @@ class Example(NamedTuple):
 
     caption: str
     clean: np.ndarray
-    adversarial: np.ndarray
+    adversarial: AnyArray
 
 
 def fragment(document: Document) -> str:
@@ -59,7 +60,7 @@ def _panels(example: Example) -> list[tuple[str, str]]:
     return [(name, figures.image_as_png(image)) for name, image in panels.items()]
 
 
-def _as_image(x: Any) -> np.ndarray:
+def _as_image(x: AnyArray) -> np.ndarray:
     """Height, width and 1 or 3 channels. Anything but an image is folded into a square."""
     x = np.asarray(x, np.float32)
     if x.ndim == 3 and (axis := channel_axis(x.shape)) is not None:

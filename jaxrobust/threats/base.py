@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxrobust.arrays import as_array, count, float_leaf, is_traced, widen
+from jaxrobust.arrays import AnyArray, as_array, count, float_leaf, is_traced, widen
 from jaxrobust.errors import InputError
 
 Point = Float[Array, "*features"]
@@ -34,10 +34,10 @@ class Threat(eqx.Module):
             such as 256 for images saved as 8-bit. Every point tried is then on that grid.
     """
 
-    eps: Array
-    lower: Array
-    upper: Array
-    mask: Array | None
+    eps: AnyArray
+    lower: AnyArray
+    upper: AnyArray
+    mask: AnyArray | None
     levels: int | None = eqx.field(static=True)
 
     per_feature_eps: ClassVar[bool] = False
@@ -198,14 +198,14 @@ def add_without_growth(origin: Point, delta: Point) -> Point:
     return jnp.where(jnp.abs(point - origin) > jnp.abs(delta), jnp.nextafter(point, origin), point)
 
 
-def fit(values: Array, like: Array) -> Array:
+def fit(values: AnyArray, like: Array) -> Array:
     """Broadcast an array over features to one example, dropping a leading batch axis of one."""
     if values.ndim == like.ndim + 1:
         values = values[0]
     return jnp.broadcast_to(values, like.shape)
 
 
-def _read_bounds(bounds: tuple[Any, Any] | None) -> tuple[Array, Array]:
+def _read_bounds(bounds: tuple[Any, Any] | None) -> tuple[AnyArray, AnyArray]:
     try:
         lower, upper = (None, None) if bounds is None else bounds
     except (TypeError, ValueError):
@@ -219,7 +219,7 @@ def _read_bounds(bounds: tuple[Any, Any] | None) -> tuple[Array, Array]:
     return low, high
 
 
-def _read_mask(mask: ArrayLike) -> Array:
+def _read_mask(mask: ArrayLike) -> AnyArray:
     array = as_array(mask, "mask")
     if not is_traced(array) and not np.isin(array, (0, 1)).all():
         raise InputError(
@@ -230,7 +230,7 @@ def _read_mask(mask: ArrayLike) -> Array:
     return array.astype(bool)
 
 
-def _check_values(eps: np.ndarray, lower: Array, upper: Array, levels: int | None) -> None:
+def _check_values(eps: np.ndarray, lower: AnyArray, upper: AnyArray, levels: int | None) -> None:
     low, high = np.asarray(lower), np.asarray(upper)
     if not (eps >= 0).all():
         raise InputError(f"eps must be zero or more: got {eps}.")

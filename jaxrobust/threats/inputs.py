@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import as_array, is_sharded, is_traced
+from jaxrobust.arrays import AnyArray, as_array, is_sharded, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
 from jaxrobust.threats.linf import Linf
@@ -18,7 +18,7 @@ _BOUND_TOLERANCE = 1e-5
 """How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
 
 
-def read_inputs(x: Any, threat: Threat | None = None) -> Array:
+def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     """Return `x` as a float batch. Values are checked where they are known, and shapes always."""
     x = as_array(x, "x")
     if x.ndim < 2 or 0 in x.shape:
@@ -52,7 +52,7 @@ class _Summary(NamedTuple):
     off_grid: float
 
 
-def _summarise(x: Any, threat: Threat | None) -> _Summary:
+def _summarise(x: AnyArray, threat: Threat | None) -> _Summary:
     """Reduce a sharded batch where it is, and any other in blocks, as it may not fit in memory."""
     if is_sharded(x):
         return _Summary(*jax.device_get(_summarise_block(x, threat, jnp)))
@@ -66,7 +66,7 @@ def _summarise(x: Any, threat: Threat | None) -> _Summary:
     )
 
 
-def _summarise_block(x: Any, threat: Threat | None, xp: Any) -> _Summary:
+def _summarise_block(x: AnyArray, threat: Threat | None, xp: Any) -> _Summary:
     x, off = xp.asarray(x, jnp.promote_types(x.dtype, np.float32)), 0.0
     with np.errstate(invalid="ignore"):
         if threat is not None and threat.levels is not None:
@@ -108,7 +108,7 @@ def _check_shapes(threat: Threat, features: tuple[int, ...]) -> None:
             )
 
 
-def _check_finite(x: Any, seen: _Summary) -> None:
+def _check_finite(x: AnyArray, seen: _Summary) -> None:
     if not (np.isfinite(seen.smallest).all() and np.isfinite(seen.largest).all()):
         rows = np.flatnonzero([not np.isfinite(row).all() for row in np.asarray(x)])
         raise InputError(
