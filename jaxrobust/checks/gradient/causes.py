@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrobust.arrays import take_rows
 from jaxrobust.checks.gradient.comparison import TOLERANCE, Comparison
-from jaxrobust.checks.gradient.probes import MOST_CHANNELS, Meter, Probes, Reading, rms
+from jaxrobust.checks.gradient.differences import MOST_CHANNELS
+from jaxrobust.checks.gradient.measurement import GradientEvidence
 
 _FITS = 2 * TOLERANCE
 _FITTING_SHARE = 0.85
 
 
 class Cause(NamedTuple):
-    """A fault's name, what showed it, the fix, and any further evidence."""
+    """A fault's id, what showed it, the fix, and any further evidence."""
 
     name: str
     finding: str
@@ -23,58 +23,41 @@ class Cause(NamedTuple):
     evidence: dict[str, Any]
 
 
-class _Evidence(NamedTuple):
-    """A reading of every probe, with the gradient in the input's own units and shape."""
-
-    reading: Reading
-    gradient: np.ndarray
-    scale: np.ndarray
-
-    def flat(self, gradient: np.ndarray) -> np.ndarray:
-        return gradient.reshape(len(gradient), -1) * self.scale
-
-    def telling(self, gradient: np.ndarray) -> np.ndarray:
-        """The probes that are measured well, and where one side is too large to agree trivially."""
-        flat, reading = self.flat(gradient), self.reading
-        size = np.maximum(np.abs(reading.measured), np.abs(reading.claimed(flat)))
-        return (size > 0.25 * rms(flat)[reading.row]) & (reading.doubt < _FITS * size)
-
-    def fit(self, corrected: np.ndarray) -> float:
-        """The share of the telling probes that agree with a corrected gradient."""
-        telling = self.telling(corrected)
-        errors = self.reading.errors(self.flat(corrected))[telling]
-        return float(np.mean(errors < _FITS)) if len(errors) >= 4 else 0.0
-
-    def ratios(self) -> np.ndarray:
-        """Claimed over measured, and NaN where that is poorly known."""
-        reading = self.reading
-        known = reading.doubt < _FITS * np.abs(reading.measured)
-        claimed = reading.claimed(self.flat(self.gradient))
-        return np.where(known, claimed, np.nan) / np.where(known, reading.measured, 1)
+Corrections = Iterator[tuple[Cause, np.ndarray]]
 
 
-def diagnose(meter: Meter, probes: Probes, comparison: Comparison) -> Cause:
+def diagnose(evidence: GradientEvidence, seen: Comparison) -> Cause:
     """Explain a confirmed disagreement."""
-    site, scale = comparison.site, meter.domain.scale
-    reading = meter.read(site, probes, np.arange(len(probes.row)), np.asarray(comparison.step))
-    seen = _Evidence(reading, (site.gradient / scale).reshape(-1, *meter.shape), scale)
-    wrong_rows = np.unique(probes.row[comparison.confirmed])
-    if not site.gradient[wrong_rows].any():
-        return Cause(
-            "zero",
-            f"The gradient is all zero on {len(wrong_rows)} of the inputs, whose loss does move.",
-            "Look for a step that is detached, or run without gradients, on some inputs.",
-            {},
-        )
-    candidates = [*_constant(seen, meter, probes), *_layouts(seen), *_per_channel(seen)]
+    gradient, rows = np.asarray(evidence.gradient, np.float64), len(evidence.rows)
+    if not gradient[wrong_rows := seen.wrong.any(1)].any():
+        finding = f"The gradient is all zero on {wrong_rows.sum()} inputs whose loss does move."
+        fix = "Look for a step that is detached, or run without gradients, on some inputs."
+        return Cause("zero", finding, fix, {})
+    coordinates = np.asarray(evidence.slopes.coordinates[:rows])
+    position = np.unravel_index(coordinates, gradient.shape[1:])
+    measured, doubt = seen.measured[0, :, 1:], seen.doubt[0, :, 1:]
+
+    def fit(corrected: np.ndarray) -> float:
+        """The share that agree, of the coordinates that are large and well measured."""
+        flat = (corrected * evidence.scale).reshape(rows, -1)
+        claimed = np.take_along_axis(flat, coordinates, 1)
+        size = np.maximum(abs(claimed), abs(measured))
+        telling = (size > np.sqrt(np.mean(flat**2, 1, keepdims=True)) / 4) & (doubt < size / 4)
+        agree = abs(claimed - measured) < _FITS * size + doubt
+        return float(np.mean(agree[telling])) if telling.sum() >= 4 else 0.0
+
+    known = seen.doubt < 2 * _FITS * abs(seen.measured)
+    ratios = np.where(known, seen.claimed, np.nan) / np.where(known, seen.measured, 1)
     # The simplest explanation comes first, and a later one must fit clearly better.
-    best, best_fit = None, _FITTING_SHARE - 0.05
-    for cause, corrected in candidates:
-        if (fit := seen.fit(corrected)) > best_fit + 0.05:
-            best, best_fit = cause, fit
-    if best is not None and best_fit > seen.fit(seen.gradient):
-        return _batch_mean(meter, comparison, best) or best
-    return _mismatch(seen, probes, comparison)
+    best, best_fit = None, max(_FITTING_SHARE - 0.05, fit(gradient) - 0.05)
+    for cause, corrected in itertools.chain(
+        _constant(gradient, ratios, seen.measured[0, :, 0]),
+        _layouts(gradient),
+        _per_channel(gradient, ratios[..., 1:], position),
+    ):
+        if (share := fit(corrected)) > best_fit + 0.05:
+            best, best_fit = cause, share
+    return best or _mismatch(seen, position)
 
 
 def _median(values: np.ndarray) -> float:
@@ -82,56 +65,24 @@ def _median(values: np.ndarray) -> float:
     return float(np.median(known)) if known.size else np.nan
 
 
-def _constant(seen: _Evidence, meter: Meter, probes: Probes) -> Iterator[tuple[Cause, np.ndarray]]:
-    factor = _median(seen.ratios())
-    if not np.isfinite(factor) or factor == 0 or abs(factor - 1) < TOLERANCE / 2:
-        return
+def _constant(gradient: np.ndarray, ratios: np.ndarray, uphill: np.ndarray) -> Corrections:
+    factor = _median(ratios)
+    finding = f"The gradient is {factor:.3g} times the true one."
     if factor < 0:
-        rose = int(np.sum(seen.reading.measured[probes.uphill] < 0))
-        cause = Cause(
-            "sign",
-            f"The gradient is {factor:.3g} times the true one, and a small step down it raised the "
-            f"loss on {rose} of {len(probes.uphill)} inputs.",
-            "Negate it. It may be the gradient of a log-likelihood, or of a targeted loss.",
-            {"factor": factor, "loss_rose_downhill": rose},
-        )
-    else:
-        cause = Cause(
-            "scale",
-            f"The gradient is {factor:.3g} times the true one.",
+        rose = int(np.sum(uphill < 0))
+        finding += f" A small step down it raised the loss on {rose} of {len(uphill)} inputs."
+        fix = "Negate it. It may be the gradient of a log-likelihood, or of a targeted loss."
+        evidence = {"factor": factor, "loss_rose_downhill": rose}
+        yield Cause("sign", finding, fix, evidence), gradient / factor
+    elif factor > 0 and abs(factor - 1) > TOLERANCE / 2:
+        fix = (
             "Differentiate through the preprocessing too: a missing division by std, 255 or a "
-            "temperature gives such a factor.",
-            {"factor": factor},
+            f"temperature gives such a factor. A mean over the batch gives 1/{2 * len(gradient)}."
         )
-    yield cause, seen.gradient / factor
+        yield Cause("scale", finding, fix, {"factor": factor}), gradient / factor
 
 
-def _batch_mean(meter: Meter, comparison: Comparison, cause: Cause) -> Cause | None:
-    """A constant factor is a mean over the batch if it changes with the batch as 1/N does."""
-    site = comparison.site
-    rows = len(site.x)
-    if cause.name != "scale" or "factor" not in cause.evidence:
-        return None
-    fewer = slice(rows - 1)
-    again = meter.surfaces.gradient(
-        site.x[fewer].reshape(-1, *meter.shape), take_rows(meter.aim, fewer)
-    )
-    before = site.gradient[fewer] / meter.domain.scale
-    growth = float(np.linalg.norm(again) / np.linalg.norm(before))
-    if abs(growth * (rows - 1) / rows - 1) > 0.01:
-        return None
-    factor = cause.evidence["factor"]
-    return Cause(
-        "batch_mean",
-        f"The gradient is {factor:.3g} times the true one in a batch of {rows}, and "
-        f"{factor * growth:.3g} times in a batch of {rows - 1}: the loss is a mean over the batch.",
-        'Sum the loss over the batch, as with CrossEntropyLoss(reduction="sum").',
-        {"factor": factor, "batch_sizes": [rows, rows - 1], "factors": [factor, factor * growth]},
-    )
-
-
-def _layouts(seen: _Evidence) -> Iterator[tuple[Cause, np.ndarray]]:
-    gradient = seen.gradient
+def _layouts(gradient: np.ndarray) -> Corrections:
     shape, axes = gradient.shape, range(1, gradient.ndim)
 
     def cause(how: str) -> Cause:
@@ -157,36 +108,32 @@ def _layouts(seen: _Evidence) -> Iterator[tuple[Cause, np.ndarray]]:
             yield cause(f"axis {axis} is reversed"), np.flip(gradient, axis)
 
 
-def _per_channel(seen: _Evidence) -> Iterator[tuple[Cause, np.ndarray]]:
-    shape, coordinates = seen.gradient.shape[1:], seen.reading.coordinate
-    ratios, position = seen.ratios()[: len(coordinates)], np.unravel_index(coordinates, shape)
+def _per_channel(gradient: np.ndarray, ratios: np.ndarray, position: Any) -> Corrections:
+    shape = gradient.shape[1:]
     for axis, size in enumerate(shape):
-        if not 1 < size <= max(MOST_CHANNELS, len(coordinates) // 3 * (len(shape) == 1)):
+        if not 1 < size <= max(MOST_CHANNELS, position[0].size // 3 * (len(shape) == 1)):
             continue
-        factors = np.array([_median(ratios[position[axis] == index]) for index in range(size)])
-        if not (factors > 0).all():
-            continue
-        listed = ", ".join(f"{factor:.3g}" for factor in factors)
-        cause = Cause(
-            "scale",
-            f"Along axis {axis + 1}, the gradient is ({listed}) times the true one.",
-            "Differentiate through the normalisation too: these are likely the channels' std.",
-            {"axis": axis + 1, "factors": factors.tolist()},
-        )
-        yield cause, seen.gradient / factors.reshape((-1,) + (1,) * (len(shape) - axis - 1))
+        factors = np.array([_median(ratios[:, position[axis] == index]) for index in range(size)])
+        if (factors > 0).all():
+            listed = ", ".join(f"{factor:.3g}" for factor in factors)
+            cause = Cause(
+                "scale",
+                f"Along axis {axis + 1}, the gradient is ({listed}) times the true one.",
+                "Differentiate through the normalisation too: these are likely the channels' std.",
+                {"axis": axis + 1, "factors": factors.tolist()},
+            )
+            yield cause, gradient / factors.reshape((-1,) + (1,) * (len(shape) - axis - 1))
 
 
-def _mismatch(seen: _Evidence, probes: Probes, comparison: Comparison) -> Cause:
-    wrong = probes.coordinate[comparison.confirmed[: len(probes.coordinate)]]
+def _mismatch(seen: Comparison, position: Any) -> Cause:
     finding = "No sign, factor or layout explains it."
-    if wrong.size:
-        position = np.unravel_index(wrong, seen.gradient.shape[1:])
-        spans = ", ".join(f"{index.min()}:{index.max() + 1}" for index in position)
+    if (wrong := seen.wrong[:, 1:]).any():
+        spans = ", ".join(f"{index[wrong].min()}:{index[wrong].max() + 1}" for index in position)
         finding += f" The wrong coordinates lie within [{spans}]."
-    if np.mean(seen.reading.measured == 0) > 0.5:
+    if np.mean(seen.measured == 0) > 0.5:
         finding += " The loss is flat where the gradient is not."
     fix = (
-        "Check that both surfaces use the same loss, weights and preprocessing. If the gradient is "
-        "a deliberate surrogate, declare it with jrb.bpda."
+        "Check that the gradient and the predictions use the same loss, weights and preprocessing. "
+        "If the gradient is a deliberate surrogate, declare it with jrb.bpda."
     )
     return Cause("mismatch", finding, fix, {})
