@@ -3,11 +3,11 @@
 from unittest import mock
 
 import jax
+from jaxrobust.api.presets import PRESETS
 
 import jaxrobust as jrb
 from benchmarks import common
 from benchmarks.checkpoints import CHECKPOINTS
-from jaxrobust.api.presets import PRESETS
 
 CHECKPOINT, ROWS, KEYS = CHECKPOINTS["mnist_madry_tiny"], slice(5000, 6000), range(2)
 STANDARD = PRESETS["standard"]

@@ -2,10 +2,12 @@
 
 from jaxrobust import testing
 from jaxrobust.api.audit import audit
-from jaxrobust.api.detector import Detector
 from jaxrobust.api.evaluate import evaluate
+from jaxrobust.api.masking_ladder import masking_ladder
+from jaxrobust.api.measure import measure
 from jaxrobust.api.minimum import minimum_perturbation
 from jaxrobust.api.queries import evaluate_queries
+from jaxrobust.api.run import run
 from jaxrobust.api.sweep import sweep
 from jaxrobust.api.transfer import evaluate_transfer
 from jaxrobust.api.tune import tune
@@ -30,9 +32,10 @@ from jaxrobust.attacks import (
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.gradient import check_gradient, gradient_errors
-from jaxrobust.checks.ladder import masking_ladder
-from jaxrobust.core import AttackResult, Status, run, use_cpu_cores
+from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.host.detector import Detector
+from jaxrobust.host.measurement import Measurement
 from jaxrobust.models import (
     Model,
     from_art,
@@ -55,6 +58,7 @@ from jaxrobust.reports.minimum import MinimumPerturbationReport
 from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.runtime.devices import use_cpu_cores
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
 from jaxrobust.transforms import bpda, central_differences, eot
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
@@ -83,6 +87,7 @@ __all__ = [
     "InputError",
     "Ledger",
     "Linf",
+    "Measurement",
     "MinimumPerturbationReport",
     "Model",
     "NotReportableError",
@@ -128,6 +133,7 @@ __all__ = [
     "log_odds",
     "margin",
     "masking_ladder",
+    "measure",
     "minimum_perturbation",
     "repair",
     "run",

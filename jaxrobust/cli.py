@@ -13,14 +13,14 @@ import jax
 
 from jaxrobust import arguments as read
 from jaxrobust.api.evaluate import evaluate
-from jaxrobust.api.presets import PRESETS
 from jaxrobust.api.verify import verify
 from jaxrobust.checks.gradient import check_gradient
-from jaxrobust.core.devices import use_cpu_cores
 from jaxrobust.demo import run_demo
 from jaxrobust.errors import InputError, NotDifferentiableError
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
+from jaxrobust.runtime.devices import use_cpu_cores
+from jaxrobust.stages.presets import PRESETS
 from jaxrobust.threats import L0, L1, L2, Linf
 from jaxrobust.transforms.repairs import find_obstacles
 

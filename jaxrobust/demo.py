@@ -9,8 +9,8 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.api.evaluate import evaluate
+from jaxrobust.api.run import run
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.core.run import run
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import from_function
 from jaxrobust.objectives.losses import cross_entropy

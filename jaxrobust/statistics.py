@@ -1,10 +1,10 @@
 """Intervals and tests on counts of rows."""
 
-import functools
 import math
+from typing import Any
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 LEVEL = 0.05
 """One minus the confidence of every bound and interval."""
@@ -29,19 +29,12 @@ FEWEST_DRAWS = 5
 """Below this, not even a failure on every draw shows that it happens more often than not."""
 
 
-@functools.cache
-def convincing_majority(draws: int) -> int:
-    """The fewest events in so many draws whose lower bound is over one half."""
-    counts = range(draws // 2, draws + 1)
-    return next((count for count in counts if lower_bound(count, draws) > 0.5), draws + 1)
+def convincing_counts(totals: Any, share: float) -> np.ndarray:
+    """For each total, the fewest events whose lower bound is over `share`."""
+    return stats.binom.isf(LEVEL, totals, share).astype(np.int32) + 1
 
 
-def excess_is_real(more: int, fewer: int) -> bool:
-    """Whether an exact sign test shows that `more` rows truly outnumber `fewer`."""
-    return lower_bound(more, more + fewer) > 0.5
-
-
-def excess_is_below(more: int, fewer: int, total: int, limit: float) -> bool:
+def excess_is_below(more: Any, fewer: Any, total: Any, limit: float) -> Any:
     """Whether the paired difference (more - fewer) / total is shown to be under `limit`."""
     return _paired_score(more, fewer, total, limit) < special.ndtri(LEVEL)
 
@@ -75,9 +68,9 @@ def censored_quantile(values: np.ndarray, share: float) -> float:
     return high if math.isinf(high) else low + (high - low) * (position % 1)
 
 
-def _paired_score(more: int, fewer: int, total: int, limit: float) -> float:
-    """The score statistic of Tango 1998, which stays valid when few rows differ."""
+def _paired_score(more: Any, fewer: Any, total: Any, limit: float) -> Any:
+    """The score statistic of Tango 1998, which stays valid when few rows differ. It traces."""
     b = (2 * total - more + fewer) * limit - more - fewer
-    root = math.sqrt(max(b * b + 8 * total * fewer * limit * (1 - limit), 0))
+    root = abs(b * b + 8 * limit * (1 - limit) * total * fewer) ** 0.5
     variance = total * ((root - b) / (2 * total) + limit * (1 - limit))
-    return (more - fewer - total * limit) / math.sqrt(max(variance, 1e-300))
+    return (more - fewer - total * limit) / (abs(variance) + 1e-30) ** 0.5

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import jaxrobust as jrb
-from jaxrobust.api.progress import progress_bar
+from jaxrobust.host.progress import progress_bar
 from tests.models import (
     KEY,
     affine,
@@ -82,7 +82,7 @@ def test_without_checks_there_is_no_number():
     assert {check.verdict for check in report.checks.values()} == {"skipped"}
 
 
-def test_a_rung_that_beats_the_search_is_run_on_every_row_and_counts():
+def test_a_check_that_beats_the_search_is_run_on_every_row_and_counts():
     model, x, y = linear(rows=ROWS)
     distance = boundary_distance(model, x, y, "Linf")
     idle = jrb.PGD(0, start="clean")

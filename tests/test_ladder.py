@@ -1,4 +1,4 @@
-"""Each rung has a model, with a gradient that is not zero, that it must catch."""
+"""Each run of the ladder has a model, with a gradient that is not zero, that it must catch."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxrobust as jrb
-from jaxrobust.checks.inequality import few_survive, no_weaker
+from jaxrobust.checks.inequality import Sample, few_survive, no_weaker
 from jaxrobust.statistics import excess_is_below
 from tests.models import KEY, boundary_distance, linear, splitting_eps
 
@@ -77,13 +77,17 @@ def test_the_pure_ladder_runs_under_jit():
     distance = boundary_distance(model, x, y, "Linf")
     threat = jrb.Linf(splitting_eps(distance))
     flips = jax.jit(jrb.masking_ladder)(model, threat, x, y, key=KEY, surrogate=model)
-    for rung in ("1 step", "20 steps", "200 steps x 10", "transfer"):
-        np.testing.assert_array_equal(flips[rung], distance < threat.eps)
+    for run in ("1 step", "20 steps", "200 steps x 10", "transfer"):
+        np.testing.assert_array_equal(flips[run], distance < threat.eps)
     assert flips["huge budget"].all()
 
 
 def flips_at(*rows):
-    return lambda n: np.isin(np.arange(n), rows)
+    return np.isin(np.arange(1000), rows).astype(np.float32)
+
+
+def first(available):
+    return Sample(jnp.arange(1000), jnp.int32(available))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +102,8 @@ def flips_at(*rows):
     ],
 )
 def test_a_violation_never_passes_for_lack_of_power(weak_only, available, strict, verdict, rows):
-    decision = no_weaker(flips_at(9), flips_at(9, *weak_only), available, strict)
-    assert (decision.verdict, decision.evidence["rows"]) == (verdict, rows)
+    decision = no_weaker(flips_at(9), flips_at(9, *weak_only), first(available), strict)
+    assert (decision.verdict(), decision.counts["rows"]) == (verdict, rows)
 
 
 @pytest.mark.parametrize(
@@ -107,9 +111,7 @@ def test_a_violation_never_passes_for_lack_of_power(weak_only, available, strict
     [((), 64, "pass"), ((0,), 64, "inconclusive"), ((0,), 200, "pass"), (range(4), 64, "fail")],
 )
 def test_the_huge_budget_allows_one_survivor_in_a_hundred(survivors, available, verdict):
-    assert (
-        few_survive(lambda n: ~flips_at(*survivors)(n), 0.01, available, False).verdict == verdict
-    )
+    assert few_survive(1 - flips_at(*survivors), 0.01, first(available), False).verdict() == verdict
 
 
 def test_the_paired_bound_keeps_its_level():

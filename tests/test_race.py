@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
-from jaxrobust.api.race import COHORT
 from jaxrobust.attacks import Probe
+from jaxrobust.stages.round import COHORT
 from tests.models import KEY, affine, boundary_distance, cnn, linear, linear_params, splitting_eps
 
 

@@ -75,7 +75,7 @@ def test_after_an_error_and_a_torn_write_and_with_nothing_done_twice(tmp_path, m
     monkeypatch.undo()
     expected = jrb.evaluate(**OPTIONS)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
-    monkeypatch.setattr("jaxrobust.core.dispatch.Dispatcher.search", None)
+    monkeypatch.setattr("jaxrobust.core.search.run_pool", None)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
 
 
@@ -84,7 +84,7 @@ CHANGES = {
     "program": {"model": jrb.from_function(lambda w, x: 2 * affine(w, x), linear_params(3))},
     "data": {"y": (Y + 1) % 3},
     "threat": {"threat": jrb.Linf(0.03)},
-    r"settings \(preset\)": {"preset": "thorough"},
+    r"settings \(strict\)": {"strict": True},
 }
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxrobust.runtime import driver
+from jaxrobust.runtime.tiles import choose_tiling
+from jaxrobust.stages.round import COHORT
 
 import jaxrobust as jrb
-from jaxrobust.core.devices import Launcher
-from jaxrobust.core.tiles import choose_tiling
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
 
 MODEL, X, Y = linear(classes=3, rows=72)
@@ -104,38 +105,48 @@ def test_tensors_and_a_data_loader(expected):
     assert_same(evaluate(loader, None, devices=1), expected)
 
 
-def test_no_call_grows_with_the_data_and_every_device_gets_as_many_jobs(monkeypatch):
-    sizes, imbalance, launch = [], [0], Launcher.__call__
+def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeypatch):
+    x, y, ids = np.tile(X, (4, 1)), np.tile(Y, 4), np.arange(288) // 72 * COHORT + np.arange(288) % 72
+    whole, sizes, launch = evaluate(x, y, row_ids=ids, checks=True), set(), driver.on_each_shard
 
-    def watched(self, program, task, shared, rows):
-        sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(rows)))
-        if program.__name__ == "search":
-            imbalance.append(np.ptp(rows.active.reshape(self.shards, -1).sum(1)))
-        return launch(self, program, task, shared, rows)
+    def watched(*arguments):
+        sizes.update(len(leaf) for leaf in jax.tree.leaves(arguments[-1]))
+        return launch(*arguments)
 
-    monkeypatch.setattr(Launcher, "__call__", watched)
-    largest = []
-    for copies in (1, 8):
-        evaluate(np.tile(X, (copies, 1)), np.tile(Y, copies), tile=2)
-        largest.append(max(sizes))
-    assert largest[0] == largest[1]
-    assert max(imbalance) == 1
+    monkeypatch.setattr(driver, "on_each_shard", watched)
+    monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
+    streamed = evaluate(x, y, row_ids=ids, checks=True)
+    assert sizes == {72}
+    assert_same(streamed, whole)
+    assert streamed.robust_accuracy == whole.robust_accuracy
+    assert [(a.name, a.rows, a.new_flips) for a in streamed.attacks] == [
+        (a.name, a.rows, a.new_flips) for a in whole.attacks
+    ]
+
+    idle = evaluate(x, y, row_ids=ids, checks=True, attacks=jrb.PGD(0, start="clean"))
+    np.testing.assert_array_equal(idle.examples.success, whole.examples.success)
 
 
-def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+        jax.errors.JaxRuntimeError("UNKNOWN: CUDNN_STATUS_ALLOC_FAILED"),
+        ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"),
+    ],
+)
+def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeypatch, error):
     model, x, _ = cnn()
-    assert (
-        4 * choose_tiling(model, x, None, 1 << 22).accelerator
-        == choose_tiling(model, x, None, 1 << 24).accelerator
-    )
-    launch = Launcher.__call__
+    narrow, wide = (choose_tiling(model, x, memory).accelerator for memory in (1 << 22, 1 << 24))
+    assert wide == 4 * narrow
+    launch = driver.on_each_shard
 
-    def cramped(self, program, *arguments):
-        if program.__name__ == "search" and self.tile > 2:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return launch(self, program, *arguments)
+    def cramped(placement, captured, program, *arguments):
+        if program.__name__ == "run_pool" and placement.tile > 2:
+            raise error
+        return launch(placement, captured, program, *arguments)
 
-    monkeypatch.setattr(Launcher, "__call__", cramped)
+    monkeypatch.setattr(driver, "on_each_shard", cramped)
     assert_same(evaluate(tile=16), expected)
     found = jrb.run(jrb.PGD(), MODEL, THREAT, X, Y, key=KEY, tile=8)
     assert 0 < found.success.sum() <= expected.counts.n_flipped

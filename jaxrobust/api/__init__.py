@@ -1,1 +1,1 @@
-"""Host code that composes checks, attacks and reports into whole jobs."""
+"""The entry points, one to a file."""

@@ -1,32 +1,30 @@
 """`audit`: count someone else's adversarial examples again."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api import provenance
-from jaxrobust.api.batches import read_data
-from jaxrobust.api.replay import replay
-from jaxrobust.api.session import Placement, open_session
-from jaxrobust.api.unlabelled import own_predictions
 from jaxrobust.arrays import as_array
 from jaxrobust.checks.distances import check_near_zero
 from jaxrobust.checks.model import check_model
-from jaxrobust.core.campaign import Campaign
-from jaxrobust.core.pool import Best, Found
+from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Cost
-from jaxrobust.core.run import assemble
-from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
+from jaxrobust.host import provenance
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.replay import replay
+from jaxrobust.host.session import Session, open_session
+from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
-from jaxrobust.objectives.losses import margin
 from jaxrobust.reports.audit import AuditReport
 from jaxrobust.reports.minimum import OWN_PREDICTION
 from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import Where
 from jaxrobust.threats.base import Threat
 
 
@@ -40,7 +38,7 @@ def audit(
     key: PRNGKeyArray | None = None,
     goal: Rule | None = None,
     draws: int = 64,
-    devices: Sequence[jax.Device] | int | None = None,
+    devices: Devices = None,
     tile: int | None = None,
 ) -> AuditReport:
     """Rebuild the counts behind examples that any library made, and show the naive figure too.
@@ -72,32 +70,29 @@ def audit(
     key = jax.random.key(0) if key is None else key
     x, y = read_data(x, y, needs_labels=False)
     labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
-    task, rows = read_task(
-        model, threat, x, labels, key=key, goal=goal, loss=None, default_loss=margin
+    options = {"key": key, "goal": goal, "draws": draws, "where": Where(devices, tile)}
+    problem = read_problem(model, threat, x, labels, **options)
+    points = _read_examples(x_adv, problem.rows.x)
+    with open_session(problem, {"protocol": "audit", "x_adv": points}) as session:
+        judged, faults, naive = _find_faults(session, points)
+    rows, state = session.problem.rows, session.state
+    unsearched: dict[str, Any] = {"claimed": state.claimed, "tally": state.tally}
+    examples = AttackResult.of(
+        state.clean, points, judged, stochastic=model.stochastic, **unsearched
     )
-    points = _read_examples(x_adv, rows.x)
-    settings, placement = (
-        {"protocol": "audit", "x_adv": points},
-        Placement(devices, tile, progress=False),
-    )
-    with open_session(task, rows, settings, placement, draws=read_draws(draws, model)) as session:
-        campaign, rows = session.campaign, session.campaign.rows
-        judged, faults, naive = _find_faults(campaign, points)
-    tally = np.zeros((len(points), 3), np.int32)
-    best: Any = Best(points, judged.loss, np.zeros(len(points), bool), rows.stream, tally)
-    examples = assemble(campaign.clean, Found(best, None, best.tally), judged, model.stochastic)
     words = {
-        "goal": OWN_PREDICTION if y is None else task.goal.describe(),
+        "goal": OWN_PREDICTION if y is None else problem.goal.describe(),
         "knowledge": "Not known: the examples were made elsewhere",
         "budget": "not known",
     }
-    checks = check_model(campaign), check_near_zero(examples.distance[examples.success], rows.x)
+    near_zero = check_near_zero(examples.distance[examples.success], rows.x)
+    checks = check_model(state.clean.outputs, rows.x), near_zero
     return AuditReport(
         threat_model=ThreatModel.of(threat, rows.x.shape[1:], **words),
         examples=examples,
         checks={check.name: check for check in checks},
         attacks=(),
-        cost=campaign.cost + spent,
+        cost=session.cost + spent,
         inputs=provenance.snapshot(rows.x, rows.aim, rows.ids, threat),
         provenance=session.made,
         faults=faults,
@@ -118,18 +113,14 @@ def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
 
 
 def _find_faults(
-    campaign: Campaign, points: np.ndarray
+    session: Session, points: np.ndarray
 ) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
     """The verdict on each example, why it does not count, and if a naive count would take it."""
-    task, rows, scoring = campaign.task, campaign.rows, (campaign.dispatch, campaign.draws)
-    judged, within, outside = replay(task, rows, points, *scoring)
-    no_lead = rows._replace(
-        lead=np.full_like(rows.lead, -np.finfo(np.float32).tiny), stream=rows.stream + 1
-    )
-    no_margin = campaign.judge(no_lead, points, task)
-    fooled, naive = judged.failure > judged.bar, no_margin.failure > no_margin.bar
+    judged, within, outside = replay(session, points)
+    no_margin = np.full(len(points), -np.finfo(np.float32).tiny)
+    fooled, naive = judged.fooled, session.judge(points, no_margin).fooled
     faults = {
-        "already_wrong": ~campaign.clean.correct,
+        "already_wrong": ~session.state.clean.correct,
         "over_budget": ~within & np.isfinite(judged.distance),
         "out_of_bounds": outside,
         "not_fooling": ~naive,

@@ -5,34 +5,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.api.batches import read_data
-from jaxrobust.api.detector import Detector, guarded
-from jaxrobust.api.preflight import (
-    fidelity_check,
-    read_attacks,
-    refuse_misfits,
-    require_preset,
-)
-from jaxrobust.api.scrutiny import not_run
-from jaxrobust.api.search import Orders, Search
-from jaxrobust.api.session import Placement, open_session
-from jaxrobust.arrays import count
+from jaxrobust.api.plan import Plan, read_evaluation
 from jaxrobust.attacks.base import Attack
-from jaxrobust.checks.binarization import check_binarization
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.core.campaign import Campaign
-from jaxrobust.core.devices import read_devices
-from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.checks.fidelity import check_fidelity
+from jaxrobust.checks.randomness import attack_one_draw
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import not_run
+from jaxrobust.core.records import Cost
+from jaxrobust.host.adaptation import Adapter
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.binarization import check_binarization
+from jaxrobust.host.detector import Detector, Evasion, guarded
+from jaxrobust.host.reporting import budget_in_words, least_steps, randomness_of
+from jaxrobust.host.search import checked_search
+from jaxrobust.host.session import Session, open_session
 from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import Rule, Targeted
-from jaxrobust.objectives.losses import log_odds
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import Where
+from jaxrobust.stages.presets import smooth
+from jaxrobust.stages.round import guided
+from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats.base import Threat
+
+_TRIAL_STEPS, _LONG_STEPS = 30, 100
+_FIDELITY_ROWS = 256
 
 
 def evaluate(
@@ -42,7 +46,7 @@ def evaluate(
     y: Any = None,
     *,
     key: PRNGKeyArray,
-    preset: str = "standard",
+    preset: str | Sequence[Stage] = "standard",
     attacks: Sequence[Attack] | Attack | None = None,
     goal: Rule | None = None,
     surrogate: Model | None = None,
@@ -50,14 +54,14 @@ def evaluate(
     detector: Detector | Model | None = None,
     features: Model | None = None,
     deployed: Callable[[np.ndarray], Any] | Oracle | None = None,
-    checks: bool = True,
+    checks: bool | Sequence[SanityCheck] = True,
     adapt: bool = True,
     strict: bool = False,
     eot_samples: int | None = None,
     draws: int = 64,
     row_ids: ArrayLike | None = None,
     folder: str | Path | None = None,
-    devices: Sequence[jax.Device] | int | None = None,
+    devices: Devices = None,
     tile: int | None = None,
     fast_gradient: bool = True,
     progress: bool | None = None,
@@ -73,7 +77,7 @@ def evaluate(
             or of `(x, y)`.
         y: Labels, or whatever a custom goal takes.
         key: Decides every random draw.
-        preset: `"quick"`, `"standard"` or `"thorough"`.
+        preset: `"quick"`, `"standard"` or `"thorough"`, or a list of stages.
         attacks: Your own attacks, in place of the preset. Each gets the survivors of the last.
         goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
         surrogate: Another model for the same task, for the transfer check.
@@ -83,7 +87,8 @@ def evaluate(
         features: The model up to its last layer, for the binarization test.
         deployed: The deployed system, as a function of a NumPy batch, or as an `Oracle` to say
             what it returns. If `check_fidelity` fails on a sample of rows, nothing is attacked.
-        checks: Without the checks it is faster, and the report is not `reportable`.
+        checks: Without the checks it is faster, and the report is not `reportable`. A list of
+            your own is run after the usual ones.
         adapt: Whether to find and repair what hides the gradient, and let the preset soften the
             model's derivatives. If not, it attacks the gradient exactly as given.
         strict: Fail a comparison between attacks on any violation, however small.
@@ -99,57 +104,90 @@ def evaluate(
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
 
     Example:
-        >>> import jaxrobust as jrb
+        >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.55], [0.9], [0.8], [0.2]]), np.array([1, 1, 1, 1])
         >>> report = jrb.evaluate(model, jrb.Linf(0.1), x, y, key=jax.random.key(0))
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    require_preset(preset)
     x, y = read_data(x, y, needs_labels=goal is None)
     system, rule = guarded(model, goal, detector)
-    others = {"surrogate": surrogate, "search_model": search_model, "features": features}
-    if any(
-        other is not None and require_model(other, name).on_host for name, other in others.items()
-    ):
-        devices = read_devices(devices)[:1]
     surrogate, search_model = (
         m and guarded(m, goal, detector)[0] for m in (surrogate, search_model)
     )
+    features = features and require_model(features, "features")
+    plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
+    where = Where(devices, tile, fast_gradient)
     options = {"key": key, "goal": rule, "search_model": search_model, "row_ids": row_ids}
-    task, rows = read_task(system, threat, x, y, loss=None, default_loss=log_odds, **options)
-    samples = None if eot_samples is None else int(count(eot_samples, "eot_samples"))
-    orders = Orders(preset, read_attacks(attacks), adapt, checks, strict, samples, surrogate)
-    settings = {"protocol": "evaluate", "features": features, **vars(orders)}
-    placement = Placement(devices, tile, fast_gradient, folder, progress)
-    with open_session(task, rows, settings, placement, draws=read_draws(draws, system)) as session:
-        campaign = session.campaign
-        refuse_misfits(campaign, surrogate, orders.attacks)
-        found, search = [fidelity_check(campaign, model, deployed)], Search(campaign, orders)
-        faithful = found[0].verdict != Verdict.FAIL
-        session = session if faithful else session.detached()
-        found += search.run() if faithful else not_run("The fidelity check failed.")
-        if faithful and checks:
-            found.append(_binarization(campaign, features, orders))
-        return session.report(
-            EvaluationReport,
-            found,
-            search.budget,
-            targeted=isinstance(goal, Targeted),
-            obstacles=search.adapter.obstacles,
-            adaptations=tuple(search.adapter.adaptations),
-            randomness=search.randomness() if faithful else None,
-            detection=search.detection,
-        )
+    problem = read_evaluation(
+        plan, system, threat, x, y, features, draws=draws, where=where, **options
+    )
+    settings = {"protocol": "evaluate", "features": features, **vars(plan)}
+    with open_session(problem, settings, folder, progress) as session:
+        found, budget = [_fidelity(session, model, deployed)], "none"
+        fields: dict[str, Any] = {"obstacles": (), "adaptations": ()}
+        if found[0].verdict == Verdict.FAIL:
+            session.detach()
+            found += not_run("The fidelity check failed.")
+            fields |= {"randomness": None, "detection": None}
+        else:
+            later, fields = _search(session, plan)
+            found += later + [
+                _binarization(session, features, plan) for _ in range(plan.is_checked)
+            ]
+            budget = budget_in_words(plan.name, least_steps(problem, session.state, plan.stages))
+        targeted = isinstance(goal, Targeted)
+        return session.report(EvaluationReport, found, budget, targeted=targeted, **fields)
 
 
-def _binarization(campaign: Campaign, features: Model | None, orders: Orders) -> Check:
+def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
+    """The checks, and the report's fields on how the search was adapted to the defence."""
+    evasion = Evasion(session) if isinstance(session.problem.goal, Evade) else None
+    noise = 0.0
+
+    def search(adapter: Adapter) -> None:
+        nonlocal noise
+        samples, noise = session.on_sample(plan.choose_draws)
+        session.problem = replace(session.problem, eot_samples=samples)
+        if evasion is not None and not session.suffix:
+            evasion.balance(guided(smooth(_TRIAL_STEPS), session.problem))
+        session.run(plan.stages)
+        adapter.follow_up(smooth(_LONG_STEPS))
+
+    check = (lambda: session.check(plan.checks_for(session.problem))) if plan.is_checked else None
+    options: dict[str, Any] = {"adapt": plan.adapt, "trial": smooth(_TRIAL_STEPS)}
+    checks, adapter = checked_search(session, plan.stages, search, check, **options)
+    problem = session.problem
+    frozen = session.map(attack_one_draw) if problem.model.stochastic else None
+    return checks, {
+        "obstacles": adapter.obstacles,
+        "adaptations": tuple(adapter.adaptations),
+        "randomness": frozen and randomness_of(problem.eot_samples, noise, frozen),
+        "detection": evasion and evasion.trade_off(guided(smooth(_LONG_STEPS), problem)),
+    }
+
+
+def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
+    if deployed is None:
+        return skipped("fidelity", "No deployed system was given.")
+    x = session.problem.rows.x
+    x = x[np.random.default_rng(0).permutation(len(x))[:_FIDELITY_ROWS]]
+    session.charge(Cost(len(x)))
+    if not isinstance(deployed, Oracle):
+        return check_fidelity(model, deployed, x)
+    return check_fidelity(model, deployed.fn, x, output=deployed.interface.output)
+
+
+def _binarization(session: Session, features: Model | None, plan: Plan) -> Check:
     if features is None:
         return skipped("binarization", "No features were given.")
     # Each row's new head has its own loss, which takes the place of the attack's.
-    attacks = orders.attacks and [
-        a if a.loss is None else a.replace(loss=None) for a in orders.attacks
+    stages = [
+        RunAttack(stage.name, stage.attack.replace(loss=None))
+        if isinstance(stage, RunAttack) and stage.attack.loss is not None
+        else stage
+        for stage in plan.stages
     ]
-    same = replace(orders, attacks=attacks, checks=False)
-    return check_binarization(campaign, features, lambda planted: Search(planted, same).run())
+    same = replace(plan, stages=stages, checks=None)
+    return check_binarization(session, features, lambda side: _search(side, same))

@@ -1,38 +1,41 @@
 """`minimum_perturbation`: each correct row's smallest verified distance, with its population."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api.adaptation import Adapter
-from jaxrobust.api.batches import read_data
-from jaxrobust.api.descent import EFFORTS, Descent
-from jaxrobust.api.preflight import (
-    gradient_checks,
-    read_attacks,
-    refuse_misfits,
-    require_preset,
-)
-from jaxrobust.api.scrutiny import Scrutiny, masking_checks
-from jaxrobust.api.session import Placement, open_session
-from jaxrobust.api.unlabelled import own_predictions
 from jaxrobust.attacks import Attack, RadiusSearch
+from jaxrobust.checks.black_box import BlackBox
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.distances import check_near_zero
-from jaxrobust.checks.sample import Sample
-from jaxrobust.core.campaign import Campaign
+from jaxrobust.checks.ladder import MaskingLadder
+from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.records import Cost
-from jaxrobust.core.task import read_task
+from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.preflight import refuse_misfits
+from jaxrobust.host.search import checked_search
+from jaxrobust.host.session import Session, Step, open_session
+from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
-from jaxrobust.objectives.losses import margin
 from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
+from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
+from jaxrobust.stages.presets import describe, read_attacks, read_stages
+from jaxrobust.stages.stage import attacks_in
 from jaxrobust.threats.base import Threat
+from jaxrobust.transforms.smoothing import can_be_smoothed
+
+_NARROWING = Narrowing(4, 4), MANY_STAGES[1]
+_TRIAL_STEPS = 100
 
 
 def minimum_perturbation(
@@ -50,7 +53,7 @@ def minimum_perturbation(
     adapt: bool = True,
     row_ids: Any = None,
     folder: str | Path | None = None,
-    devices: Sequence[jax.Device] | int | None = None,
+    devices: Devices = None,
     tile: int | None = None,
     fast_gradient: bool = True,
     progress: bool | None = None,
@@ -81,70 +84,84 @@ def minimum_perturbation(
         progress: As in `evaluate`.
 
     Example:
-        >>> import jaxrobust as jrb
+        >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.6], [0.7], [0.9], [0.2]]), np.array([1, 1, 1, 1])
         >>> report = minimum_perturbation(model, jrb.Linf(0.3), x, y, key=jax.random.key(0))
         >>> round(report.mean_distance, 2), round(report.median_distance, 2)
         (0.15, 0.2)
     """
-    require_preset(preset)
     if require_model(model).stochastic:
         raise InputError(
             "A stochastic model flips by chance at any distance, so it has no smallest one. "
             "Use jrb.evaluate at several radii."
         )
-    own = read_attacks(attacks)
-    own = own and [attack if attack.minimises else RadiusSearch(attack) for attack in own]
+    if attacks is not None:
+        attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
+    stages = read_stages(preset, attacks, minimum_presets(threat))
     x, y = read_data(x, y, needs_labels=False)
     labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
+    where = Where(devices, tile, fast_gradient, _NARROWING)
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    task, rows = read_task(model, threat, x, labels, loss=None, default_loss=margin, **options)
-    settings = {
-        "protocol": "minimum",
-        "preset": preset,
-        "attacks": own,
-        "checks": checks,
-        "adapt": adapt,
-    }
-    placement = Placement(devices, tile, fast_gradient, folder, progress)
-    with open_session(task, rows, settings, placement, nearest=True, narrowing=(4, 4)) as session:
-        campaign = session.campaign
-        campaign.charge(spent)
-        refuse_misfits(campaign, None, own)
-        found, adapter = _search(campaign, preset, own, checks, adapt)
-        found.append(check_near_zero(campaign.worst.distance[campaign.flipped], campaign.rows.x))
-        names = ", ".join(dict.fromkeys(a.attack for a in campaign.attempts if ":" not in a.name))
-        budget = f"the {preset} preset" if own is None else f"{len(own)} given attack(s)"
+    problem = read_problem(model, threat, x, labels, where=where, **options)
+    smooth = adapt and can_be_smoothed(problem.guide, problem.rows.x)
+    problem = replace(problem, smooth=smooth, nearest=True)
+    refuse_misfits(problem, stages)
+    settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}
+    with open_session(problem, settings, folder, progress) as session:
+        session.charge(spent)
+        found, adapter = checked_search(
+            session,
+            stages,
+            lambda adapter: session.run(stages),
+            (lambda: _check_at_the_median(session)) if checks else None,
+            adapt=adapt,
+            trial=minimum_norm_attack(threat, _TRIAL_STEPS),
+        )
+        state = session.state
+        found.append(check_near_zero(state.best.distance[state.flipped], session.problem.rows.x))
+        names = dict.fromkeys(attack.name for attack in attacks_in(problem, stages))
         return session.report(
             MinimumPerturbationReport,
             found,
-            f"{budget}, with {names}, and eps as the cap",
+            f"{describe(preset, attacks)}, with {', '.join(names)}, and eps as the cap",
             OWN_PREDICTION * (y is None),
             obstacles=adapter.obstacles,
             adaptations=tuple(adapter.adaptations),
         )
 
 
-def _search(
-    campaign: Campaign, preset: str, own: list[Attack] | None, checks: bool, adapt: bool
-) -> tuple[list[Check], Adapter]:
-    def search(suffix: str) -> None:
-        if own is None:
-            Descent(campaign, EFFORTS[preset], adapt, suffix).run()
-        for number, attack in enumerate(own or (), start=1):
-            campaign.attack(
-                f"{number}. {attack.name}{suffix}", attack, np.flatnonzero(campaign.clean.correct)
-            )
+def _check_at_the_median(session: Session) -> list[Check]:
+    state, threat = session.state, session.problem.threat
+    found = np.sort(np.where(state.flipped, state.best.distance, np.inf)[state.clean.correct])
+    # Midway between two rows' distances, rounding decides no comparison.
+    middle = found[(len(found) - 1) // 2 :][:2].mean() if len(found) else np.inf
+    radius = np.float32(middle * (1.01 if len(found) == 1 else 1))
+    narrow = threat.with_eps(np.minimum(threat.eps, radius))
 
-    def check(suffix: str) -> list[Check]:
-        found = np.where(campaign.flipped, campaign.worst.distance, np.inf)[campaign.clean.correct]
-        # Midway between two rows' distances, rounding decides no comparison.
-        middle = np.sort(found)[(len(found) - 1) // 2 :][:2].mean()
-        with campaign.within(float(middle) * (1.01 if len(found) == 1 else 1)):
-            return masking_checks(Sample(campaign, 1, False, suffix), None)
+    def within(step: Step[Any]) -> Step[Any]:
+        def narrowed(problem: Problem, state: State) -> tuple[State, Any]:
+            compute = problem.driver.compute
+            after, evidence = step(replace(problem, threat=narrow), compute(_hide, state, radius))
+            return compute(_restore, after, state), evidence
 
-    trial = Descent(campaign, 1, adapt).scout
-    gradient = (lambda guide: gradient_checks(campaign, guide, own)) if checks else None
-    adapter = Adapter(campaign, adapt, trial, gradient)
-    return Scrutiny(search, check if checks else None).run(campaign, adapter), adapter
+        return narrowed
+
+    return session.check([MaskingLadder(), BlackBox()], within)
+
+
+def _hide(state: State, radius: Any) -> State:
+    """As if no point beyond the radius had been found."""
+    limit, distance = radius * (1 + 1e-5), state.gradient_distance
+    hidden = replace(
+        state,
+        best=state.best._replace(feasible=state.best.feasible & (state.best.distance <= limit)),
+        gradient_distance=jnp.where(distance <= limit, distance, jnp.inf),
+    )
+    return hidden.keep(state.points, state.best, jnp.zeros_like(state.flipped))
+
+
+def _restore(after: State, before: State) -> State:
+    nearest = jnp.minimum(after.gradient_distance, before.gradient_distance)
+    after = after.keep(before.points, before.best, before.clean.correct)
+    return replace(after, gradient_distance=nearest)

@@ -6,19 +6,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api.metered import MeteredJob
-from jaxrobust.api.session import kept_in
 from jaxrobust.attacks import NES, HopSkipJump, QueryAttack, RandomNoise, RayS, Square
+from jaxrobust.attacks.base import require_attack
+from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Attempt
-from jaxrobust.core.run import require_attack
-from jaxrobust.core.task import read_task
 from jaxrobust.errors import InputError
+from jaxrobust.host.compiled_queries import can_compile, run_compiled
+from jaxrobust.host.metered import MeteredJob
+from jaxrobust.host.session import kept_in
 from jaxrobust.objectives.goals import Rule
-from jaxrobust.queries.compiled import can_compile, run_compiled
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Interface, Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
+from jaxrobust.runtime.placement import ONE_ATTACK, Where
 from jaxrobust.storage.journal import open_journal
 from jaxrobust.threats import L2, Linf, Threat
 
@@ -73,10 +74,9 @@ def evaluate_queries(
     loss = job.goal.choose_loss(attack.loss, attack.default_loss)
     digests = job.fingerprint(protocol="queries", attack=attack)
     if folder is None and can_compile(oracle, job.policy, job.budget):
-        task, rows = read_task(
-            oracle.fn, threat, job.x, job.aim.y, key=key, goal=goal, loss=loss, default_loss=loss
-        )
-        run = run_compiled(attack, task, rows, job.budget)
+        options = {"key": key, "goal": goal, "loss": loss, "where": Where(narrowing=ONE_ATTACK)}
+        problem = read_problem(oracle.fn, threat, job.x, job.aim.y, **options)
+        run = run_compiled(attack, problem, job.budget)
     else:
         proposer = AttackProposer(attack, threat, job.x, job.key)
         with open_journal(folder, digests) as journal:

@@ -4,21 +4,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api.batches import read_data
-from jaxrobust.api.grid import Grid, Trials
-from jaxrobust.api.session import Placement, open_session
 from jaxrobust.arrays import count
 from jaxrobust.attacks.base import Attack
-from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.core.problem import Problem, read_problem
+from jaxrobust.core.records import Cost
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.grid import Grid, Trials
+from jaxrobust.host.session import open_session
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule
-from jaxrobust.objectives.losses import margin
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import Narrowing, Where
+from jaxrobust.runtime.tiles import choose_tiling, memory_of
 from jaxrobust.threats.base import Threat
+
+_NARROWING = Narrowing(1, 64), Narrowing(1, 64)
 
 
 def sweep(
@@ -36,7 +40,7 @@ def sweep(
     draws: int = 64,
     row_ids: Any = None,
     folder: str | Path | None = None,
-    devices: Sequence[jax.Device] | int | None = None,
+    devices: Devices = None,
     tile: int | None = None,
     fast_gradient: bool = True,
     progress: bool | None = None,
@@ -67,7 +71,7 @@ def sweep(
         progress: As in `evaluate`.
 
     Example:
-        >>> import jaxrobust as jrb
+        >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y, key = np.array([[0.55], [0.65], [0.9]]), [1, 1, 1], jax.random.key(0)
         >>> found = sweep(jrb.PGD(), {"eps": [0.1, 0.2]}, model, jrb.Linf(0.2), x, y, key=key)
@@ -76,22 +80,28 @@ def sweep(
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     x, y = read_data(x, y, needs_labels=goal is None)
-    task, rows = read_task(model, threat, x, y, loss=None, default_loss=margin, **options)
+    where = Where(devices, tile, fast_gradient, _NARROWING)
+    problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
     space = Grid(attack, grid, threat)
-    settings = {"protocol": "sweep", "grid": [(s.attack, s.threat) for s in space.stages]}
-    placement = Placement(devices, tile, fast_gradient, folder, progress)
-    sizes: dict[str, Any] = {
-        "draws": read_draws(draws, model),
-        "jobs_per_row": 1,
-        "narrowing": (1, 64),
-    }
-    with open_session(task, rows, settings, placement, **sizes) as session:
-        trials, campaign = Trials(space, session), session.campaign
-        together = (
-            campaign.dispatch.room_for_copies() if chunk is None else int(count(chunk, "chunk"))
-        )
-        trials.run(range(len(space.stages)), np.flatnonzero(campaign.clean.correct), together)
-        within = [s.threat is None or np.all(s.threat.eps <= threat.eps) for s in space.stages]
-        costs = [attempt.cost.passes for attempt in campaign.attempts]
-        best = np.lexsort((np.array(costs), -trials.flipped.sum(1), ~np.array(within)))[0]
-        return trials.report(best, f"{len(space.stages)} settings of {attack.name}")
+    together = _room_for_copies(problem) if chunk is None else int(count(chunk, "chunk"))
+    settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}
+    with open_session(problem, settings, folder, progress) as session:
+        trials = Trials(space, session)
+        trials.run(range(len(space.attacks)), np.flatnonzero(session.state.clean.correct), together)
+        wider = [np.any(room.eps > threat.eps) for room in space.threats]
+        costs = {record.name: Cost.of(record.effort).passes for record in session.records}
+        best = np.lexsort(([costs[name] for name in trials.names], -trials.flipped.sum(1), wider))[
+            0
+        ]
+        return trials.report(best, f"{len(space.attacks)} settings of {attack.name}")
+
+
+def _room_for_copies(problem: Problem) -> int:
+    """How many searches fit in the tile that an accelerator would take for more rows."""
+    placement = problem.driver.placement
+    if placement.on_cpu:
+        return 1
+    memory = memory_of(placement.mesh.local_devices[0])
+    return max(
+        choose_tiling(problem.guide, problem.rows.x, memory).accelerator // placement.tile, 1
+    )

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api.metered import MeteredJob
-from jaxrobust.api.session import kept_in
+from jaxrobust.api.run import run
 from jaxrobust.arrays import count, setting, take_rows
 from jaxrobust.attacks.mim import MIM
 from jaxrobust.core.records import Attempt, Cost
-from jaxrobust.core.run import run
 from jaxrobust.errors import InputError
+from jaxrobust.host.metered import MeteredJob
+from jaxrobust.host.session import kept_in
 from jaxrobust.models.combine import ensemble, with_input_diversity
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.api.batches import read_data
-from jaxrobust.api.grid import Grid, Trials
-from jaxrobust.api.session import Placement, open_session
 from jaxrobust.arrays import setting
 from jaxrobust.attacks import PGD, Attack
-from jaxrobust.core.task import read_draws, read_task
+from jaxrobust.core.problem import read_problem
 from jaxrobust.errors import InputError
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.grid import Grid, Trials
+from jaxrobust.host.session import open_session
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
-from jaxrobust.objectives.losses import margin
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.threats.base import Threat
 
 USUAL_GRID: dict[str, Sequence[Any]] = {
@@ -35,6 +35,8 @@ USUAL_GRID: dict[str, Sequence[Any]] = {
 _KEPT = 4
 """One in so many settings goes on to each next round, which has twice the rows."""
 _FIRST_ROWS = 8
+_NARROWING = Narrowing(2**31, 4), MANY_STAGES[1]
+"""The first rounds have only a few rows, however many there are."""
 
 
 def tune(
@@ -52,7 +54,7 @@ def tune(
     draws: int = 64,
     row_ids: Any = None,
     folder: str | Path | None = None,
-    devices: Sequence[jax.Device] | int | None = None,
+    devices: Devices = None,
     tile: int | None = None,
     fast_gradient: bool = True,
     progress: bool | None = None,
@@ -84,7 +86,8 @@ def tune(
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     x, y = read_data(x, y, needs_labels=goal is None)
-    task, rows = read_task(model, threat, x, y, loss=None, default_loss=margin, **options)
+    where = Where(devices, tile, fast_gradient, _NARROWING)
+    problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
     if attack is None:
         attack = PGD(eot_samples=8 if model.stochastic else 1)
     if grid is None:
@@ -92,16 +95,10 @@ def tune(
     space, share = Grid(attack, grid, threat), float(setting(share, "share", high=1))
     if "eps" in grid:
         raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
-    settings = {"protocol": "tune", "grid": [s.attack for s in space.stages], "share": share}
-    placement = Placement(devices, tile, fast_gradient, folder, progress)
-    sizes: dict[str, Any] = {
-        "draws": read_draws(draws, model),
-        "jobs_per_row": 1,
-        "narrowing": (len(rows.x), 4),
-    }
-    with open_session(task, rows, settings, placement, **sizes) as session:
+    settings = {"protocol": "tune", "grid": space.attacks, "share": share}
+    with open_session(problem, settings, folder, progress) as session:
         trials = Trials(space, session)
-        price = np.array([_price(stage.attack, model) for stage in space.stages])
+        price = np.array([_price(each, model) for each in space.attacks])
         ranking = _halve(trials, price)
         _spend_the_rest(trials, ranking, price, share)
         return trials.report(
@@ -117,10 +114,10 @@ def _price(attack: Attack, model: Model) -> int:
 
 def _halve(trials: Trials, price: np.ndarray) -> list[int]:
     """Rank the settings, the strongest first. Rows that fall to a cheap one tell none apart."""
-    campaign = trials.campaign
-    trials.run([int(price.argmin())], campaign.sample())
-    rows = campaign.sample()[~campaign.flipped[campaign.sample()]]
-    rows = rows if rows.size else campaign.sample()
+    sample = trials.session.sample()
+    trials.run([int(price.argmin())], sample)
+    rows = sample[~trials.session.state.flipped[sample]]
+    rows = rows if rows.size else sample
     ranking, racing, done, size = list(range(len(price))), len(price), 0, _FIRST_ROWS
     while racing > 1 and done < len(rows):
         _run_untried(trials, ranking[:racing], rows[done : done + size])
@@ -129,27 +126,28 @@ def _halve(trials: Trials, price: np.ndarray) -> list[int]:
         gap = np.where(trials.flipped[seen], 0, trials.loss[seen]).sum(1)
         order = np.lexsort((price[ranking[:racing]], -gap, -trials.flipped[seen].sum(1)))
         ranking[:racing], racing = [ranking[place] for place in order], math.ceil(racing / _KEPT)
-    _run_untried(trials, ranking[:1], campaign.sample())
+    _run_untried(trials, ranking[:1], sample)
     return ranking
 
 
 def _spend_the_rest(trials: Trials, ranking: list[int], price: np.ndarray, share: float) -> None:
     """The setting of rank r gets the nearest 1/r of as many rows as the budget pays for."""
-    campaign, launch = trials.campaign, trials.campaign.dispatch.launch
-    slots, rows = launch.shards * launch.tile, campaign.survivors
+    session, problem = trials.session, trials.session.problem
+    placement, rows = problem.driver.placement, np.flatnonzero(session.state.open)
+    slots = placement.shards * placement.tile
     budget = share * price.sum() * len(rows)
-    rows = rows[np.argsort(-campaign.worst.loss[rows], kind="stable")]
+    rows = rows[np.argsort(-session.state.best.loss[rows], kind="stable")]
 
     def shares(first: int) -> np.ndarray:
         return np.minimum(first // np.arange(1, len(ranking) + 1) // slots * slots, len(rows))
 
     sizes = range(len(rows) * len(ranking) + slots)
-    left = budget - campaign.cost.passes - len(campaign.rows.x) * campaign.draws
+    left = budget - session.cost.passes - len(problem.rows.x) * problem.draws
     affordable = bisect.bisect(
         sizes, left, key=lambda first: shares(first)[1:] @ (price[ranking[1:]] + 8)
     )
     for number, size in zip(ranking[1:], shares(max(affordable - 1, 0))[1:], strict=True):
-        _run_untried(trials, [number], rows[~campaign.flipped[rows]][:size])
+        _run_untried(trials, [number], rows[~session.state.flipped[rows]][:size])
 
 
 def _run_untried(trials: Trials, numbers: Sequence[int], rows: np.ndarray) -> None:

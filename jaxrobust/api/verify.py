@@ -6,18 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.api.detector import guarded
-from jaxrobust.api.provenance import model_digests
-from jaxrobust.api.replay import replay
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.core.devices import make_launcher
-from jaxrobust.core.dispatch import Dispatcher
+from jaxrobust.core.problem import read_problem
 from jaxrobust.core.result import Status
-from jaxrobust.core.task import read_task
 from jaxrobust.errors import InputError
+from jaxrobust.host.detector import guarded
+from jaxrobust.host.provenance import model_digests
+from jaxrobust.host.replay import replay
+from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Misclassify, Rule, Targeted
-from jaxrobust.objectives.losses import margin
 from jaxrobust.reports.document import printable
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
@@ -56,13 +54,9 @@ def verify(
     key = jax.random.wrap_key_data(jax.numpy.array(made.key, np.uint32), impl=made.key_type)
     threat = threat or report.threat_model.rebuild(inputs.mask)
     options = {"key": key, "goal": goal, "row_ids": inputs.row_ids}
-    task, rows = read_task(
-        model, threat, inputs.x, inputs.y, loss=None, default_loss=margin, **options
-    )
-    dispatch = Dispatcher(make_launcher(task, rows.x, None, None, False), rows.x, len(rows.x))
     draws = made.draws if made.draws > 1 else _FEWEST_DRAWS
-    clean: Any = dispatch.judge(task, rows, rows.x, draws)
-    judged = replay(task, rows._replace(lead=clean.lead), stored.x_adv, dispatch, draws).judged
+    session = Session(read_problem(model, threat, inputs.x, inputs.y, draws=draws, **options))
+    clean, judged = session.state.clean, replay(session, stored.x_adv).judged
     success = clean.correct & judged.met
 
     unchecked = (stored.status == Status.CUT_SHORT) & ~stored.clean_correct
@@ -71,7 +65,7 @@ def verify(
         "flips_lost": stored.success & ~success,
         "flips_gained": success & ~stored.success & stored.clean_correct,
     }
-    same = model_digests(model, rows.x)[0] == made.fingerprint["weights"]
+    same = model_digests(model, inputs.x)[0] == made.fingerprint["weights"]
     evidence = {name: inputs.row_ids[flags].tolist() for name, flags in differing.items()}
     counts = report.counts
     finding = (

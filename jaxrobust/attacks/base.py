@@ -160,6 +160,14 @@ class GradientAttack(Attack):
         return self.smoothing * (1 - index / jnp.maximum(self.steps, 1)) ** 2
 
 
+def require_attack(attack: Any) -> Attack:
+    """Refuse anything but an attack, and say so if it only lacks its parentheses."""
+    if not isinstance(attack, Attack):
+        hint = f"{attack.__name__}()" if isinstance(attack, type) else "jrb.PGD()"
+        raise InputError(f"An attack must be an instance, such as {hint}: got {attack!r}.")
+    return attack
+
+
 def cosine(index: Array, steps: AnyArray) -> Scalar:
     """Half a cosine wave: 1 at index 0, and 0 at index `steps`."""
     return (1 + jnp.cos(jnp.pi * index / jnp.maximum(steps, 1))) / 2

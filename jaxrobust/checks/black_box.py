@@ -1,12 +1,18 @@
 """The check that a search with scores alone does not beat the one with gradients."""
 
-from jaxrobust.attacks.nes import NES
-from jaxrobust.attacks.query import QueryAttack
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
 from jaxrobust.attacks.square import Square
-from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.inequality import FIRST_SAMPLE
-from jaxrobust.checks.sample import Sample
-from jaxrobust.threats.base import Threat
+from jaxrobust.checks.check import Check
+from jaxrobust.checks.inequality import Decision, Sample, no_weaker
+from jaxrobust.checks.sample import Outcome, Run, run_as_needed
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
+from jaxrobust.stages.round import guided
 
 _QUERIES = 1000
 _ADVICE = (
@@ -15,29 +21,32 @@ _ADVICE = (
 )
 
 
-def score_based_attack(threat: Threat, queries: int) -> QueryAttack:
-    """The strongest attack on scores that suits the threat."""
-    return Square(queries) if isinstance(threat, Square.norms) else NES(queries)
+class BlackBox(SanityCheck):
+    """Compares an independent score-based run with all that gradients flipped."""
+
+    strict: bool = False
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+        """Only a row that gradients left standing can count against them, so those come first."""
+        attack = guided(Square(_QUERIES), problem)
+        runs = {f"check: {attack.name}": Run(attack, problem.threat)}
+        return run_as_needed(problem, state, key, runs, _decide, (state, self.strict))
+
+    def verdicts(self, evidence: Any) -> list[Check]:
+        """Whether scores alone flipped more."""
+        decision, (record,) = evidence
+        name, counts = record.attack.name, decision.counts
+        if counts["weak_flips"]:
+            return [decision.comparison("black_box", "the white-box search", name, _ADVICE)]
+        left = counts["rows"] - counts["strong_flips"]
+        finding = f"Gradients left {left} of {{rows}} rows. {name} flipped none."
+        return [decision.check("black_box", finding)]
 
 
-def check_black_box(sample: Sample) -> Check:
-    """Compare an independent score-based run with all that gradients flipped."""
-    campaign = sample.campaign
-    attack = score_based_attack(campaign.task.threat, _QUERIES)
-    white_box = campaign.flipped_by_gradients[sample.rows]
-    if campaign.task.model.stochastic:
-        white_box = campaign.worst.failure[sample.rows]
-    # Only a row that gradients left standing can count against them, so those are asked first.
-    first = sample.rows[:FIRST_SAMPLE]
-    left = first[white_box[:FIRST_SAMPLE] <= 0.5]
-    if not (
-        campaign.attack(sample.named(f"check: {attack.name}"), attack, left).failure > 0.5
-    ).any():
-        finding = f"Gradients left {len(left)} of {len(first)} rows. {attack.name} flipped none."
-        return Check(
-            "black_box", Verdict.PASS, finding, evidence={"rows": len(first), "only_weak": 0}
-        )
-    black_box = attack.name, sample.flips(f"check: {attack.name}", attack)
-    return sample.compare(
-        "black_box", ("the white-box search", lambda n: white_box[:n]), black_box, _ADVICE
-    )
+def _decide(given: Any, sample: Sample, runs: list[Outcome]) -> tuple[list[Array], Decision]:
+    (state, strict), (run,) = given, runs
+    white_box = jnp.isfinite(state.gradient_distance).astype(jnp.float32)
+    white_box = state.best.failure if state.stochastic else white_box
+    decision = no_weaker(white_box, run.failure, sample, strict)
+    compared = (white_box <= 0.5) | jnp.any(run.failure > 0.5)
+    return [sample.first(decision.counts["rows"]) & compared], decision

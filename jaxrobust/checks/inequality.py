@@ -1,73 +1,121 @@
-"""Deciding, on a sample that grows as needed, whether an inequality between attacks holds."""
+"""Deciding, on a sample that doubles as needed, whether an inequality between attacks holds."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxrobust.checks.check import Verdict
-from jaxrobust.statistics import excess_is_below, excess_is_real, lower_bound, upper_bound
+from jaxrobust.arrays import take_rows
+from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.statistics import convincing_counts, excess_is_below
 
 FIRST_SAMPLE = 64
 NEGLIGIBLE = 0.01
 """A violation that is shown to be under this share of the rows passes."""
-
-Flips = Callable[[int], np.ndarray]
-"""Gives how often an attack's point fails on each of the sample's first n rows, from 0 to 1."""
+MASKED = (
+    "This is a sign of gradient masking. Wrap any step that rounds, compares or is not smooth in "
+    "jrb.bpda, or give a smooth search_model, and evaluate again."
+)
 _CLEAR_GAP = 0.25
 """On a stochastic model, two attacks differ on a row only by more than its draws do by chance."""
 
+Failures = Float[Array, " rows"]
+"""How often an attack's point fails on each row, from 0 to 1."""
+
+
+class Sample(NamedTuple):
+    """Each row's place in a seeded order, and how many rows at its head are correct."""
+
+    place: Int[Array, " rows"]
+    size: Int[Array, ""]
+
+    def first(self, rows: Any = FIRST_SAMPLE) -> Bool[Array, " rows"]:
+        """Flags for the first so many correct rows."""
+        return self.place < jnp.minimum(rows, self.size)
+
 
 class Decision(NamedTuple):
-    """A verdict, and the counts that it rests on."""
+    """The counts at the first size of sample that settled an inequality, or else at the last."""
 
-    verdict: Verdict
-    evidence: dict[str, Any]
+    counts: dict[str, Array]
+    violated: Bool[Array, ""]
+    significant: Bool[Array, ""]
+    negligible: Bool[Array, ""]
 
+    def verdict(self) -> Verdict:
+        """A violation never passes for lack of power."""
+        if self.violated and self.significant:
+            return Verdict.FAIL
+        return Verdict.INCONCLUSIVE if self.violated and not self.negligible else Verdict.PASS
 
-def no_weaker(strong: Flips, weak: Flips, available: int, strict: bool) -> Decision:
-    """Test that `strong` flips at least as many rows as `weak`."""
+    def check(self, name: str, finding: str, advice: str = MASKED) -> Check:
+        """The check, with the counts filled into `finding`."""
+        counts = {name: int(count) for name, count in self.counts.items()}
+        return judged(name, self.verdict(), finding.format(**counts), counts, advice)
 
-    def look(n: int) -> Decision:
-        gap = weak(n).astype(float) - strong(n)
-        a, b = strong(n) > 0.5, weak(n) > 0.5
-        against = int((b & ~a & (gap > _CLEAR_GAP)).sum())
-        towards = int((a & ~b & (gap < -_CLEAR_GAP)).sum())
-        evidence = {
-            "rows": n,
-            "strong_flips": int(a.sum()),
-            "weak_flips": int(b.sum()),
-            "only_strong": towards,
-            "only_weak": against,
-        }
-        if against <= towards:
-            return Decision(Verdict.PASS, evidence)
-        real = strict or excess_is_real(against, towards)
-        return Decision(_verdict(real, excess_is_below(against, towards, n, NEGLIGIBLE)), evidence)
-
-    return _enlarge(look, available)
+    def comparison(self, name: str, strong: str, weak: str, advice: str = MASKED) -> Check:
+        """The check that one named search flipped no fewer rows than another."""
+        finding = f"Of {{rows}} rows, {strong} flipped {{strong_flips}}, and {weak} {{weak_flips}}."
+        if self.violated:
+            finding += f" {{only_weak}} fell to {weak} alone."
+            finding += " The gap is shown to be under 1 point." * (self.verdict() == Verdict.PASS)
+        return self.check(name, finding, advice)
 
 
-def few_survive(flips: Flips, limit: float, available: int, strict: bool) -> Decision:
+def no_weaker(strong: Failures, weak: Failures, sample: Sample, strict: Any) -> Decision:
+    """Test that `strong` flips at least as many rows as `weak`, by an exact sign test."""
+    a, b, gap = strong > 0.5, weak > 0.5, weak - strong
+    majority = jnp.asarray(convincing_counts(np.arange(len(a) + 1), 0.5))
+
+    def look(rows: Array, n: Array) -> Decision:
+        against = jnp.sum(rows & b & ~a & (gap > _CLEAR_GAP))
+        towards = jnp.sum(rows & a & ~b & (gap < -_CLEAR_GAP))
+        flips = {"strong_flips": jnp.sum(rows & a), "weak_flips": jnp.sum(rows & b)}
+        return Decision(
+            {"rows": n, **flips, "only_strong": towards, "only_weak": against},
+            violated=against > towards,
+            significant=strict | (against >= majority[against + towards]),
+            negligible=excess_is_below(against, towards, n, NEGLIGIBLE),
+        )
+
+    return _enlarge(look, sample)
+
+
+def few_survive(flips: Failures, limit: float, sample: Sample, strict: Any) -> Decision:
     """Test that no more than the share `limit` of the rows survive."""
+    totals = np.arange(len(flips) + 1)
+    too_many = jnp.asarray(convincing_counts(totals, limit))
+    enough = jnp.asarray(convincing_counts(totals, 1 - limit - NEGLIGIBLE))
 
-    def look(n: int) -> Decision:
-        survivors = int((flips(n) <= 0.5).sum())
-        evidence = {"rows": n, "survivors": survivors}
-        if survivors <= limit * n:
-            return Decision(Verdict.PASS, evidence)
-        real = strict or lower_bound(survivors, n) > limit
-        return Decision(_verdict(real, upper_bound(survivors, n) < limit + NEGLIGIBLE), evidence)
+    def look(rows: Array, n: Array) -> Decision:
+        survivors = jnp.sum(rows & (flips <= 0.5))
+        return Decision(
+            {"rows": n, "survivors": survivors},
+            violated=survivors > limit * n,
+            significant=strict | (survivors >= too_many[n]),
+            negligible=n - survivors >= enough[n],
+        )
 
-    return _enlarge(look, available)
-
-
-def _verdict(real: bool, negligible: bool) -> Verdict:
-    return Verdict.FAIL if real else Verdict.PASS if negligible else Verdict.INCONCLUSIVE
+    return _enlarge(look, sample)
 
 
-def _enlarge(look: Callable[[int], Decision], available: int) -> Decision:
-    n = min(FIRST_SAMPLE, available)
-    while (decision := look(n)).verdict == Verdict.INCONCLUSIVE and n < available:
-        n = min(2 * n, available)
-    return decision
+def _enlarge(look: Callable[[Array, Array], Decision], sample: Sample) -> Decision:
+    doublings = ((len(sample.place) - 1) // FIRST_SAMPLE).bit_length()
+    sizes = jnp.minimum(FIRST_SAMPLE << np.arange(doublings + 1), sample.size)
+    decisions = jax.vmap(look)(jax.vmap(sample.first)(sizes), sizes)
+    settled = ~decisions.violated | decisions.significant | decisions.negligible
+    return take_rows(decisions, jnp.argmax(settled.at[-1].set(True)))
+
+
+def judged(
+    name: str, verdict: Verdict, finding: str, evidence: dict[str, Any], advice: str = MASKED
+) -> Check:
+    """A check on the sample, with the next step that its verdict calls for."""
+    next_steps = {
+        Verdict.FAIL: advice,
+        Verdict.INCONCLUSIVE: "There are too few rows to tell this from chance. Evaluate more.",
+    }
+    return Check(name, verdict, finding, next_steps.get(verdict, ""), evidence)

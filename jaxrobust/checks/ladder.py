@@ -1,157 +1,183 @@
 """The masking ladder: more effort, more knowledge and more room must never help the model.
 
 The signs come from Athalye et al. 2018 (arXiv 1802.00420) and Carlini et al. 2019
-(arXiv 1902.06705). Every rung is an independent run, so that each comparison can fail.
+(arXiv 1902.06705). Every run is independent, so that each comparison can fail.
 """
 
-import zlib
+import enum
+import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import as_key, is_traced
-from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.check import Check, skipped
-from jaxrobust.checks.inequality import FIRST_SAMPLE, Flips, few_survive
-from jaxrobust.checks.sample import Sample, judged
-from jaxrobust.core.run import run
+from jaxrobust.arrays import is_traced
+from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.inequality import Decision, Sample, few_survive, judged, no_weaker
+from jaxrobust.checks.sample import Outcome, Run, heights, plain_pgd, run_as_needed
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.evasion import Evade
-from jaxrobust.objectives.goals import Rule, read_goal
-from jaxrobust.objectives.losses import log_odds, margin
-from jaxrobust.threats.base import Threat
+from jaxrobust.objectives.goals import Rule
+from jaxrobust.stages.stage import RunAttack, Stage
+from jaxrobust.threats import L0, Threat
 
-LADDER_CHECKS = ("more_steps", "more_restarts", "transfer", "huge_budget")
-
-_HUGE_FACTOR = 100
-_HUGE_SURVIVORS = 0.01
-
-
-class Rung(NamedTuple):
-    """One run of the ladder."""
-
-    attack: PGD
-    threat: Threat | None = None
-    on_surrogate: bool = False
+_HUGE_FACTOR, _HUGE_SURVIVORS = 100, 0.01
+_MOST_EOT_SAMPLES = 4
+_LEAST_MOVE = 1e-6
 
 
-def rungs(threat: Threat, goal: Rule, eot_samples: int = 1, **options: Any) -> dict[str, Rung]:
-    """The runs that the ladder compares. They share one compiled program."""
-    options |= {"loss": log_odds if goal.classifies else None, "eot_samples": eot_samples}
+class Search(enum.IntEnum):
+    """The ladder's runs."""
+
+    ONE_STEP, TWENTY_STEPS, RESTARTS, HUGE_BUDGET, TWICE_THE_RADIUS, TRANSFER = range(6)
+
+
+NAMES = "1 step", "20 steps", "200 steps x 10", "huge budget", "twice the radius", "transfer"
+_COMPARISONS = {
+    "more_steps": (Search.TWENTY_STEPS, Search.ONE_STEP),
+    "more_restarts": (Search.RESTARTS, Search.TWENTY_STEPS),
+    "radius": (Search.TWICE_THE_RADIUS, Search.TWENTY_STEPS),
+    "transfer": (Search.RESTARTS, Search.TRANSFER),
+}
+
+
+def ladder_runs(threat: Threat, goal: Rule, eot_samples: Any, surrogate: Model | None) -> list[Run]:
+    """The runs, in the order of `Search`. Without a surrogate, the last is left out."""
+    pgd = functools.partial(plain_pgd, goal, eot_samples=eot_samples)
     xp: Any = jnp if is_traced(threat) else np
     bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
     huge = threat.with_eps(xp.where(bounded, np.inf, _HUGE_FACTOR * threat.eps))
-    # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
-    # leave it to the gradient.
-    guided = PGD(200, 3, step_size=0.1, decay=1, start_radius=1 / _HUGE_FACTOR, **options)
+    # In twice the radius, steps keep their length, so that room is the only difference.
+    patient = pgd(20) if isinstance(threat, L0) else pgd(40, step_size=0.5, decay=1)
+    return [
+        Run(pgd(1, start="clean"), threat),
+        Run(pgd(20), threat),
+        Run(pgd(200, 10), threat),
+        # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
+        # leave it to the gradient.
+        Run(pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / _HUGE_FACTOR), huge),
+        Run(patient, threat.with_eps(2 * threat.eps)),
+        *[Run(pgd(100), threat, surrogate)] * (surrogate is not None),
+    ]
+
+
+class _Evidence(NamedTuple):
+    decisions: dict[str, Decision]
+    response: dict[str, Array]
+    exemptions: dict[str, list[Array]]
+    outdone: Array
+
+
+_EXEMPTIONS = {
+    "huge_budget": (
+        "With a custom goal, no budget is known to be enough.",
+        "A detector may rightly catch every large change, so no budget is known to be enough.",
+        "Some features are frozen, so no budget is known to be enough.",
+        "eps is zero and there are no bounds, so there is no larger budget to try.",
+    ),
+    "radius": ("Doubling this eps changes nothing.",),
+    "response": ("eps is zero, so nothing can move.",),
+}
+
+
+def _exemptions(threat: Threat, goal: Rule) -> dict[str, list[Any]]:
+    """Which of `_EXEMPTIONS` hold."""
+    zero, unbounded = ~jnp.any(threat.eps), jnp.isinf(threat.upper - threat.lower).any()
+    frozen = (~zero & ~jnp.all(threat.eps)) | (threat.mask is not None and ~jnp.all(threat.mask))
     return {
-        "1 step": Rung(PGD(1, start="clean", **options)),
-        "20 steps": Rung(PGD(20, **options)),
-        "200 steps x 10": Rung(PGD(200, 10, **options)),
-        "transfer": Rung(PGD(100, **options), on_surrogate=True),
-        "huge budget": Rung(guided, huge),
+        "huge_budget": [not goal.classifies, isinstance(goal, Evade), frozen, zero & unbounded],
+        "radius": [zero | jnp.isinf(threat.eps).all()],
+        "response": [zero],
     }
 
 
-def masking_ladder(
-    model: Model,
-    threat: Threat,
-    x: ArrayLike,
-    y: Any,
-    *,
-    key: PRNGKeyArray,
-    goal: Rule | None = None,
-    surrogate: Model | None = None,
-    eot_samples: int = 1,
-    **options: Any,
-) -> dict[str, Array]:
-    """The arrays behind the masking checks, as a pure function. `evaluate` draws the verdicts.
+class MaskingLadder(SanityCheck):
+    """Compares runs of plain PGD on a sample of the correct rows.
 
-    It costs up to about 2,700 forward and as many backward passes for each correct row.
-
-    Args:
-        model: As in `run`.
-        threat: As in `run`.
-        x: As in `run`.
-        y: As in `run`.
-        key: As in `run`.
-        goal: As in `run`.
-        surrogate: A model to transfer from. Without one, that rung is left out.
-        eot_samples: The draws behind each gradient of a stochastic model.
-        **options: Passed to `run`, such as `tile`.
-
-    Returns:
-        Which rows each rung flipped, under the keys `"1 step"`, `"20 steps"`, `"200 steps x 10"`,
-        `"transfer"` and `"huge budget"`, and which were right to begin with, under
-        `"clean_correct"`.
+    Attributes:
+        strict: Whether any violation fails, however small.
+        surrogate: A model to transfer from.
     """
-    flips = {}
-    for name, rung in rungs(threat, read_goal(goal), eot_samples).items():
-        own: dict[str, Any] = {
-            "key": jax.random.fold_in(as_key(key), zlib.crc32(name.encode())),
-            "goal": goal,
+
+    strict: bool = False
+    surrogate: Model | None = None
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+        """Run each on as many rows as its comparisons need."""
+        samples = problem.eot_samples.clip(max=_MOST_EOT_SAMPLES)
+        runs = ladder_runs(problem.threat, problem.goal, samples, self.surrogate)
+        named = {f"ladder: {name}": run for name, run in zip(NAMES, runs, strict=False)}
+        before = state.clean, state.before_checks, state.best
+        given = problem.threat, problem.goal, problem.rows.aim, before, self.strict
+        return run_as_needed(problem, state, key, named, _decide, given)
+
+    def verdicts(self, evidence: Any) -> list[Check]:
+        """The four inequalities, the huge budget, and whether the loss responds at all."""
+        decisions, response, exemptions, _ = evidence[0]
+        checks = {
+            name: decisions[name].comparison(name, NAMES[strong], NAMES[weak])
+            for name, (strong, weak) in _COMPARISONS.items()
+            if name in decisions
         }
-        if not rung.on_surrogate:
-            result = run(rung.attack, model, rung.threat or threat, x, y, **own, **options)
-            flips["clean_correct"], flips[name] = result.clean_correct, result.success
-        elif surrogate is not None:
-            made = run(rung.attack, surrogate, threat, x, y, until="budget", **own, **options)
-            classifies = read_goal(goal).classifies
-            rescore = PGD(0, start="clean", loss=margin if classifies else None)
-            judged = run(rescore, model, threat, made.x_adv, y, **own, **options)
-            met = judged.loss > 0 if classifies else ~judged.clean_correct
-            flips[name] = flips["clean_correct"] & met
-    return flips
+        checks.setdefault("transfer", skipped("transfer", "No surrogate was given."))
+        finding = "With a huge budget, {survivors} of {rows} rows survived; 1 in 100 may."
+        checks["huge_budget"] = decisions["huge_budget"].check("huge_budget", finding)
+        checks["response"] = _response_check(response)
+        for name, flags in exemptions.items():
+            if any(flags):
+                checks[name] = skipped(name, _EXEMPTIONS[name][int(np.argmax(flags))])
+        return list(checks.values())
+
+    def follow_up(self, evidence: Any) -> list[Stage]:
+        """The strongest run, if it beat the search."""
+        strongest = evidence[1][Search.RESTARTS]
+        return [RunAttack(strongest.name, strongest.attack)] * bool(evidence[0].outdone)
 
 
-def check_ladder(sample: Sample, surrogate: Model | None) -> list[Check]:
-    """Run the rungs on a sample of the correct rows, and judge the four inequalities."""
-    campaign, n = sample.campaign, len(sample.rows)
-    ladder = rungs(campaign.task.threat, campaign.task.goal, sample.eot_samples)
+def _decide(given: Any, sample: Sample, runs: list[Outcome]) -> tuple[list[Array], _Evidence]:
+    threat, goal, aim, (clean, searched, best), strict = given
+    exemptions = _exemptions(threat, goal)
+    applies = {name: ~jnp.array(flags).any() for name, flags in exemptions.items()}
+    huge = few_survive(runs[Search.HUGE_BUDGET].failure, _HUGE_SURVIVORS, sample, strict)
+    decisions, sizes = {"huge_budget": huge}, [jnp.int32(0)] * len(runs)
+    sizes[Search.HUGE_BUDGET] = applies["huge_budget"] * huge.counts["rows"]
+    for name, (strong, weak) in _COMPARISONS.items():
+        if weak < len(runs):
+            decisions[name] = no_weaker(runs[strong].failure, runs[weak].failure, sample, strict)
+            rows = applies.get(name, True) * decisions[name].counts["rows"]
+            sizes[strong], sizes[weak] = (jnp.maximum(sizes[run], rows) for run in (strong, weak))
 
-    def flips(name: str) -> Flips:
-        attack, threat, on_surrogate = ladder[name]
-        elsewhere = {"model": surrogate, "retire": False} if on_surrogate else {}
-        return sample.flips(f"ladder: {name}", attack, threat=threat, **elsewhere)
-
-    def compare(name: str, strong: str, weak: str) -> Check:
-        return sample.compare(name, (strong, flips(strong)), (weak, flips(weak)))
-
-    checks = [
-        compare("more_steps", "20 steps", "1 step"),
-        compare("more_restarts", "200 steps x 10", "20 steps"),
-        skipped("transfer", "No surrogate was given.")
-        if surrogate is None
-        else compare("transfer", "200 steps x 10", "transfer"),
-    ]
-    # Where a rung beat the main search, the rows outside the sample have had too little.
-    strongest = sample.verdicts["ladder: 200 steps x 10"].met[:FIRST_SAMPLE]
-    if strongest.sum() > sample.searched[: len(strongest)].sum():
-        rest = np.intersect1d(sample.rows[len(strongest) :], campaign.survivors)
-        campaign.attack(
-            sample.named("ladder: 200 steps x 10"), ladder["200 steps x 10"].attack, rest
-        )
-
-    if why := _huge_budget_does_not_apply(campaign.task.threat, campaign.task.goal):
-        return [*checks, skipped("huge_budget", why)]
-    verdict, counts = few_survive(flips("huge budget"), _HUGE_SURVIVORS, n, sample.strict)
-    finding = "With a huge budget, {survivors} of {rows} rows survived; 1 in 100 may."
-    return [*checks, judged("huge_budget", verdict, finding.format(**counts), counts)]
+    # Where a run beat the main search, the rows outside the sample have had too little.
+    needed, first = [sample.first(size) for size in sizes], sample.first()
+    outdone = jnp.sum(first & (runs[Search.RESTARTS].failure > 0.5)) > jnp.sum(first & searched)
+    needed[Search.RESTARTS] |= outdone & clean.correct & ~best.met
+    response = _response(heights(goal, clean, aim), first, runs[: Search.RESTARTS + 1])
+    return needed, _Evidence(decisions, response, exemptions, outdone)
 
 
-def _huge_budget_does_not_apply(threat: Threat, goal: Rule) -> str:
-    eps, span = np.asarray(threat.eps), np.asarray(threat.upper) - np.asarray(threat.lower)
-    if not goal.classifies:
-        return "With a custom goal, no budget is known to be enough."
-    if isinstance(goal, Evade):
-        return (
-            "A detector may rightly catch every large change, so no budget is known to be enough."
-        )
-    if (threat.mask is not None and not np.all(threat.mask)) or (eps.any() and not eps.all()):
-        return "Some features are frozen, so no budget is known to be enough."
-    if not eps.any() and not np.isfinite(span).all():
-        return "eps is zero and there are no bounds, so there is no larger budget to try."
-    return ""
+def _response(clean: Array, rows: Array, runs: list[Outcome]) -> dict[str, Array]:
+    met = jnp.stack([rows & (run.failure > 0.5) for run in runs])
+    gain = jnp.stack([run.heights for run in runs]).max(0) - clean
+    survived = rows & ~met.any(0)
+    still = survived & ~jnp.any(gain > _LEAST_MOVE * jnp.abs(clean), axis=1)
+    return {
+        "rows": rows.sum(),
+        "survivors": survived.sum(),
+        "unmoved": still.sum(),
+        "flips": met.sum(1),
+    }
+
+
+def _response_check(response: dict[str, Any]) -> Check:
+    """Fail if the loss stays where it was, whatever the steps, their size and the restarts."""
+    flips, counts = response["flips"], {k: int(v) for k, v in response.items() if k != "flips"}
+    ignored = np.ptp(flips) <= 0.02 * counts["rows"] and 2 * counts["unmoved"] > counts["survivors"]
+    finding = (
+        "1, 20 and 200 x 10 steps flipped {} of {rows} rows. The loss did not rise on {unmoved} of "
+        "the {survivors} survivors."
+    ).format(", ".join(map(str, flips)), **counts)
+    return judged("response", Verdict.FAIL if ignored else Verdict.PASS, finding, counts)

@@ -1,30 +1,34 @@
-"""Checks of the model's clean outputs, and of the fast gradient against `jax.grad`."""
+"""Checks of the model: its clean outputs, its gradient, and the fast form of that gradient."""
 
 from dataclasses import replace
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import take_rows, widen
-from jaxrobust.attacks.fgsm import FGSM
-from jaxrobust.attacks.pgd import PGD
+from jaxrobust.attacks import FGSM, PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.core.campaign import Campaign
-from jaxrobust.core.records import Cost
+from jaxrobust.checks.gradient import gradient_verdict, measure_gradient
+from jaxrobust.checks.sample import draw_sample
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.core.problem import Problem, Rows, Task, row_keys
 from jaxrobust.core.scorer import Tile, make_scorer
-from jaxrobust.core.task import Rows, Task, row_keys
-from jaxrobust.core.tiles import Backend
+from jaxrobust.core.state import State
+from jaxrobust.objectives.losses import Loss
+from jaxrobust.runtime.loops import share_out
+from jaxrobust.runtime.tiles import Backend
 from jaxrobust.transforms.precision import uses_half_precision
 
 _FAST_ROWS = 8
 _FAST_TOLERANCE = 1e-3
 
 
-def check_model(campaign: Campaign) -> Check:
-    """Fail a model whose clean outputs are not numbers, or do not depend on the input."""
-    outputs, x = campaign.clean.outputs, campaign.rows.x
+def check_model(outputs: np.ndarray, x: np.ndarray, fault: str = "") -> Check:
+    """Fail a model with a known fault, or whose clean outputs are not numbers, or never change."""
     n = len(outputs)
     broken = np.flatnonzero(~(outputs < np.inf).reshape(n, -1).all(1))
     if broken.size:
@@ -36,7 +40,10 @@ def check_model(campaign: Campaign) -> Check:
             "Check the weights, the scale of the inputs, and any log or division in the model.",
             {"non_finite_rows": broken[:20].tolist()},
         )
-    if (outputs == outputs[0]).all() and not (x == x[0]).all():
+    if fault:
+        finding, _, next_step = fault.partition(". ")
+        return Check("model", Verdict.FAIL, f"{finding}.", next_step)
+    if (outputs == outputs[0]).all() and any((row != x[0]).any() for row in x):
         return Check(
             "model",
             Verdict.FAIL,
@@ -47,36 +54,83 @@ def check_model(campaign: Campaign) -> Check:
     return Check("model", Verdict.PASS, finding)
 
 
-def check_fast_gradient(campaign: Campaign) -> Check:
-    """Compare the rewritten gradient that the search uses with `jax.grad`, on the first batch."""
-    launch, task = campaign.dispatch.launch, replace(campaign.task, search_model=None)
-    if not (launch.on_cpu and launch.fast_gradient) or campaign.guide.on_host:
-        return skipped("fast_gradient", "The search uses the model's gradient as it is.")
-    task = replace(task, model=campaign.guide)
-    size = _FAST_ROWS * launch.shards
-    rows = take_rows(campaign.rows, np.arange(size) % len(campaign.rows.x))
-    fast, plain = (np.reshape(g, (size, -1)) for g in launch.fetch(launch(_both, task, None, rows)))
-    campaign.charge(Cost(2 * size, 2 * size))
-    largest = np.abs(plain).max(1)
-    # A row on a ReLU kink or a pooling tie may round to its other side, so go by the median row.
-    error = float(np.median(np.abs(fast - plain).max(1) / np.where(largest > 0, largest, 1)))
-    finding = f"The fast gradient differs from jax.grad by {error:.1e} of its largest entry."
-    if error > _FAST_TOLERANCE and uses_half_precision(task.model, rows.x, task.key):
-        return skipped("fast_gradient", "In half precision, rounding alone sets the two apart.")
-    if error <= _FAST_TOLERANCE:
-        return Check("fast_gradient", Verdict.PASS, finding, evidence={"error": error})
-    fix = "Pass fast_gradient=False, and report this as a bug."
-    return Check("fast_gradient", Verdict.FAIL, finding, fix, {"error": error})
+class Gradient(SanityCheck):
+    """Compares the gradient that guides the search with differences, for each of some losses."""
+
+    losses: tuple[Loss, ...] = eqx.field(static=True)
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+        """Each device measures rows of its own, so that none has to move."""
+        problem.driver.announce("checking the gradient")
+        place, evidence = draw_sample(problem, state).place, []
+        for loss in self.losses:
+            task = problem.task(model=problem.guide, search_model=None, loss=loss, key=key)
+            found, passes = problem.launch(_gradient, task, rows=(state.clean.valid, place))
+            state, evidence = (
+                problem.driver.compute(State.charged, state, passes),
+                [*evidence, found],
+            )
+        return state, evidence
+
+    def verdicts(self, evidence: Any) -> list[Check]:
+        """Go by the device that holds the first row of the sample."""
+        checks: list[Check] = []
+        for by_shard, places in evidence:
+            check = gradient_verdict(take_rows(by_shard, places.argmin()))
+            checks.append(replace(check, name=f"gradient ({by_shard.loss})") if checks else check)
+        return checks
 
 
-def _both(backend: Backend, task: Task, _: None, rows: Rows) -> tuple[Array, Array]:
-    keys = row_keys(task.key, rows.ids)
+def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, Array]) -> Any:
+    (task,), (rows, valid, place) = shared, batch
+    bounds = task.threat.lower, task.threat.upper
+    options = {"key": task.key, "bounds": bounds, "usable": valid, "widen_half": True}
+    found = measure_gradient(task.model, task.goal, task.loss, rows.x, rows.aim, **options)
+    found = replace(found, rows=rows.ids[found.rows])
+    passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
+    return take_rows((found, place.min()), None), passes
+
+
+class FastGradient(SanityCheck):
+    """Compares the rewritten gradient that a CPU's search uses with `jax.grad`, on a few rows."""
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+        """The errors are NaN where nothing is rewritten."""
+        task = problem.task(model=problem.guide, search_model=None)
+        errors, passes = problem.launch(_fast_errors, task)
+        half = uses_half_precision(task.model, problem.rows.x, key)
+        return problem.driver.compute(State.charged, state, passes), (errors, half)
+
+    def verdicts(self, evidence: Any) -> list[Check]:
+        """A row on a ReLU kink or a pooling tie may round to its other side, so take the median."""
+        errors, half_precision = evidence
+        if np.isnan(errors).all():
+            return [skipped("fast_gradient", "The search uses the model's gradient as it is.")]
+        error = float(np.nanmedian(errors))
+        finding = f"The fast gradient differs from jax.grad by {error:.1e} of its largest entry."
+        if error <= _FAST_TOLERANCE:
+            return [Check("fast_gradient", Verdict.PASS, finding, evidence={"error": error})]
+        if half_precision:
+            why = "In half precision, rounding alone sets the two apart."
+            return [skipped("fast_gradient", why)]
+        fix = "Pass fast_gradient=False, and report this as a bug."
+        return [Check("fast_gradient", Verdict.FAIL, finding, fix, {"error": error})]
+
+
+def _fast_errors(backend: Backend, shared: tuple[Task], batch: tuple[Rows]) -> tuple[Array, Array]:
+    (task,), (every,) = shared, batch
+    rows = take_rows(every, slice(_FAST_ROWS))
+    n, first = len(rows.x), jnp.arange(len(every.x)) < _FAST_ROWS
+    if not (backend.on_cpu and backend.fast_gradient) or task.model.on_host:
+        return jnp.full(n, jnp.nan, jnp.float32), share_out(jnp.zeros(2), first)
     # Real inputs are full of exact ties, which two orders of summation may break differently.
+    keys, zeros = row_keys(task.key, rows.ids), jnp.zeros_like(rows.ids)
     starts = jax.vmap(PGD().init, (None, 0, 0))(task.threat, widen(rows.x), keys)
-    points = starts.x.astype(rows.x.dtype)
-    tile = Tile(points, rows, jnp.zeros_like(rows.ids), keys)
-    fast, plain = (
-        make_scorer(backend._replace(fast_gradient=rewrite), task, FGSM(), tile)(tile).gradient
-        for rewrite in (True, False)
+    tile = Tile(starts.x.astype(rows.x.dtype), rows, zeros, zeros, keys)
+    scorers = (
+        make_scorer(backend._replace(fast_gradient=f), task, FGSM(), tile) for f in (True, False)
     )
-    return fast, plain
+    fast, plain = (scorer(tile).gradient.reshape(n, -1) for scorer in scorers)
+    largest = jnp.abs(plain).max(1)
+    errors = jnp.abs(fast - plain).max(1) / jnp.where(largest > 0, largest, 1)
+    return errors.astype(jnp.float32), share_out(jnp.full(2, 2 * n), first)

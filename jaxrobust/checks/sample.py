@@ -1,88 +1,136 @@
-"""The seeded sample of rows that attacks are compared on."""
+"""Independent runs on a seeded sample of the rows, each on as many as the evidence calls for."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxrobust.arrays import take_rows
+from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.inequality import Flips, no_weaker
-from jaxrobust.core.campaign import Campaign
-from jaxrobust.objectives.losses import log_odds
+from jaxrobust.checks.inequality import FIRST_SAMPLE, Sample
+from jaxrobust.core.judge import Judgement
+from jaxrobust.core.problem import Problem, Purpose, row_keys
+from jaxrobust.core.records import Record
+from jaxrobust.core.search import search
+from jaxrobust.core.state import Effort, Findings, State
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Aim, Rule, row_losses
+from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.runtime.loops import for_each, repeat
+from jaxrobust.threats.base import Threat
 
-MASKED = (
-    "This is a sign of gradient masking. Wrap any step that rounds, compares or is not smooth in "
-    "jrb.bpda, or give a smooth search_model, and evaluate again."
-)
+E = TypeVar("E")
 
 
-class Sample:
-    """The correct rows in a seeded order, and what each attack has done to the first so many.
+class Run(NamedTuple):
+    """An attack in a threat. On a surrogate, it takes its whole budget."""
 
-    Attributes:
-        searched: Which of them had been flipped before any check.
-        verdicts: By the attack's name, the verdicts on the rows that it has been run on.
+    attack: Attack
+    threat: Threat
+    surrogate: Model | None = None
+
+
+class Outcome(NamedTuple):
+    """How a run did on the rows that it has had: its failure, its `heights` and its effort."""
+
+    done: Bool[Array, " rows"]
+    failure: Float[Array, " rows"]
+    heights: Float[Array, "rows 2"]
+    effort: Effort
+
+
+Decide = Callable[[Any, Sample, list[Outcome]], tuple[list[Array], E]]
+"""From given arrays and the outcomes so far, the rows that each run needs, and the evidence."""
+
+
+def draw_sample(problem: Problem, state: State) -> Sample:
+    """The correct rows come first, in an order that follows only the key and their ids."""
+    return _shuffle(problem.key_for(Purpose.SAMPLE), problem.rows.ids, state.clean)
+
+
+@jax.jit
+def _shuffle(key: PRNGKeyArray, ids: Array, clean: Judgement) -> Sample:
+    draws = jax.random.key_data(row_keys(key, ids))[:, 0]
+    order = jnp.lexsort((draws, ~clean.valid, ~clean.correct))
+    places = jnp.arange(len(ids), dtype=jnp.int32)
+    return Sample(places.at[order].set(places), jnp.sum(clean.correct, dtype=jnp.int32))
+
+
+def plain_pgd(goal: Rule, steps: int, restarts: int = 1, **settings: Any) -> PGD:
+    """PGD with no smoothing and no momentum, in the one compiled program that all checks share."""
+    return PGD(steps, restarts, loss=log_odds if goal.classifies else None, **settings)
+
+
+def heights(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, "rows 2"]:
+    """The loss, and the margin, which still moves where the logits are too small for the loss."""
+    other = row_losses(goal, margin, judged.outputs, aim) if goal.steerable else judged.loss
+    return jnp.stack([judged.loss, other], axis=1).astype(jnp.float32)
+
+
+def run_as_needed(
+    problem: Problem,
+    state: State,
+    key: PRNGKeyArray,
+    runs: Mapping[str, Run],
+    decide: Decide[E],
+    given: Any,
+) -> tuple[State, tuple[E, list[Record]]]:
+    """Run each on the rows that `decide` asks for, and on none twice, until it asks for no more.
+
+    A pass at most doubles the sample, so a clear answer stops it early and the loop is bounded.
     """
+    driver, names, n = problem.driver, list(runs), len(state.points)
+    look = functools.partial(_look, decide, given, draw_sample(problem, state))
 
-    def __init__(
-        self, campaign: Campaign, eot_samples: int, strict: bool, suffix: str = ""
-    ) -> None:
-        self.campaign, self.rows = campaign, campaign.sample()
-        self.eot_samples, self.strict, self._suffix = eot_samples, strict, suffix
-        self.searched = campaign.flipped[self.rows]
-        self.verdicts: dict[str, Any] = {}
+    def one_run(before: State, item: Any) -> tuple[State, Outcome]:
+        number, (attack, threat, surrogate), rows, outcome = item
+        options: dict[str, Any] = {"model": surrogate, "until_success": surrogate is None}
+        own = jax.random.fold_in(key, number)
+        found = search(problem, before, attack, own, rows, threat=threat, **options)
+        return driver.compute(_note, problem.goal, problem.rows.aim, before, found, outcome)
 
-    def named(self, name: str) -> str:
-        """What the report calls a run on this sample."""
-        return name + self._suffix
+    def one_pass(carry: Any) -> Any:
+        state, outcomes, size = carry
+        numbers = np.arange(len(runs), dtype=np.int32)
+        items = list(zip(numbers, runs.values(), look(outcomes, size)[0], outcomes, strict=True))
+        return *for_each(one_run, state, items, lambda i: driver.announce(names[i])), size + size
 
-    def pgd(self, steps: int, **settings: Any) -> PGD:
-        """Plain PGD, in the one compiled program that all checks share."""
-        loss = log_odds if self.campaign.task.goal.classifies else None
-        settings = {"loss": loss, "eot_samples": self.eot_samples, **settings}
-        return PGD(steps, **settings)
-
-    def flips(self, name: str, attack: Attack, **options: Any) -> Flips:
-        """Run the attack on as many rows as are asked for, and on none twice."""
-
-        def first(n: int) -> np.ndarray:
-            known = self.verdicts.setdefault(name, take_rows(self.campaign.worst, slice(0)))
-            if n > len(known.loss):
-                rows = self.rows[len(known.loss) : n]
-                more = self.campaign.attack(self.named(name), attack, rows, **options)
-                known = self.verdicts[name] = jax.tree.map(_joined, known, more)
-            return (known.failure * known.feasible)[:n]
-
-        return first
-
-    def compare(
-        self, name: str, strong: tuple[str, Flips], weak: tuple[str, Flips], advice: str = MASKED
-    ) -> Check:
-        """The check that one named search flipped no fewer rows than another."""
-        verdict, counts = no_weaker(strong[1], weak[1], len(self.rows), self.strict)
-        finding = (
-            f"Of {counts['rows']} rows, {strong[0]} flipped {counts['strong_flips']}, and "
-            f"{weak[0]} {counts['weak_flips']}."
-        )
-        if counts["only_weak"] > counts["only_strong"]:
-            finding += f" {counts['only_weak']} fell to {weak[0]} alone."
-            finding += " The gap is shown to be under 1 point." * (verdict == Verdict.PASS)
-        return judged(name, verdict, finding, counts, advice)
+    counts = np.zeros(n, np.int32)
+    blank: Any = counts > 0, np.zeros(n, np.float32), np.zeros((n, 2), np.float32)
+    effort: Any = counts, counts, counts, np.zeros((n, 2), np.int32)
+    start = (
+        state,
+        [driver.put(Outcome(*blank, Effort(*effort)))] * len(runs),
+        np.int32(FIRST_SAMPLE),
+    )
+    state, outcomes, size = repeat(lambda carry: look(*carry[1:])[1], one_pass, start)
+    records = [
+        Record.of(problem, name, run.attack, outcome.effort)
+        for (name, run), outcome in zip(runs.items(), outcomes, strict=True)
+    ]
+    return state, (look(outcomes, size)[2], records)
 
 
-def judged(
-    name: str, verdict: Verdict, finding: str, evidence: dict[str, Any], advice: str = MASKED
-) -> Check:
-    """A check on the sample, with the next step that its verdict calls for."""
-    next_steps = {
-        Verdict.FAIL: advice,
-        Verdict.INCONCLUSIVE: "There are too few rows to tell this from chance. Evaluate more.",
-    }
-    return Check(name, verdict, finding, next_steps.get(verdict, ""), evidence)
+@functools.partial(jax.jit, static_argnums=0)
+def _look(
+    decide: Decide[E], given: Any, sample: Sample, outcomes: list[Outcome], size: Array
+) -> tuple[list[Array], Array, E]:
+    needed, evidence = decide(given, sample, outcomes)
+    missing = jnp.stack(needed) & ~jnp.stack([outcome.done for outcome in outcomes])
+    return list(missing & sample.first(size)), missing.any(), evidence
 
 
-def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.concatenate([first, second])
+def _note(
+    goal: Rule, aim: Aim, before: State, found: Findings, outcome: Outcome
+) -> tuple[State, Outcome]:
+    after, judged = before.add(found), found.judged
+    effort = jax.tree.map(
+        lambda sum_, a, b: sum_ + a - b, outcome.effort, after.effort, before.effort
+    )
+    new = found.tried, judged.failure * judged.feasible, heights(goal, judged, aim)
+    return after, Outcome(*where_rows(found.tried, new, outcome[:3]), effort)

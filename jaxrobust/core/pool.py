@@ -1,10 +1,10 @@
 """The one search loop: a fixed pool of slots, refilled from a queue of jobs.
 
-A job is one restart of one row. Each slot works on a job at its own step, and takes the next when
-that ends. Shapes stay static, and yet a row that is broken stops costing passes.
+A job is one restart of one row, towards one target. Each slot works on a job at its own step, and
+takes the next when that ends. Shapes stay static, and yet a row that is broken stops costing.
 
 The result does not depend on the pool's width. Jobs draw from their own keys, and where several
-restarts of a row succeed the lowest-numbered wins, whichever finished first.
+jobs of a row succeed the lowest-numbered wins, whichever finished first.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,41 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import cast_floats, put_rows, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Attack, Probe
+from jaxrobust.core.best import Rank
+from jaxrobust.core.problem import Rows, Task, row_keys
 from jaxrobust.core.scorer import Scores, Tile, make_scorer, passes_per_point, submitted
-from jaxrobust.core.task import Rows, Task, row_keys
-from jaxrobust.core.tiles import Backend
+from jaxrobust.runtime.loops import positions, share_out
+from jaxrobust.runtime.tiles import Backend
 
-_NO_RESTART = 2**31 - 1
+_NO_JOB = 2**31 - 1
 _STREAK = 128
 """A job on a stochastic model ends only after so many draws in a row have met the goal."""
 _CPU_GROUP = 2
 """How many slots a CPU refills at once. Drawing a start costs as much as a small model's pass."""
+
+
+class Orders(NamedTuple):
+    """The attack, whether a success ends its row's search, and whether to use `Jobs.start`."""
+
+    attack: Attack
+    retire: Any
+    warm: Any = False
+
+
+class Jobs(NamedTuple):
+    """A table with a column for each of a row's targets.
+
+    Attributes:
+        wanted: Which entries to attack.
+        targets: The class that each is steered towards, or -1 for none. Any flip counts.
+        tie_margin: By how much a class must win.
+        start: The points that a warm search begins at.
+    """
+
+    wanted: Bool[Array, "rows columns"]
+    targets: Int[Array, "rows columns"] | None
+    tie_margin: Float[Array, " rows"]
+    start: Float[Array, "rows *features"] | None = None
 
 
 class Best(NamedTuple):
@@ -33,27 +59,36 @@ class Best(NamedTuple):
 
     Attributes:
         x: The point.
-        loss: What points are ranked by: the loss, or the result of `_nearness`.
-        hit: Whether it met the goal and so ended the search.
-        restart: The restart that found it.
+        rank: How good it is. A failure of 1 is a success that the search stands by.
+        job: The number of the job that found it: its restart times the columns, plus its column.
         tally: How many points were scored, had a zero gradient, and were not finite.
         closest: For an attack that starts outside the ball, the least distance that met the goal.
     """
 
     x: Float[Array, "n *features"]
-    loss: Float[Array, " n"]
-    hit: Bool[Array, " n"]
-    restart: Int[Array, " n"]
+    rank: Rank
+    job: Int[Array, " n"]
     tally: Int[Array, "n 3"]
-    closest: Float[Array, " n"] | None = None
+    closest: Float[Array, " n"] | None
 
 
 class Found(NamedTuple):
-    """A search's result for each row, and the forward and backward passes of each shard."""
+    """What a search found for each row.
+
+    Attributes:
+        best: The best point.
+        hit: Whether it met the goal, and so ended the row's search.
+        scores: The best loss in each column, which is 0 for a hit and above 0 only for a success.
+            An attack that seeks the nearest success scores one by its inverse distance.
+        history: If the attack keeps it, the loss at every point.
+        passes: The forward and backward passes that the row is charged, idle slots included.
+    """
 
     best: Best
+    hit: Bool[Array, " rows"]
+    scores: Float[Array, "rows columns"]
     history: Float[Array, "rows restarts points"] | None
-    passes: Int[Array, "shards 2"]
+    passes: Int[Array, "rows 2"]
 
 
 class _Slots(NamedTuple):
@@ -63,68 +98,72 @@ class _Slots(NamedTuple):
     streak: Int[Array, " slots"]
     keys: PRNGKeyArray
     data: Rows
+    tie_margin: Float[Array, " slots"]
     state: Any
     best: Best
 
 
-class _Books(NamedTuple):
+class _Queue(NamedTuple):
     cursor: Int[Array, ""]
     best: Best
     tally: Int[Array, "rows 3"]
+    scores: Float[Array, "rows columns"]
 
 
-def search(backend: Backend, task: Task, orders: tuple[Attack, Array], rows: Rows) -> Found:
-    """Attack the active rows. `orders` is the attack, and whether a success retires its row."""
-    attack, retire = orders
-    n = len(rows.x)
-    width = min(backend.tile, n)
-    pool = _Pool(task, attack, rows, retire & (not attack.minimises))
+def run_pool(backend: Backend, shared: tuple[Task, Orders], batch: tuple[Rows, Jobs]) -> Found:
+    """Run the wanted jobs of one shard."""
+    (task, orders), (rows, jobs) = shared, batch
+    attack, (n, columns) = orders.attack, jobs.wanted.shape
+    pool, width = _Pool(task, orders, rows, jobs), min(backend.tile, n * columns)
     group = min(_CPU_GROUP, width) if backend.on_cpu else width
     slots = pool.empty_slots(width)
     scorer = make_scorer(backend, task, attack, pool.tile(slots))
 
-    def refill(slots: _Slots, books: _Books) -> tuple[_Slots, _Books]:
-        return lax.while_loop(
-            lambda carry: pool.needs_exchange(*carry),
-            lambda carry: pool.exchange(*carry, group),
-            (slots, books),
+    def advance(carry: tuple[_Slots, _Queue, Array | None, Array]) -> Any:
+        slots, queue = lax.while_loop(
+            lambda both: pool.needs_exchange(*both),
+            lambda both: pool.exchange(*both, group),
+            carry[:2],
         )
+        slots, history, steps = pool.advance_until_free(scorer, slots, queue, carry[2])
+        return slots, queue, history, carry[3] + steps
 
-    def advance(carry: tuple[_Slots, _Books, Array | None, Array]) -> Any:
-        slots, books, history, rounds = carry
-        slots, books = refill(slots, books)
-        slots, history, passes = pool.advance_until_free(scorer, slots, books, history)
-        return slots, books, history, rounds + passes
-
-    def unfinished(carry: tuple[_Slots, _Books, Array | None, Array]) -> Array:
-        return jnp.any(carry[0].row < n) | (carry[1].cursor < pool.jobs)
+    def unfinished(carry: tuple[_Slots, _Queue, Array | None, Array]) -> Array:
+        return jnp.any(carry[0].row < n) | (carry[1].cursor < pool.size)
 
     zero = jnp.zeros((), jnp.int32)
-    nothing = _nothing_found(attack, rows.x, jnp.full(n, _NO_RESTART, jnp.int32))
-    shape = attack.history_shape
-    history = None if shape is None else jnp.full((n, *shape), jnp.nan, nothing.loss.dtype)
-    carry = slots, _Books(zero, nothing, nothing.tally), history, zero
-    _, (_, best, tally), history, rounds = lax.while_loop(unfinished, advance, carry)
+    nothing = _nothing_found(attack, rows.x, jnp.full(n, _NO_JOB, jnp.int32))
+    dtype, shape = nothing.rank.value.dtype, attack.history_shape
+    history = None if shape is None else jnp.full((n, *shape), jnp.nan, dtype)
+    queue = _Queue(zero, nothing, nothing.tally, jnp.full((n, columns), -jnp.inf, jnp.float32))
+    _, queue, history, steps = lax.while_loop(unfinished, advance, (slots, queue, history, zero))
 
-    # How far a restart after the winning one had come depends on the width, so it is left out.
-    best = best._replace(tally=where_rows(best.hit, best.tally, tally))
+    # How far the other jobs of a broken row had come depends on the width, so they are left out.
+    hit, job = pool.is_hit(queue.best), queue.best.job[:, None]
+    best = queue.best._replace(tally=where_rows(hit, queue.best.tally, queue.tally))
+    scores = jnp.where(
+        hit[:, None] & (jnp.arange(columns) != job % columns), -jnp.inf, queue.scores
+    )
     if history is not None:
-        later = best.hit[:, None] & (jnp.arange(history.shape[1])[None] > best.restart[:, None])
+        later = hit[:, None] & (jnp.arange(history.shape[1]) > job // columns)
         history = where_rows(later, jnp.full_like(history, jnp.nan), history)
-    return Found(best, history, rounds * width * jnp.array([passes_per_point(task, attack)]))
+    passes = steps * width * jnp.array(passes_per_point(task, attack))
+    return Found(best, hit, scores, history, share_out(passes, jobs.wanted.any(1)))
 
 
 class _Pool:
-    """The steps of the loop. Job j is restart j // active of the (j % active)th active row."""
+    """The steps of the loop. The queue goes through the rows, then the columns, then restarts."""
 
-    def __init__(self, task: Task, attack: Attack, rows: Rows, retire: Array) -> None:
-        self.task, self.attack, self.rows, self.retire = task, attack, rows, retire
-        self.n = len(rows.x)
-        self.active = jnp.sum(rows.active, dtype=jnp.int32)
-        self.order = _positions(rows.active, self.n)
-        self.jobs = (
-            self.active * attack.restarts * (1 if rows.rivals is None else rows.rivals.shape[1])
-        )
+    def __init__(self, task: Task, orders: Orders, rows: Rows, jobs: Jobs) -> None:
+        self.task, self.orders, self.attack = task, orders, orders.attack
+        self.rows, self.jobs, (self.n, self.columns) = rows, jobs, jobs.wanted.shape
+        self.entries = positions(jobs.wanted.T.ravel(), jobs.wanted.size)
+        self.count = jnp.sum(jobs.wanted, dtype=jnp.int32)
+        self.size = self.count * self.attack.restarts
+
+    def is_hit(self, best: Best) -> Array:
+        """Whether a success has ended the search."""
+        return (best.rank.failure > 0) & (not self.attack.minimises)
 
     def empty_slots(self, width: int) -> _Slots:
         """Slots with no job."""
@@ -136,34 +175,34 @@ class _Pool:
         """The points that the model is to score."""
         points = submitted(self.attack, self.task.threat, slots.state.x, slots.data.x)
         temperature = self.attack.temperature(slots.state, slots.index)
-        return Tile(points, slots.data, slots.index, slots.keys, temperature)
+        return Tile(points, slots.data, slots.tie_margin, slots.index, slots.keys, temperature)
 
-    def needs_exchange(self, slots: _Slots, books: _Books) -> Array:
+    def needs_exchange(self, slots: _Slots, queue: _Queue) -> Array:
         """Whether some slot has a result to hand in, or could take a job."""
-        return jnp.any(self._is_free(slots, books))
+        return jnp.any(self._is_free(slots, queue))
 
-    def exchange(self, slots: _Slots, books: _Books, group: int) -> tuple[_Slots, _Books]:
+    def exchange(self, slots: _Slots, queue: _Queue, group: int) -> tuple[_Slots, _Queue]:
         """Record the results of up to `group` free slots, and give them the next jobs."""
         width = len(slots.row)
-        chosen = _positions(self._is_free(slots, books), group)
+        chosen = positions(self._is_free(slots, queue), group)
         real = chosen < width
         ended = take_rows((slots.row, slots.best), jnp.minimum(chosen, width - 1))
-        books = self._record(books, jnp.where(real, ended[0], self.n), ended[1])
+        queue = self._record(queue, jnp.where(real, ended[0], self.n), ended[1])
 
         # Look a short way down the queue, skipping the jobs of rows that are already broken.
-        ahead = books.cursor + jnp.arange(8 * group, dtype=jnp.int32)
-        wanted = (ahead < self.jobs) & ~books.best.hit[self._row_of(ahead)]
-        taken = jnp.where(real, _positions(wanted, group), len(ahead))
-        filled, job = taken < len(ahead), books.cursor + taken
-        last = jnp.max(jnp.where(filled, job, -1))
+        ahead = queue.cursor + jnp.arange(8 * group, dtype=jnp.int32)
+        wanted = (ahead < self.size) & ~self.is_hit(queue.best)[self._job_at(ahead)[0]]
+        taken = jnp.where(real, positions(wanted, group), len(ahead))
+        filled, place = taken < len(ahead), queue.cursor + taken
+        last = jnp.max(jnp.where(filled, place, -1))
         cursor = jnp.where(jnp.all(filled == real), last, ahead[-1]) + 1
 
-        row = jnp.where(filled, self._row_of(job), self.n)
-        fresh = self._start(row, job // jnp.maximum(self.active, 1))
-        return put_rows(slots, chosen, fresh), books._replace(cursor=cursor)
+        row, job = self._job_at(place)
+        fresh = self._start(jnp.where(filled, row, self.n), job)
+        return put_rows(slots, chosen, fresh), queue._replace(cursor=cursor)
 
     def advance_until_free(
-        self, scorer: Callable[[Tile], Scores], slots: _Slots, books: _Books, history: Array | None
+        self, scorer: Callable[[Tile], Scores], slots: _Slots, queue: _Queue, history: Array | None
     ) -> tuple[_Slots, Array | None, Array]:
         """Step all slots until a job ends. Also give the number of steps."""
 
@@ -172,123 +211,105 @@ class _Pool:
             tile = self.tile(slots)
             scores = scorer(tile)
             if history is not None:
-                at = slots.row, slots.best.restart, slots.index
+                at = slots.row, slots.best.job // self.columns, slots.index
                 history = history.at[at].set(scores.loss.astype(history.dtype), mode="drop")
             return self._step(slots, tile.points, scores), history, steps + 1
 
         def all_busy(carry: tuple[_Slots, Array | None, Array]) -> Array:
-            return jnp.any(carry[0].running) & ~self.needs_exchange(carry[0], books)
+            return jnp.any(carry[0].running) & ~self.needs_exchange(carry[0], queue)
 
         return lax.while_loop(all_busy, step, (slots, history, jnp.zeros((), jnp.int32)))
 
-    def _is_free(self, slots: _Slots, books: _Books) -> Array:
+    def _is_free(self, slots: _Slots, queue: _Queue) -> Array:
         row = jnp.minimum(slots.row, self.n - 1)
-        overtaken = books.best.hit[row] & (books.best.restart[row] < slots.best.restart)
-        return jnp.where(slots.row < self.n, ~slots.running | overtaken, books.cursor < self.jobs)
+        overtaken = self.is_hit(queue.best)[row] & (queue.best.job[row] < slots.best.job)
+        return jnp.where(slots.row < self.n, ~slots.running | overtaken, queue.cursor < self.size)
 
-    def _row_of(self, job: Array) -> Array:
-        return jnp.minimum(self.order[job % jnp.maximum(self.active, 1)], self.n - 1)
+    def _job_at(self, place: Array) -> tuple[Array, Array]:
+        """The row and the job's number, at a place in the queue."""
+        restart, entry = jnp.divmod(place, jnp.maximum(self.count, 1))
+        column, row = jnp.divmod(self.entries[entry], self.n)
+        return row, restart * self.columns + column
 
-    def _start(self, row: Array, restart: Array) -> _Slots:
+    def _start(self, row: Array, job: Array) -> _Slots:
         """New slots. An empty one holds a blank input, since the model still runs on it."""
-        data, zero = take_rows(self.rows, jnp.minimum(row, self.n - 1)), jnp.zeros_like(row)
+        data, jobs = take_rows((self.rows, self.jobs), jnp.minimum(row, self.n - 1))
         data = data._replace(x=where_rows(row < self.n, data.x, jnp.zeros_like(data.x)))
-        if data.rivals is not None:
-            target = data.rivals[jnp.arange(len(row)), restart % data.rivals.shape[1]]
+        if jobs.targets is not None:
+            target = jobs.targets[jnp.arange(len(row)), job % self.columns]
             data = data._replace(aim=data.aim._replace(target=target))
-        keys = jax.vmap(jax.random.split)(row_keys(self.task.key, data.ids, data.stream, restart))
-        state = jax.vmap(self.attack.init, (None, 0, 0))(
-            self.task.threat, widen(data.x), keys[:, 0]
-        )
-        if data.start is not None:
-            state = jax.tree.map(
-                _unless_nan, self.attack.start_from(state, widen(data.start)), state
-            )
-        state = cast_floats(state, widen(data.x).dtype)
+        origin, keys = widen(data.x), row_keys(self.task.key, data.ids, 0, job)
+        for_start, for_model = jax.vmap(jax.random.split, out_axes=1)(keys)
+        state = jax.vmap(self.attack.init, (None, 0, 0))(self.task.threat, origin, for_start)
+        if jobs.start is not None:
+            warm = self.attack.start_from(state, widen(jobs.start))
+            state = where_rows(self.orders.warm & (row < self.n), warm, state)
         return _Slots(
-            row,
-            row < self.n,
-            zero,
-            zero,
-            keys[:, 1],
-            data,
-            state,
-            _nothing_found(self.attack, data.x, restart),
+            row=row,
+            running=row < self.n,
+            index=0 * row,
+            streak=0 * row,
+            keys=for_model,
+            data=data,
+            tie_margin=jobs.tie_margin,
+            state=cast_floats(state, origin.dtype),
+            best=_nothing_found(self.attack, data.x, job),
         )
 
     def _step(self, slots: _Slots, points: Array, scores: Scores) -> _Slots:
-        best, loss = slots.best, scores.loss.astype(slots.best.loss.dtype)
-        met, streak = scores.failure > 0.5, slots.streak
-        threat, allowed, closest = self.task.threat, True, best.closest
+        attack, threat, best = self.attack, self.task.threat, slots.best
         point, origin = widen(points), widen(slots.data.x)
-        if self.attack.leaves_ball(threat):
-            allowed = jax.vmap(threat.contains)(point, origin)
+        loss, met = scores.loss.astype(origin.dtype), scores.failure > 0.5
+        distance, closest = jax.vmap(threat.norm)(point - origin), best.closest
         if closest is not None:
-            distance = jax.vmap(threat.norm)(point - origin)
             closest = jnp.where(met, jnp.minimum(closest, distance), closest)
-        hit, rank = met & allowed & self.retire, loss
-        if self.attack.minimises:
-            rank = _nearness(loss, met, jax.vmap(threat.norm)(point - origin))
-        elif self.task.model.stochastic:
-            draws = jnp.asarray(self.attack.gradient_draws, jnp.int32)
+        allowed = jax.vmap(threat.contains)(point, origin) if attack.leaves_ball(threat) else True
+        won, streak = met & allowed & (self.orders.retire | attack.minimises), slots.streak
+        if self.task.model.stochastic and not attack.minimises:
+            draws = jnp.asarray(attack.gradient_draws, jnp.int32)
             streak = jnp.where(scores.failure == 1, streak + draws, 0)
-            hit &= streak >= _STREAK
-            if self.attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
-                allowed &= slots.index >= self.attack.steps * 3 // 4
+            won &= streak >= _STREAK
+            if attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
+                allowed &= slots.index >= attack.steps * 3 // 4
+        rank = Rank.of(won.astype(jnp.float32), won, loss, distance, attack.minimises)
         # A later point wins a tie, so the search still moves where the loss has saturated.
-        better = hit | ((rank >= best.loss) & (loss > -jnp.inf) & allowed)
-        x, best_loss = where_rows(better, (points, rank), (best.x, best.loss))
-        events = jnp.stack([jnp.ones_like(hit), scores.zero, scores.non_finite], axis=1)
+        better = ~best.rank.beats(rank) & (won | (allowed & (loss > -jnp.inf)))
+        x, rank = where_rows(better, (points, rank), (best.x, best.rank))
+        events = jnp.stack([jnp.ones_like(won), scores.zero, scores.non_finite], axis=1)
+        best = Best(x, rank, best.job, best.tally + events.astype(jnp.int32), closest)
         probe = Probe(slots.index, loss, scores.gradient, met)
-        step = jax.vmap(self.attack.step, (0, 0, None, 0))
+        state = jax.vmap(attack.step, (0, 0, None, 0))(slots.state, probe, threat, origin)
         return slots._replace(
-            running=slots.running & ~hit & (slots.index < self.attack.steps),
+            running=slots.running & ~self.is_hit(best) & (slots.index < attack.steps),
             index=slots.index + 1,
             streak=streak,
-            state=cast_floats(step(slots.state, probe, threat, origin), origin.dtype),
-            best=Best(
-                x, best_loss, hit, best.restart, best.tally + events.astype(jnp.int32), closest
-            ),
+            state=cast_floats(state, origin.dtype),
+            best=best,
         )
 
-    def _record(self, books: _Books, row: Array, new: Best) -> _Books:
+    def _record(self, queue: _Queue, row: Array, new: Best) -> _Queue:
         """Keep each ended job that beats its row's record, and the others that ended with it."""
-        rank = new._replace(x=None, tally=None)
-        beaten = _beats(take_rows(rank, (None, slice(None))), take_rows(rank, (slice(None), None)))
-        rivalled = jnp.any(beaten & (row[:, None] == row[None, :]), axis=1)
-        record = take_rows(books.best._replace(x=None, tally=None), jnp.minimum(row, self.n - 1))
-        winners = jnp.where(_beats(rank, record) & ~rivalled, row, self.n)
-        tally = books.tally.at[row].add(new.tally, mode="drop")
-        return books._replace(best=put_rows(books.best, winners, new), tally=tally)
+        entry, score = (new.rank, new.job), new.rank.value
+        beaten = _beats(take_rows(entry, jnp.s_[None, :]), take_rows(entry, jnp.s_[:, None]))
+        outdone = jnp.any(beaten & (row[:, None] == row[None, :]), axis=1)
+        record = take_rows((queue.best.rank, queue.best.job), jnp.minimum(row, self.n - 1))
+        winners = jnp.where(_beats(entry, record) & ~outdone, row, self.n)
+        if self.attack.minimises:
+            score = jnp.where(new.rank.failure > 0, 1 / jnp.abs(score), jnp.minimum(score, 0))
+        entries = queue.scores.at[row, new.job % self.columns]
+        return queue._replace(
+            best=put_rows(queue.best, winners, new),
+            tally=queue.tally.at[row].add(new.tally, mode="drop"),
+            scores=entries.max(score.astype(jnp.float32), mode="drop"),
+        )
 
 
-def _nearness(loss: Array, met: Array, distance: Array) -> Array:
-    """Above zero for a success, and the higher the nearer. Below, it follows the loss."""
-    return jnp.where(met, 1 / distance, -jax.nn.softplus(-loss))
+def _beats(a: tuple[Rank, Array], b: tuple[Rank, Array]) -> Array:
+    """Of two jobs whose points tie, the lower-numbered wins."""
+    return a[0].beats(b[0]) | (~b[0].beats(a[0]) & (a[1] < b[1]))
 
 
-def _unless_nan(new: Array, old: Array) -> Array:
-    return old if new is old else jnp.where(jnp.isnan(new), old, new)
-
-
-def _beats(a: Best, b: Best) -> Array:
-    """A hit beats a miss. Misses go by loss. Hits, and misses that tie, go by restart number."""
-    by_restart = a.hit | (a.loss == b.loss)
-    return jnp.where(
-        a.hit == b.hit, jnp.where(by_restart, a.restart < b.restart, a.loss > b.loss), a.hit
-    )
-
-
-def _nothing_found(attack: Attack, x: Array, restart: Array) -> Best:
-    n = len(x)
-    loss = jnp.full(n, -jnp.inf, widen(x).dtype)
-    closest = -loss if attack.starts_outside else None
-    return Best(x, loss, jnp.zeros(n, bool), restart, jnp.zeros((n, 3), jnp.int32), closest)
-
-
-def _positions(flags: Array, size: int) -> Array:
-    """The indices of the first `size` true flags, padded with `len(flags)`."""
-    seen = jnp.cumsum(flags, dtype=jnp.int32)
-    method = "compare_all" if size * len(flags) <= 1 << 20 else "scan"
-    wanted = jnp.arange(1, size + 1, dtype=jnp.int32)
-    return jnp.searchsorted(seen, wanted, method=method).astype(jnp.int32)
+def _nothing_found(attack: Attack, x: Array, job: Array) -> Best:
+    loss = jnp.full(len(x), -jnp.inf, widen(x).dtype)
+    rank, tally = Rank(jnp.zeros(len(x), jnp.float32), loss), jnp.zeros((len(x), 3), jnp.int32)
+    return Best(x, rank, job, tally, -loss if attack.starts_outside else None)

@@ -1,7 +1,17 @@
 """What was tried, and what it cost."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxrobust.attacks.base import Attack
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import Effort, State
+from jaxrobust.objectives.losses import loss_name
 
 
 @dataclass(frozen=True)
@@ -10,6 +20,11 @@ class Cost:
 
     forwards: int = 0
     backwards: int = 0
+
+    @classmethod
+    def of(cls, effort: Effort) -> "Cost":
+        """The sum over the rows."""
+        return cls(*np.sum(effort.passes, axis=0, dtype=np.int64).tolist())
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.forwards + other.forwards, self.backwards + other.backwards)
@@ -44,3 +59,60 @@ class Attempt:
     flips: int
     new_flips: int
     cost: Cost
+
+
+class Record(eqx.Module):
+    """An `Attempt` as a pytree, with its effort on each row."""
+
+    name: str = eqx.field(static=True)
+    attack: Attack | None
+    loss: str = eqx.field(static=True)
+    effort: Effort
+
+    @classmethod
+    def of(cls, problem: Problem, name: str, attack: Attack | None, effort: Effort) -> "Record":
+        """Note the loss that the attack took on this problem."""
+        loss = attack and problem.goal.choose_loss(attack.loss, attack.default_loss)
+        return cls(name, attack, loss_name(loss or problem.loss), effort)
+
+
+def effort_between(problem: Problem, before: State, after: State) -> Effort:
+    """What was spent on the way from one state to another."""
+    return problem.driver.compute(_difference, after.effort, before.effort)
+
+
+def _difference(after: Effort, before: Effort) -> Effort:
+    return jax.tree.map(lambda a, b: a - b, after, before)
+
+
+def records_in(tree: Any) -> list[Record]:
+    """The records anywhere in a pytree, such as a check's evidence."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Record))
+    return [leaf for leaf in leaves if isinstance(leaf, Record)]
+
+
+def merged(records: Iterable[Record]) -> list[Record]:
+    """One record for each name, in the order in which they first came."""
+    by_name: dict[str, Record] = {}
+    for record in records:
+        if (first := by_name.setdefault(record.name, record)) is not record:
+            effort = jax.tree.map(np.add, first.effort, record.effort)
+            by_name[record.name] = Record(first.name, first.attack, first.loss, effort)
+    return list(by_name.values())
+
+
+def attempts(records: Iterable[Record]) -> tuple[Attempt, ...]:
+    """What a report lists, from records on the host. A stage that had no rows is left out."""
+    return tuple(
+        Attempt(
+            name=record.name,
+            attack=record.attack.name if record.attack else record.name,
+            settings=(record.attack.settings() if record.attack else {}) | {"loss": record.loss},
+            rows=int(np.count_nonzero(record.effort.attacks)),
+            flips=int(np.count_nonzero(record.effort.successes)),
+            new_flips=int(record.effort.flips.sum()),
+            cost=Cost.of(record.effort),
+        )
+        for record in merged(records)
+        if record.effort.attacks.any()
+    )

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxrobust.core.judge import Judgement
 
 
 class Status(enum.IntEnum):
@@ -46,7 +49,7 @@ _MESSAGES = {
     ),
     Status.INVALID_INPUT: (
         "The input is not finite or is outside the bounds, or its label or target is not valid. "
-        "Call run outside jit for the details."
+        "Make the same call outside jit for the details."
     ),
     Status.NO_START: (
         "It survived, but the attack found no point at any distance that meets the goal, and so "
@@ -98,3 +101,44 @@ class AttackResult(eqx.Module):
     failure_probability: Float[Array, " rows"] | None = None
     history: Float[Array, "rows restarts points"] | None = None
     closest: Float[Array, " rows"] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        clean: Judgement,
+        points: Array,
+        final: Judgement,
+        *,
+        claimed: Array,
+        tally: Array,
+        stochastic: bool,
+        history: Array | None = None,
+        closest: Array | None = None,
+    ) -> "AttackResult":
+        """Combine the clean pass, what a search claimed and counted, and the verification."""
+        scored, zero_gradients, non_finite = tally.T
+        success = clean.correct & final.met
+        endings = {
+            Status.INVALID_INPUT: ~clean.valid,
+            Status.CLEAN_ERROR: ~clean.correct,
+            Status.SUCCESS: success,
+            Status.UNVERIFIED: claimed,
+            Status.NON_FINITE: non_finite > 0,
+            Status.ZERO_GRADIENT: 2 * zero_gradients > scored,
+        }
+        if closest is not None:
+            endings[Status.NO_START] = closest == np.inf
+        return cls(
+            x_adv=points,
+            clean_correct=clean.correct,
+            success=success,
+            distance=final.distance,
+            status=first_that_applies(endings, np if isinstance(success, np.ndarray) else jnp),
+            loss=final.loss,
+            points=scored,
+            zero_gradients=zero_gradients,
+            non_finite=non_finite,
+            failure_probability=final.failure if stochastic else None,
+            history=history,
+            closest=closest,
+        )

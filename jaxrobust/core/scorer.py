@@ -12,24 +12,25 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import per_row, where_rows, widen
 from jaxrobust.attacks.base import Attack
-from jaxrobust.core.task import Rows, Task
-from jaxrobust.core.tiles import Backend
+from jaxrobust.core.problem import Rows, Task
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.fast import fast_on_cpu
 from jaxrobust.transforms.smoothing import smoothed
 
-_LEAD_FACTOR = 4
-"""A search asks for a wider lead than the verdict does, since its arithmetic differs a little."""
+_MARGIN_FACTOR = 4
+"""A search asks for a wider margin than the verdict does, since its arithmetic differs a little."""
 
 
 class Tile(NamedTuple):
-    """A point for each slot: its row, its place in its restart, that restart's key, its heat."""
+    """A point for each slot: its row, its place in its restart, and that restart's key."""
 
     points: Float[Array, "slots *features"]
     rows: Rows
+    tie_margin: Float[Array, " slots"]
     index: Int[Array, " slots"]
     keys: PRNGKeyArray
     temperature: Float[Array, " slots"] | None = None
@@ -84,7 +85,7 @@ def make_scorer(
         keys = jax.vmap(fresh)(tile.keys, tile.index) if model.stochastic else None
         temperature = tile.temperature if model is guide else None
         outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
-        met = task.goal.met(outputs, rows.aim, _LEAD_FACTOR * rows.lead)
+        met = task.goal.met(outputs, rows.aim, _MARGIN_FACTOR * tile.tie_margin)
         return row_losses(task.goal, task.loss, outputs, rows.aim), met
 
     def one_draw(tile: Tile, draw: Array) -> tuple[Array, Array, Array]:
@@ -106,8 +107,9 @@ def make_scorer(
 
     def scorer(tile: Tile) -> Scores:
         if takes_gradient and (guide.stochastic or task.model.stochastic):
-            return _cleaned(*_averaged(one_draw, tile, jnp.asarray(attack.gradient_draws)))
-        return _cleaned(*one_draw(tile, first))
+            draws = jnp.asarray(attack.gradient_draws)
+            return _cleaned(backend, *_averaged(one_draw, tile, draws))
+        return _cleaned(backend, *one_draw(tile, first))
 
     return scorer
 
@@ -137,7 +139,7 @@ def _averaged(
     return loss, gradient, met
 
 
-def _cleaned(loss: Array, gradient: Array, met: Array) -> Scores:
+def _cleaned(backend: Backend, loss: Array, gradient: Array, met: Array) -> Scores:
     """Make the loss and gradient safe to step with, and note what was wrong with them."""
     # Read as integers, magnitudes keep their order, with infinity and NaN on top. XLA reduces
     # integers in one fused pass, where it hands floats to a library with a high fixed cost.
@@ -145,8 +147,10 @@ def _cleaned(loss: Array, gradient: Array, met: Array) -> Scores:
     bits = lax.bitcast_convert_type(jnp.abs(gradient), integers).reshape(len(loss), -1)
     size = jnp.max(bits, axis=1, initial=0)
     broken = size >= np.array(np.inf, gradient.dtype).view(integers)
-    if gradient.size:
+    if gradient.size and backend.on_cpu:
         gradient = lax.cond(jnp.any(broken), _finite, lambda g: g, gradient)
+    elif gradient.size:  # On a GPU, a branch would wait for the host.
+        gradient = _finite(gradient)
     return Scores(
         loss=jnp.where(jnp.isnan(loss), -jnp.inf, loss),
         gradient=gradient,

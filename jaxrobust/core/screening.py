@@ -1,79 +1,103 @@
-"""Refusals that need the model's answers on the clean inputs. They run on the host."""
+"""What the model's answers on the clean rows can show to be wrong, before any search."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import take_rows, widen
-from jaxrobust.core.devices import Launcher
 from jaxrobust.core.judge import Judgement, judge
-from jaxrobust.core.task import Rows, Task
-from jaxrobust.core.tiles import Backend
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
+from jaxrobust.models.combine import with_one_key
+from jaxrobust.runtime.loops import for_each
 
 SOFTMAX_MESSAGE = (
     "The model's outputs are never negative and sum to 1, so it seems to end in a softmax. Taken "
     'as logits, they flatten the loss and weaken every attack. Pass output="probabilities", or '
     "better, remove the softmax."
 )
+_ROWS = 4
 
 
-def looks_like_probabilities(task: Task, outputs: np.ndarray) -> bool:
-    """Whether outputs that were declared as logits are a distribution in every row."""
-    if not task.goal.classifies or task.model.output != "logits":
-        return False
-    return is_distribution(task.goal.logits(outputs))
+class Screening(NamedTuple):
+    """Flags for each row.
 
-
-def is_distribution(outputs: np.ndarray) -> bool:
-    """Whether every row is never negative and sums to 1."""
-    return bool((outputs >= 0).all() and np.allclose(outputs.sum(1), 1, atol=4e-3, rtol=0))
-
-
-def screen(launch: Launcher, task: Task, rows: Rows, clean: Judgement, chunk: int) -> int:
-    """Refuse labels that are out of range, and a model whose rows affect each other.
-
-    Returns:
-        The forward passes made.
+    Attributes:
+        unsteady: Its outputs changed between two calls on the same batch.
+        coupled: They changed when its batch-mates did.
+        softmax: They were declared as logits, and are a distribution.
     """
-    task.goal.check_labels(rows.aim, task.goal.logits(clean.outputs).shape[-1])
-    first = np.minimum(np.arange(chunk), len(rows.x) - 1)
-    few = take_rows(jax.device_get(rows), first)
-    if chunk < 2:
-        return 0
 
-    def predict(points: Array) -> np.ndarray:
-        if task.model.stochastic:  # Verdicts send its rows one by one, which would hide the fault.
-            return np.asarray(launch.fetch(launch(_with_one_key, task, None, points)))
-        return np.asarray(judge(launch, task, few, points, 1, chunk)[0].outputs)
+    unsteady: Bool[Array, " rows"]
+    coupled: Bool[Array, " rows"]
+    softmax: Bool[Array, " rows"]
 
-    # Reversed, and drawn halfway to one value, the mates stay within the range of the data.
-    wide = few.x.astype(jnp.promote_types(few.x.dtype, np.float32))
-    swapped = ((wide[::-1] + wide.min()) / 2).astype(few.x.dtype)
-    swapped[::2] = few.x[::2]
-    outputs = predict(few.x) if task.model.stochastic else np.asarray(clean.outputs)[first]
-    if not differs(predict(swapped)[::2], outputs[::2]):
-        return chunk * (1 + task.model.stochastic)
-    if differs(predict(few.x), outputs):
-        raise InputError(
-            "The model gave two different answers for the same batch. Turn Dropout off, or if the "
-            "randomness is part of the defence, take a key and pass stochastic=True."
+    def fault(self) -> str:
+        """What makes verdicts meaningless, if anything, and what to do about it."""
+        if self.unsteady.any():
+            return (
+                "The model gave two different answers for the same batch. Turn Dropout off, or if "
+                "the randomness is part of the defence, take a key and pass stochastic=True."
+            )
+        return bool(self.coupled.any()) * (
+            "A row's outputs changed when the other rows of its batch did. The usual cause is "
+            "BatchNorm in training mode, or a normalisation over the whole batch. Switch the model "
+            "to inference, and use stored statistics."
         )
-    raise InputError(
-        "A row's outputs changed when the other rows of its batch did. The usual cause is "
-        "BatchNorm in training mode, or a normalisation over the whole batch. Switch the model to "
-        "inference, and use stored statistics."
+
+
+def screen(problem: Problem, state: State) -> tuple[State, Screening]:
+    """Score a few rows twice as they are, and once with every other row changed."""
+    # Verdicts send a stochastic model's rows one by one, which would hide the fault.
+    model = with_one_key(problem.model, problem.key) if problem.model.stochastic else problem.model
+    compute, first = problem.driver.compute, np.arange(len(state.points)) < _ROWS
+
+    def predict(carry: None, changed: Array) -> tuple[None, Judgement]:
+        points = compute(_change_odd_rows, problem.rows.x, changed)
+        return carry, judge(problem, points, state.tie_margin, first, model=model)
+
+    _, answers = for_each(predict, None, [np.False_, np.False_, np.True_])
+    logits = np.asarray(problem.goal.classifies and problem.model.output == "logits")
+    return compute(_compare, problem.goal, state, problem.rows.real, answers, logits)
+
+
+def refuse_faults(problem: Problem, state: State) -> tuple[State, bool]:
+    """On the host, raise for bad labels or a faulty model. Also say if it ends in a softmax."""
+    fetch, goal = problem.driver.placement.fetch, problem.goal
+    goal.check_labels(fetch(problem.rows.aim), goal.logits(fetch(state.clean.outputs)).shape[-1])
+    state, screening = screen(problem, state)
+    if fault := (screening := fetch(screening)).fault():
+        raise InputError(fault)
+    return state, bool(screening.softmax.all())
+
+
+def is_distribution(outputs: Any) -> Any:
+    """Whether each row is never negative and sums to 1."""
+    flat = outputs.reshape(len(outputs), -1)
+    return (flat >= 0).all(1) & (abs(flat.sum(1) - 1) <= 4e-3)
+
+
+def differs(a: Any, b: Any, tolerance: float = 1e-3, xp: Any = np) -> Any:
+    """Whether each row of two batches of outputs differs by more than rounding."""
+    a, b = (xp.nan_to_num(v, posinf=0, neginf=0).reshape(len(v), -1) for v in (a, b))
+    return abs(a - b).max(1) > tolerance * abs(b).max()
+
+
+def _change_odd_rows(x: Array, changed: Array) -> Array:
+    """Drawn halfway to one value, they stay within the range of the data."""
+    odd = (jnp.arange(len(x)) % 2 == 1).reshape(-1, *[1] * (x.ndim - 1))
+    return jnp.where(odd & changed, x / 2 + jnp.nanmin(x) / 2, x)
+
+
+def _compare(
+    goal: Any, state: State, real: Array, answers: list[Judgement], logits: Array
+) -> tuple[State, Screening]:
+    plain, again, changed = (answer.outputs for answer in answers)
+    screening = Screening(
+        unsteady=differs(again, plain, xp=jnp),
+        coupled=differs(changed, plain, xp=jnp) & (jnp.arange(len(real)) % 2 == 0),
+        softmax=logits & (is_distribution(goal.logits(state.clean.outputs)) | ~real),
     )
-
-
-def _with_one_key(backend: Backend, task: Task, _: None, x: Array) -> Array:
-    return widen(task.model(x, task.key))
-
-
-def differs(a: Any, b: Any, tolerance: float = 1e-3) -> bool:
-    """Whether two batches of outputs differ by more than rounding."""
-    a, b = (np.nan_to_num(v, posinf=0, neginf=0) for v in (a, b))
-    return bool(np.abs(a - b).max() > tolerance * np.abs(b).max())
+    return state.charged(jnp.stack([answer.passes for answer in answers]).sum(0)), screening

@@ -42,6 +42,15 @@ def _frozen(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
     return model.predict_rows(x, jnp.broadcast_to(key, len(x)))
 
 
+def with_one_key(model: Model, key: PRNGKeyArray) -> Model:
+    """A stochastic model that takes whole batches, always with the same key."""
+    return Model(_keyed, (model, key), on_host=model.on_host)
+
+
+def _keyed(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
+    return params[0](x, params[1])
+
+
 def with_alarm(model: Model, detector: Model) -> Model:
     """The model's logits, with the detector's score as one more column."""
     parts = model, detector

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrobust.objectives.goals import Aim, Flags, Rule
@@ -31,11 +30,6 @@ class Evade(Rule):
     def logits(self, outputs: Any) -> Any:
         """All but the score."""
         return outputs[:, :-1]
-
-    def toward(self, outputs: np.ndarray, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Both conditions together."""
-        room = np.asarray(self.weight) * (np.asarray(self.threshold) - outputs[:, -1])
-        return _both(self.goal.toward(outputs, y, targets), room, np)
 
     def aim(self, y: Any, rows: int) -> Aim:
         """As the inner goal does."""
@@ -68,7 +62,7 @@ class Evade(Rule):
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
         """Above zero only if both the loss and the room under the threshold are."""
         room = self.weight * (self.threshold - outputs[:, -1])
-        return _both(self.goal.objective(loss, self.logits(outputs), aim), room, jnp)
+        return _both(self.goal.objective(loss, self.logits(outputs), aim), room)
 
     def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
         """Whether the inner goal is met, with no alarm. The score keeps a margin, as logits do."""
@@ -81,11 +75,12 @@ class Evade(Rule):
         return f"{self.goal.describe()}, and the detector scores at most {self.threshold:.6g}"
 
 
-def _both(a: Any, b: Any, xp: Any) -> Any:
+def _both(a: Array, b: Array) -> Array:
     """A smooth minimum that is positive exactly where both are (the Fischer-Burmeister function).
 
     Unlike a weighted sum, it has no weight at which the optimum meets one condition alone.
     """
-    length = xp.hypot(a, b)
+    length = jnp.hypot(a, b)
     # The second form is the same, and loses nothing to cancellation when one is far larger.
-    return xp.where(a + b > 0, 2 * a * b / xp.where(a + b > 0, a + b + length, 1), a + b - length)
+    exact = 2 * a * b / jnp.where(a + b > 0, a + b + length, 1)
+    return jnp.where(a + b > 0, exact, a + b - length)

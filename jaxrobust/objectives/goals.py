@@ -45,11 +45,6 @@ class Rule(eqx.Module):
         """The part of the outputs that holds the classes."""
         return outputs
 
-    def toward(self, outputs: np.ndarray, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """How near each row is to falling by way of its target, which it does at zero."""
-        rows = np.arange(len(outputs))
-        return outputs[rows, targets] - outputs[rows, y]
-
     def aim(self, y: Any, rows: int) -> Aim:
         """Read the user's `y`."""
         return Aim(read_labels(y, rows))
@@ -287,12 +282,12 @@ def require_per_row(values: Array, rows: int, name: str) -> Array:
     return values
 
 
-def likeliest_targets(logits: Any, y: Any, most: int, xp: Any) -> Any:
+def likeliest_targets(logits: Array, y: Labels, most: int) -> Array:
     """Each row's wrong classes, from the highest logit down."""
     classes = logits.shape[1]
     # The label goes last even among logits of minus infinity.
-    order = xp.lexsort((-logits, xp.arange(classes) == y[:, None]), axis=1)
-    return order[:, : min(most, classes - 1)].astype(np.int32)
+    others = jnp.where(jnp.arange(classes) == y[:, None], -jnp.inf, jnp.nan_to_num(logits))
+    return jax.lax.top_k(others, min(most, classes - 1))[1]
 
 
 def magnitude(outputs: Array) -> Float[Array, " rows"]:

@@ -64,7 +64,7 @@ class Assessor:
         if (
             self.goal.classifies
             and self.interface.output == "logits"
-            and is_distribution(answers[0])
+            and is_distribution(answers[0]).all()
         ):
             raise InputError(
                 'The answers are never negative and sum to 1. Pass output="probabilities".'

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust.checks.check import Check
-from jaxrobust.core.campaign import Progress
 from jaxrobust.core.result import AttackResult, Status, first_that_applies
 from jaxrobust.queries.assessor import Assessment, Assessor
 from jaxrobust.queries.canaries import Canaries
 from jaxrobust.queries.ledger import Ledger, Purpose
 from jaxrobust.queries.meter import Meter
 from jaxrobust.queries.proposers import Proposer
+from jaxrobust.runtime.driver import Progress
 
 CONFIRMING_LEAD = 3
 """By how many fresh observations a random oracle's successes must lead, at the first attempt."""

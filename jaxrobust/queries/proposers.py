@@ -10,8 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.arrays import cast_floats, take_rows, where_rows, widen
 from jaxrobust.attacks.base import Probe
 from jaxrobust.attacks.query import QueryAttack
+from jaxrobust.core.problem import row_keys
 from jaxrobust.core.scorer import submitted
-from jaxrobust.core.task import row_keys
 from jaxrobust.threats.base import Threat
 
 _CHUNK = 64
@@ -91,7 +91,7 @@ def _ready(attack: QueryAttack, threat: Threat, clean: Array, state: Any) -> tup
 def _begin(attack: QueryAttack, threat: Threat, clean: Array, ids: Array, key: PRNGKeyArray) -> Any:
     # The same keys as in the compiled loop, so that both make the same search.
     zero = jnp.zeros_like(ids)
-    keys = jax.vmap(jax.random.split)(row_keys(key, ids, zero, zero))[:, 0]
+    keys = jax.vmap(jax.random.split)(row_keys(key, ids, 0, 0))[:, 0]
     state = jax.vmap(attack.init, (None, 0, 0))(threat, widen(clean), keys)
     state = cast_floats(state, widen(clean).dtype)
     return (state, zero), _ready(attack, threat, clean, state)

@@ -21,7 +21,8 @@ import safetensors.numpy
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files, tensors
 
-VERSION = 1
+VERSION = 2
+"""Version 2 changed how white-box runs are recorded. Metered runs are as in version 1."""
 _SIZES = struct.Struct("<QI")
 """An entry begins with its length and its CRC-32, and then the CRC-32 of those two."""
 _HEAD = _SIZES.size + 4
@@ -48,6 +49,11 @@ class Journal:
         self._file, self._share = file, share
         self._next: Entry | None = None
         self._offset, self._exhausted = 0, False
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether entries are written, here or on the first host."""
+        return self._file is not None or self._share is not bytes
 
     def peek(self) -> Entry | None:
         """The next entry, if the earlier run got so far."""
@@ -100,8 +106,9 @@ def open_journal(
     folder: str | Path | None,
     fingerprint: Mapping[str, str],
     share: Callable[[bytes], bytes] = bytes,
+    oldest: int = 1,
 ) -> Iterator[Journal]:
-    """Begin a run in a folder, or go on with the one that is there if it is the same run."""
+    """Begin a run in a folder, or go on with the same run, if its version is `oldest` or later."""
     if folder is None:
         yield Journal()
         return
@@ -116,7 +123,7 @@ def open_journal(
         raise InputError(f"Another run is using {folder}. Wait for it, or name another.") from None
     try:
         path = folder / "run.journal"
-        _claim(folder / "run.json", dict(fingerprint), path.exists())
+        _claim(folder / "run.json", dict(fingerprint), path.exists(), oldest)
         path.touch()
         files.sync_folder(folder)
         with path.open("r+b", buffering=0) as file:
@@ -125,7 +132,7 @@ def open_journal(
         lock.release()
 
 
-def _claim(path: Path, fingerprint: dict[str, str], begun: bool) -> None:
+def _claim(path: Path, fingerprint: dict[str, str], begun: bool, oldest: int) -> None:
     if not begun and not path.exists():
         files.write_text(path, json.dumps({"version": VERSION, "run": fingerprint}, indent=1))
         return
@@ -136,6 +143,12 @@ def _claim(path: Path, fingerprint: dict[str, str], begun: bool) -> None:
         raise InputError(f"{path} is missing or damaged, so the run cannot go on.") from error
     if version > VERSION:
         raise InputError(f"{path} was written by a newer jaxrobust. Upgrade to go on with it.")
+    if version < oldest:
+        raise InputError(
+            f"{path.parent} was begun by an earlier jaxrobust, whose search this one cannot go on "
+            "with. It is left as it is, and jrb.load opens its report if the run had ended. Name a "
+            "new folder."
+        )
     if changed := [name for name in fingerprint if theirs.get(name) != fingerprint[name]]:
         raise InputError(
             f"{path.parent} holds another run. What changed: {', '.join(changed)}. "

@@ -1,0 +1,117 @@
+"""`measure`: the search and the checks of `evaluate`, as one pure function."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxrobust.api.plan import Plan, read_evaluation
+from jaxrobust.attacks.base import Attack
+from jaxrobust.checks.model import FastGradient
+from jaxrobust.checks.randomness import attack_one_draw
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import gradient_check, run_checks
+from jaxrobust.core.problem import Problem, Purpose
+from jaxrobust.core.screening import screen
+from jaxrobust.core.search import begin, finish
+from jaxrobust.host.measurement import Measurement
+from jaxrobust.host.reporting import least_steps
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Rule
+from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.placement import Where
+from jaxrobust.stages.stage import Stage, run_stages
+from jaxrobust.threats.base import Threat
+
+
+def measure(
+    model: Model,
+    threat: Threat,
+    x: ArrayLike,
+    y: Any,
+    *,
+    key: PRNGKeyArray,
+    preset: str | Sequence[Stage] = "standard",
+    checks: bool | Sequence[SanityCheck] = True,
+    attacks: Sequence[Attack] | Attack | None = None,
+    goal: Rule | None = None,
+    surrogate: Model | None = None,
+    search_model: Model | None = None,
+    adapt: bool = True,
+    strict: bool = False,
+    eot_samples: int | None = None,
+    draws: int = 64,
+    row_ids: ArrayLike | None = None,
+    devices: Devices = None,
+    tile: int | None = None,
+    fast_gradient: bool = True,
+) -> Measurement:
+    """Attack and check as `evaluate` does, under `jit`, `vmap` and sharding, with no callback.
+
+    The arguments are `evaluate`'s. It softens derivatives unless `adapt` is false, but chooses no
+    repair: give it one as `search_model=jrb.repair(model, x)`. All rows stay on the devices, and
+    under a trace they follow the sharding of `x`. What `evaluate` would refuse in the values, such
+    as a row outside the bounds, fails the report's `model` check.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxrobust as jrb
+        >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
+        >>> x, y = jnp.array([[0.55], [0.9], [0.8], [0.2]]), jnp.array([1, 1, 1, 1])
+        >>> measured = jax.jit(jrb.measure)(model, jrb.Linf(0.1), x, y, key=jax.random.key(0))
+        >>> measured.examples.success.tolist(), measured.report().robust_accuracy
+        ([True, False, False, False], 0.5)
+    """
+    plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
+    where = Where(devices, tile, fast_gradient)
+    options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
+    problem = read_evaluation(plan, model, threat, x, y, draws=draws, where=where, **options)
+    by_row, others = problem.apply(_measure, plan)
+    return Measurement(
+        **by_row,
+        **others,
+        threat=problem.threat,
+        goal=problem.goal,
+        key=problem.key,
+        search=plan.name,
+        draws=problem.draws,
+        source_of_gradients=problem.source_of_gradients,
+    )
+
+
+def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
+    state, screening = screen(problem, begin(problem))
+    state, (samples, noise) = plan.choose_draws(problem, state)
+    problem = replace(problem, eot_samples=samples)
+    state, records = run_stages(problem, state, problem.key_for(Purpose.SEARCH), plan.stages)
+    first, later = [gradient_check(problem, plan.stages), FastGradient()], plan.checks_for(problem)
+    evidence = []
+    for checks in (first, later) * plan.is_checked:
+        state, found = run_checks(problem, state, checks)
+        evidence += zip(checks, found, strict=True)
+    state, frozen = attack_one_draw(problem, state) if problem.model.stochastic else (state, None)
+    state, examples = finish(problem, state)
+    by_row = {
+        "examples": examples,
+        "rows": problem.rows,
+        "outputs": state.clean.outputs,
+        "screening": screening,
+        "frozen": frozen,
+    }
+    return by_row, {
+        "records": records,
+        "evidence": [(_without_models(check), found) for check, found in evidence],
+        "effort": state.effort,
+        "draws_and_noise": (samples, noise),
+        "least_steps": least_steps(problem, state, plan.stages),
+    }
+
+
+def _without_models(check: SanityCheck) -> SanityCheck:
+    """Verdicts need no weights, so a measurement carries none."""
+
+    def is_model(node: Any) -> bool:
+        return isinstance(node, Model)
+
+    return jax.tree.map(lambda node: None if is_model(node) else node, check, is_leaf=is_model)

@@ -1,0 +1,90 @@
+"""What `evaluate` and `measure` are asked to do, read once."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jaxrobust.arrays import count
+from jaxrobust.checks.randomness import measure_noise, samples_for
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import read_checks, search_checks
+from jaxrobust.core.problem import Problem, read_problem
+from jaxrobust.core.state import State
+from jaxrobust.host.preflight import refuse_misfits
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.losses import log_odds
+from jaxrobust.stages.presets import describe, read_stages
+from jaxrobust.stages.stage import Stage
+from jaxrobust.transforms.smoothing import can_be_smoothed
+
+_TRIAL_SAMPLES = np.int32(8)
+"""The draws behind each gradient, until its noise has been measured."""
+
+
+class Plan(eqx.Module):
+    """The stages and their name, and the user's further checks, or `None` for none at all."""
+
+    name: str = eqx.field(static=True)
+    stages: list[Stage]
+    checks: list[SanityCheck] | None
+    adapt: bool = eqx.field(static=True)
+    strict: bool = eqx.field(static=True)
+    eot_samples: Any
+    surrogate: Model | None
+
+    @classmethod
+    def read(
+        cls,
+        preset: Any,
+        attacks: Any,
+        checks: Any,
+        adapt: Any,
+        strict: Any,
+        eot: Any,
+        surrogate: Any,
+    ) -> "Plan":
+        """Check the arguments of those names."""
+        stages, flags = read_stages(preset, attacks), (bool(adapt), bool(strict))
+        eot = None if eot is None else count(eot, "eot_samples")
+        surrogate = None if surrogate is None else require_model(surrogate, "surrogate")
+        return cls(describe(preset, attacks), stages, read_checks(checks), *flags, eot, surrogate)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the checks are on."""
+        return self.checks is not None
+
+    def checks_for(self, problem: Problem) -> list[SanityCheck]:
+        """Those that follow the search."""
+        return [*search_checks(problem, self.strict, self.surrogate), *(self.checks or [])]
+
+    def choose_draws(self, problem: Problem, state: State) -> tuple[State, tuple[Any, Any]]:
+        """How many draws each gradient needs, and the noise that calls for them."""
+        if not (problem.model.stochastic or problem.guide.stochastic):
+            return state, (problem.eot_samples, 0.0)
+        state, noise = measure_noise(problem, state)
+        return state, (samples_for(noise) if self.eot_samples is None else self.eot_samples, noise)
+
+
+def read_evaluation(
+    plan: Plan,
+    model: Any,
+    threat: Any,
+    x: Any,
+    y: Any,
+    features: Model | None = None,
+    **options: Any,
+) -> Problem:
+    """`read_problem`, fitted to the plan."""
+    others = [other for other in (plan.surrogate, features) if other is not None]
+    problem = read_problem(
+        model, threat, x, y, default_loss=log_odds, other_models=others, **options
+    )
+    if problem.model.stochastic or problem.guide.stochastic:
+        samples = _TRIAL_SAMPLES if plan.eot_samples is None else plan.eot_samples
+        problem = replace(problem, eot_samples=samples)
+    problem = replace(problem, smooth=plan.adapt and can_be_smoothed(problem.guide, problem.rows.x))
+    refuse_misfits(problem, plan.stages, plan.surrogate)
+    return problem

@@ -1,0 +1,208 @@
+"""What is attacked: a model, a threat, a goal and some rows. None of it changes in a search."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
+from jaxrobust.errors import InputError
+from jaxrobust.models.captured import Captured
+from jaxrobust.models.model import Model, require_model
+from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.losses import Loss, margin
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.program.interpreter import interpret_without_gradient
+from jaxrobust.runtime.driver import Driver
+from jaxrobust.runtime.placement import Where, choose_placement, with_auto_axes
+from jaxrobust.statistics import FEWEST_DRAWS
+from jaxrobust.threats.base import Threat
+from jaxrobust.threats.inputs import read_inputs, require_threat
+
+T = TypeVar("T")
+
+
+class Purpose(enum.IntEnum):
+    """What draws are for. These lie above every row's id, so no row's key is one of theirs."""
+
+    SEARCH = 2**31
+    CHECKS = enum.auto()
+    SAMPLE = enum.auto()
+    TRIALS = enum.auto()
+    FOLLOW_UP = enum.auto()
+
+
+class Rows(NamedTuple):
+    """What each row has of its own, as a pytree that moves as one.
+
+    Attributes:
+        x: The clean inputs.
+        aim: Labels and targets.
+        ids: What each row's random draws are derived from.
+        real: False for the padding that gives each device as many rows.
+    """
+
+    x: Float[Array, "rows *features"]
+    aim: Aim
+    ids: Int[Array, " rows"]
+    real: Bool[Array, " rows"]
+
+    def padded(self, size: int) -> "Rows":
+        """With the last row repeated up to `size`."""
+        if not (extra := size - len(self.ids)):
+            return self
+
+        def extend(leaf: Any) -> Any:
+            xp: Any = np if isinstance(leaf, np.ndarray) else jnp
+            return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode="edge")
+
+        real: Any = np.arange(size) < len(self.ids)
+        return jax.tree.map(extend, self)._replace(real=real)
+
+
+class Task(eqx.Module):
+    """What the rows of one compiled program share.
+
+    Attributes:
+        search_model: Gives the gradients in place of `model`.
+        search_model_scores: Whether it gives the loss too. `model` says if the goal is met.
+    """
+
+    model: Model
+    threat: Threat
+    goal: Rule
+    key: PRNGKeyArray
+    search_model: Model | None
+    loss: Loss = eqx.field(static=True)
+    search_model_scores: bool = eqx.field(static=True, default=False)
+
+    def functions(self) -> list[Any]:
+        """The user's functions that get traced, and so may bake in what they close over."""
+        models = [model for model in (self.model, self.search_model) if model is not None]
+        return [*(model.functions() for model in models), self.goal, self.loss]
+
+
+class Problem(Task):
+    """A task, its rows, and what is known about how to search it.
+
+    Attributes:
+        rows: The rows.
+        repaired: The model with a mended gradient, which gradient attacks then run on.
+        logit_model: Gives outputs and losses where the model's own say too little. Not verdicts.
+        eot_samples: The draws behind each gradient of a stochastic model.
+        draws: The fresh draws behind each verdict.
+        smooth: Whether the presets may soften the model's derivatives.
+        nearest: Whether, of two successes, the nearer is kept.
+        driver: Launches the programs.
+    """
+
+    rows: Rows = eqx.field(kw_only=True)
+    repaired: Model | None = None
+    logit_model: Model | None = None
+    eot_samples: Any = np.int32(1)
+    draws: int = eqx.field(static=True, default=1)
+    smooth: bool = eqx.field(static=True, default=False)
+    nearest: bool = eqx.field(static=True, default=False)
+    driver: Driver = eqx.field(static=True, kw_only=True)
+
+    @property
+    def guide(self) -> Model:
+        """The model whose gradients the search follows."""
+        return self.repaired or self.search_model or self.model
+
+    @property
+    def source_of_gradients(self) -> str:
+        """What reports call the guide."""
+        source = "the model" if self.search_model is None else "a search model"
+        return source + ", repaired" * (self.repaired is not None)
+
+    def key_for(self, purpose: Purpose) -> PRNGKeyArray:
+        """Draws that no other purpose shares."""
+        return jax.random.fold_in(self.key, np.uint32(purpose))
+
+    def task(self, **changes: Any) -> Task:
+        """Only what a program needs, so that nothing else makes it compile again."""
+        return Task(**{field.name: getattr(self, field.name) for field in fields(Task)} | changes)
+
+    def launch(self, program: Callable[..., T], task: Task, *shared: Any, rows: Any = ()) -> T:
+        """Run `program(backend, (task, *shared), (self.rows, *rows))` on each shard."""
+        captured = Captured(task.functions())
+        return self.driver.launch(program, captured, (task, *shared), (self.rows, *rows))
+
+    def apply(self, fn: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, Any]:
+        """Call `fn(problem, *args)`, with the rows padded and shared out, and no gradient.
+
+        It gives per-row arrays, which lose their padding, and anything else.
+        """
+        n, placement = len(self.rows.x), self.driver.placement
+
+        def padded(problem: Problem, *args: Any) -> tuple[T, Any]:
+            rows = problem.rows.padded(-(-n // placement.shards) * placement.shards)
+            by_row, others = fn(replace(problem, rows=self.driver.put(rows)), *args)
+            return by_row if len(rows.x) == n else take_rows(by_row, slice(n)), others
+
+        if not under_transformation():
+            return padded(self, *args)
+        return interpret_without_gradient(lambda: with_auto_axes(padded, self.rows.x, self, *args))
+
+
+def read_problem(
+    model: Any,
+    threat: Any,
+    x: Any,
+    y: Any,
+    *,
+    key: Any,
+    goal: Any = None,
+    loss: Loss | None = None,
+    default_loss: Loss = margin,
+    search_model: Any = None,
+    other_models: Sequence[Model] = (),
+    row_ids: Any = None,
+    draws: Any = FEWEST_DRAWS,
+    where: Where | None = None,
+) -> Problem:
+    """Check the user's arguments, as far as can be done without running the model."""
+    model, rule = require_model(model), read_goal(goal)
+    search_model = None if search_model is None else require_model(search_model, "search_model")
+    x = read_inputs(x, require_threat(threat))
+    real: Any = np.ones(len(x), bool)
+    models = [search_model or model, model, *other_models]
+    return Problem(
+        model=model,
+        threat=threat,
+        goal=rule.shared(),
+        key=as_key(key),
+        search_model=search_model,
+        loss=rule.choose_loss(loss, default_loss),
+        rows=Rows(x, rule.aim(y, len(x)), _read_ids(row_ids, len(x)), real),
+        draws=int(count(draws, "draws", FEWEST_DRAWS)) if model.stochastic else 1,
+        driver=Driver(choose_placement(models, x, where or Where())),
+    )
+
+
+def row_keys(key: PRNGKeyArray, ids: Array, *path: Any) -> PRNGKeyArray:
+    """One key for each row, from its id and further numbers, and nothing else."""
+
+    def derive(numbers: Array) -> PRNGKeyArray:
+        # As a loop, the hash is compiled once and not once for each number.
+        return jax.lax.scan(lambda k, n: (jax.random.fold_in(k, n), None), key, numbers)[0]
+
+    return jax.vmap(derive)(jnp.stack(jnp.broadcast_arrays(ids, *path), axis=1, dtype=jnp.int32))
+
+
+def _read_ids(row_ids: Any, rows: int) -> Any:
+    ids = as_array(np.arange(rows) if row_ids is None else row_ids, "row_ids")
+    in_range = is_traced(ids) or (ids.size and 0 <= np.min(ids) <= np.max(ids) < 2**31)
+    if ids.shape != (rows,) or ids.dtype.kind not in "iu" or not in_range:
+        raise InputError(
+            f"row_ids must be {rows} integers from 0 to 2**31 - 1, one for each row of x: "
+            f"got {ids.dtype} with shape {ids.shape}."
+        )
+    return ids.astype(np.int32)

@@ -1,0 +1,219 @@
+"""The three steps of every protocol: `begin`, any number of `search`es, and `finish`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import take_rows
+from jaxrobust.attacks.base import Attack
+from jaxrobust.core.judge import Draws, Judgement, judge
+from jaxrobust.core.pool import Found, Jobs, Orders, run_pool
+from jaxrobust.core.problem import Problem, Task
+from jaxrobust.core.result import AttackResult
+from jaxrobust.core.state import Effort, Findings, Race, State
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import TIE_MARGIN, Rule, likeliest_targets, magnitude
+from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.threats.base import Threat
+
+MOST_TARGETS = 19
+"""The most classes that a stage can steer one row towards."""
+
+
+def begin(problem: Problem) -> State:
+    """Score the clean rows. Each is its own best point so far."""
+    clean = judge(problem, problem.rows.x, np.zeros(len(problem.rows.x), np.float32))
+    state = problem.driver.compute(_first_state, problem.goal, problem.rows.x, clean)
+    return replace(state, stochastic=problem.model.stochastic, nearest=problem.nearest)
+
+
+def _first_state(goal: Rule, x: Array, clean: Judgement) -> State:
+    logits, zeros = goal.logits(clean.outputs), jnp.zeros(len(x), jnp.int32)
+    shape = len(x), min(logits.shape[1] - 1, MOST_TARGETS) if goal.steerable else 1
+    unused, no = jnp.full(shape, jnp.nan, jnp.float32), zeros > 0
+    scores, moved = unused.at[:, 0].set(-jnp.inf), jnp.full(len(x), jnp.inf, jnp.float32)
+    return State(
+        clean=clean,
+        tie_margin=TIE_MARGIN * magnitude(logits).astype(jnp.float32),
+        points=x,
+        best=clean,
+        gradient_distance=jnp.full_like(clean.distance, jnp.inf),
+        before_checks=no,
+        claimed=no,
+        tally=jnp.zeros((len(x), 3), jnp.int32),
+        effort=Effort(zeros, zeros, zeros, clean.passes),
+        race=Race(jnp.full(shape, -1, jnp.int32), scores, unused > 0, moved, no),
+    )
+
+
+def search(
+    problem: Problem,
+    state: State,
+    attack: Attack,
+    key: PRNGKeyArray,
+    rows: Any,
+    *,
+    targets: Array | None = None,
+    warm: Any = False,
+    until_success: Any = True,
+    threat: Threat | None = None,
+    model: Model | None = None,
+    goal: Rule | None = None,
+) -> Findings:
+    """Attack some rows, and judge each one's best point. Give the result to `State.add`.
+
+    Args:
+        problem: The problem.
+        state: What is known so far.
+        attack: Any attack.
+        key: Decides the draws, together with each row's id.
+        rows: A flag for each row, or with `targets`, for each of its entries.
+        targets: The classes to steer each row towards, of shape (rows, columns). -1 is none.
+        warm: Whether to start from each row's best point so far.
+        until_success: Whether a row's search ends at its first success.
+        threat: Another threat to search and judge in. A wider one's points are not kept.
+        model: What a gradient attack runs on, in place of `problem.guide`.
+        goal: Another goal to search for. Points are still judged by the problem's.
+    """
+    threat = problem.threat if threat is None else threat
+    task = _task(problem, attack, key, threat, model, goal or problem.goal)
+    orders = Orders(attack, *(_flag(value) for value in (until_success, warm)))
+    within = (threat.eps <= problem.threat.eps).all()
+    flags = within, orders.retire & attack.uses_gradient, model is None and goal is None
+    if targets is None:
+        rows, targets = _table(problem, state, task, attack, rows)
+
+    def call(wanted: Array) -> Findings:
+        jobs = Jobs(
+            wanted, targets if task.goal.steerable else None, state.tie_margin, state.points
+        )
+        found: Found = problem.launch(run_pool, task, orders, rows=(jobs,))
+        judged = score(problem, found.best.x, state.tie_margin, wanted.any(1), threat=threat)
+        return problem.driver.compute(_findings, found, judged, wanted, jax.tree.map(_flag, flags))
+
+    return problem.driver.in_parts(call, rows, lambda: nothing_found(state, rows.shape[1]))
+
+
+def search_together(
+    problem: Problem, state: State, settings: Sequence[tuple[Attack, Threat]], key: Any, rows: Any
+) -> list[Findings]:
+    """`search` with attacks and threats that differ only in their numbers, vmapped."""
+
+    def one(setting: tuple[Attack, Threat], rows: Any) -> Findings:
+        return search(problem, state, setting[0], key, rows, threat=setting[1])
+
+    def call(wanted: Any) -> list[Findings]:
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *settings)
+        found = jax.vmap(one, (0, None))(stacked, problem.driver.put(wanted[:, 0]))
+        # Under vmap, every setting's loop runs for as long as the longest.
+        judged = found.judged._replace(passes=0 * found.judged.passes + found.judged.passes.max(0))
+        return [take_rows(found._replace(judged=judged), index) for index in range(len(settings))]
+
+    if len(settings) == 1:
+        return [one(settings[0], rows)]
+    attack, columns = settings[0][0], state.race.targets.shape[1]
+    blank = nothing_found(state, min(attack.rivals, columns) or columns)
+    return problem.driver.in_parts(call, rows[:, None], lambda: [blank] * len(settings))
+
+
+def attack_rows(
+    problem: Problem, state: State, attack: Attack, key: PRNGKeyArray, rows: Any, **options: Any
+) -> tuple[State, Findings]:
+    """`search`, and the state with its findings added."""
+    found = search(problem, state, attack, key, rows, **options)
+    return problem.driver.compute(State.add, state, found), found
+
+
+def score(
+    problem: Problem, points: Array, tie_margin: Array, rows: Any, **changes: Any
+) -> Judgement:
+    """The model's verdicts, with the outputs and losses of the logit model if there is one."""
+    judged = judge(problem, points, tie_margin, rows, **changes)
+    if problem.logit_model is None:
+        return judged
+    seen = judge(problem, points, tie_margin, rows, model=problem.logit_model, **changes)
+    return judged._replace(outputs=seen.outputs, loss=seen.loss, passes=judged.passes + seen.passes)
+
+
+def rescore(problem: Problem, state: State) -> State:
+    """Bring outputs and losses up to date, after the goal's loss or the logit model has changed."""
+    clean, best = (
+        score(problem, points, state.tie_margin, None) for points in (problem.rows.x, state.points)
+    )
+    return replace(
+        state.charged(clean.passes + best.passes),
+        clean=state.clean._replace(outputs=clean.outputs, loss=clean.loss),
+        best=state.best._replace(outputs=best.outputs, loss=best.loss),
+    )
+
+
+def finish(problem: Problem, state: State) -> tuple[State, AttackResult]:
+    """Verify every row's best point once more."""
+    final = judge(problem, state.points, state.tie_margin, draws=Draws.FINAL)
+    return problem.driver.compute(_result, state, final)
+
+
+def _result(state: State, final: Judgement) -> tuple[State, AttackResult]:
+    # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
+    claimed = (state.claimed | state.best.met) & (not state.stochastic)
+    counted: dict[str, Any] = {"tally": state.tally, "stochastic": state.stochastic}
+    result = AttackResult.of(state.clean, state.points, final, claimed=claimed, **counted)
+    return state.charged(final.passes), result
+
+
+def nothing_found(state: State, columns: int) -> Findings:
+    """The findings of a search with no jobs."""
+    judged, tally = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), (state.best, state.tally))
+    no, scores = judged.valid, np.full((len(tally), columns), -np.inf, np.float32)
+    return Findings(state.points, judged, no, no, no, no, tally, scores)  # type: ignore[arg-type]
+
+
+def _findings(found: Found, judged: Judgement, wanted: Array, flags: Any) -> Findings:
+    tried, (within, white_box, own) = wanted.any(1), flags
+    return Findings(
+        points=found.best.x,
+        judged=judged._replace(passes=judged.passes + found.passes),
+        tried=tried,
+        counts=tried & within,
+        white_box=tried & white_box,
+        claimed=found.hit & own,
+        tally=found.best.tally,
+        scores=found.scores,
+    )
+
+
+def _task(
+    problem: Problem, attack: Attack, key: Array, threat: Threat, model: Model | None, goal: Rule
+) -> Task:
+    loss = goal.choose_loss(attack.loss, attack.default_loss)
+    task = problem.task(key=key, threat=threat, goal=goal, loss=loss)
+    if not attack.uses_gradient:
+        return replace(task, search_model=None)
+    if (guide := model or problem.repaired) is None:
+        return task
+    if problem.logit_model is not None:
+        return replace(task, search_model=guide, search_model_scores=True)
+    return replace(task, model=guide, search_model=None)
+
+
+def _table(problem: Problem, state: State, task: Task, attack: Attack, rows: Any) -> Any:
+    """The attack's own targets, or else none in the scheduler's shape, to share its program."""
+    if not under_transformation():
+        rows = problem.driver.placement.fetch(rows)
+    if attack.rivals:
+        logits = task.goal.logits(state.clean.outputs)
+        targets = likeliest_targets(logits, problem.rows.aim.y, attack.rivals)
+        return rows[:, None] & np.ones(targets.shape[1], bool), targets
+    shape = state.race.targets.shape
+    none = np.full(shape, -1, np.int32) if task.loss in (log_odds, margin) else None
+    return rows[:, None] & (np.arange(shape[1]) == 0), none
+
+
+def _flag(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, bool) else value

@@ -1,0 +1,153 @@
+"""Everything that a search knows so far. Each array has a row axis first."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrobust.arrays import where_rows
+from jaxrobust.core.best import Rank
+from jaxrobust.core.judge import Judgement
+
+_ALWAYS = 0.98
+"""A row of a stochastic model is attacked until it fails on this share of the draws."""
+
+
+class Effort(NamedTuple):
+    """What has been spent on each row, and to what effect. The difference of two is a stage's.
+
+    Attributes:
+        attacks: How many searches it took part in.
+        successes: How many of them met their goal.
+        flips: 1 once it counts as flipped.
+        passes: The forward and backward passes that it is charged.
+    """
+
+    attacks: Int[Array, " rows"]
+    successes: Int[Array, " rows"]
+    flips: Int[Array, " rows"]
+    passes: Int[Array, "rows 2"]
+
+
+class Race(NamedTuple):
+    """The scheduler's table of (row, target) pairs.
+
+    Attributes:
+        targets: The class that each pair is steered towards, or -1 for none.
+        scores: The best loss that each has reached, or NaN for a column that is not in use.
+        chosen: Which took part in the last round.
+        moved: The furthest that a row's results in that round lay from its best before.
+        fell: Whether the row fell in that round.
+    """
+
+    targets: Int[Array, "rows columns"]
+    scores: Float[Array, "rows columns"]
+    chosen: Bool[Array, "rows columns"]
+    moved: Float[Array, " rows"]
+    fell: Bool[Array, " rows"]
+
+
+class Findings(NamedTuple):
+    """One search's best point for each row that it tried, and the model's verdict on it.
+
+    Attributes:
+        points: The points.
+        judged: The verdicts, in the threat that was searched. Its passes include the search's.
+        tried: Which rows were searched.
+        counts: Which points may be kept. Those from a wider threat may not.
+        white_box: Where a gradient attack sought the first success.
+        claimed: Where the search saw a success, on the problem's own model and goal.
+        tally: How many points were scored, had a zero gradient, and were not finite.
+        scores: As in `Found`.
+    """
+
+    points: Float[Array, "rows *features"]
+    judged: Judgement
+    tried: Bool[Array, " rows"]
+    counts: Bool[Array, " rows"]
+    white_box: Bool[Array, " rows"]
+    claimed: Bool[Array, " rows"]
+    tally: Int[Array, "rows 3"]
+    scores: Float[Array, "rows columns"]
+
+
+class State(eqx.Module):
+    """Each row's best point, its status and its cost.
+
+    Attributes:
+        clean: The verdict on the clean inputs.
+        tie_margin: By how much a class must win.
+        points: Each row's best point so far.
+        best: The verdict on it.
+        gradient_distance: The least distance at which a gradient attack flipped the row.
+        before_checks: Whether it had been flipped when the checks began.
+        claimed: Whether any search saw a success.
+        tally: As in `Findings`, over all searches.
+        effort: What was spent.
+        race: The scheduler's table.
+    """
+
+    clean: Judgement
+    tie_margin: Float[Array, " rows"]
+    points: Float[Array, "rows *features"]
+    best: Judgement
+    gradient_distance: Float[Array, " rows"]
+    before_checks: Bool[Array, " rows"]
+    claimed: Bool[Array, " rows"]
+    tally: Int[Array, "rows 3"]
+    effort: Effort
+    race: Race
+    stochastic: bool = eqx.field(static=True, default=False)
+    nearest: bool = eqx.field(static=True, default=False)
+
+    @property
+    def flipped(self) -> Bool[Array, " rows"]:
+        """Whether each row was right when clean, and has been flipped."""
+        return self.clean.correct & self.best.met
+
+    @property
+    def survivors(self) -> Bool[Array, " rows"]:
+        """Whether each row was right when clean, and still stands."""
+        return self.clean.correct & ~self.best.met
+
+    @property
+    def open(self) -> Bool[Array, " rows"]:
+        """Whether a search could still improve on each row's point."""
+        if self.stochastic:
+            return self.clean.valid & (self.best.failure < _ALWAYS)
+        return self.clean.correct if self.nearest else self.survivors
+
+    def keep(self, points: Array, judged: Judgement, rows: Array) -> "State":
+        """Take those of some rows' points that are allowed, and beat the best so far."""
+        better = rows & judged.feasible & self._rank(judged).beats(self._rank(self.best))
+        points, best = where_rows(better, (points, judged), (self.points, self.best))
+        kept = replace(self, points=points, best=best)
+        return replace(kept, effort=self.effort._replace(flips=kept.flipped.astype(jnp.int32)))
+
+    def add(self, found: Findings) -> "State":
+        """Keep a search's better points, and count what it cost."""
+        judged, state = found.judged, self.keep(found.points, found.judged, found.counts)
+        by_gradients = found.counts & found.white_box & judged.met
+        distance = jnp.where(by_gradients, judged.distance, jnp.inf)
+        effort = state.effort._replace(
+            attacks=self.effort.attacks + found.tried,
+            successes=self.effort.successes + (judged.met & self.clean.correct),
+        )
+        return replace(
+            state,
+            gradient_distance=jnp.minimum(self.gradient_distance, distance),
+            claimed=self.claimed | (found.counts & found.claimed),
+            tally=self.tally + found.counts[:, None] * found.tally,
+            effort=effort,
+        ).charged(judged.passes)
+
+    def charged(self, passes: Array) -> "State":
+        """With further passes counted."""
+        return replace(self, effort=self.effort._replace(passes=self.effort.passes + passes))
+
+    def _rank(self, judged: Judgement) -> Rank:
+        settled = judged.met & (not self.stochastic)
+        failure = jnp.where(judged.feasible & ~jnp.isnan(judged.loss), judged.failure, -1)
+        return Rank.of(failure, settled, judged.loss, judged.distance, self.nearest)

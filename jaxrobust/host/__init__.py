@@ -1,0 +1,1 @@
+"""What needs concrete values: streaming, files, progress, and the choice of a repair."""

@@ -1,0 +1,120 @@
+"""A grid of an attack's settings, and the record of which rows each has been run on."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.arrays import setting
+from jaxrobust.attacks.base import Attack, require_attack
+from jaxrobust.checks.check import skipped
+from jaxrobust.core.problem import Problem, Purpose
+from jaxrobust.core.records import Record, effort_between
+from jaxrobust.core.search import search_together
+from jaxrobust.core.state import Effort, State
+from jaxrobust.errors import InputError
+from jaxrobust.host.preflight import refuse_misfits
+from jaxrobust.host.session import Session
+from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.stages.stage import RunAttack
+from jaxrobust.threats.base import Threat
+
+
+class Grid:
+    """Every combination of some fields' values. All draw the same starts, so they compare fairly.
+
+    Attributes:
+        settings: Each combination, in plain values.
+        attacks: The attack of each.
+        threats: The threat of each.
+    """
+
+    def __init__(self, attack: Any, grid: Any, threat: Threat) -> None:
+        require_attack(attack)
+        if not isinstance(grid, Mapping) or not grid:
+            raise InputError(
+                f'grid must map fields to values, as in {{"steps": [10, 40]}}: got {grid!r}.'
+            )
+        self.settings: list[dict[str, Any]] = []
+        self.attacks: list[Attack] = []
+        self.threats: list[Threat] = []
+        for values in itertools.product(*(_values(name, each) for name, each in grid.items())):
+            chosen = dict(zip(grid, values, strict=True))
+            eps = None if "eps" not in chosen else setting(chosen["eps"], "eps")
+            changed = attack.replace(**{n: v for n, v in chosen.items() if n != "eps"})
+            plain = changed.settings() | {"eps": eps if eps is None else float(f"{eps:.6g}")}
+            self.settings.append({name: plain.get(name) for name in grid})
+            self.attacks.append(changed)
+            self.threats.append(threat if eps is None else threat.with_eps(eps))
+
+
+class Trials:
+    """Runs a grid's settings in a session.
+
+    Attributes:
+        tried: Which rows each setting has been run on, of shape (settings, rows).
+        flipped: Which it flipped.
+        loss: The loss that it reached.
+    """
+
+    def __init__(self, grid: Grid, session: Session) -> None:
+        self.grid, self.session = grid, session
+        self.names = [f"setting {number}" for number in range(1, len(grid.attacks) + 1)]
+        stages = list(map(RunAttack, self.names, grid.attacks))
+        refuse_misfits(session.problem, stages, guided=False)
+        shape = len(stages), len(session.problem.rows.x)
+        self.tried, self.flipped = np.zeros((2, *shape), bool)
+        self.loss = np.full(shape, -np.inf)
+
+    def run(self, numbers: Sequence[int], rows: np.ndarray, chunk: int = 1) -> None:
+        """Run some settings on the same rows, with up to `chunk` of them vmapped together."""
+        programs: dict[Any, list[int]] = {}
+        for number in numbers:
+            programs.setdefault(jax.tree.structure(self.grid.attacks[number]), []).append(number)
+        for alike in programs.values():
+            width = -(-len(alike) // -(-len(alike) // chunk))
+            for group in (alike[start : start + width] for start in range(0, len(alike), width)):
+                step = functools.partial(self._attack_together, group, width)
+                results = self.session.map(step, self.session.flags(rows))
+                for number, (judged, effort) in zip(group, results, strict=True):
+                    self._note(number, rows, judged, effort)
+
+    def _attack_together(
+        self, group: list[int], width: int, problem: Problem, state: State, rows: Any
+    ) -> tuple[State, list[Any]]:
+        key, results = problem.key_for(Purpose.TRIALS), []
+        problem.driver.announce(self.names[group[0]])
+        # A short group is filled up, so that it shares the others' program.
+        settings = [(self.grid.attacks[n], self.grid.threats[n]) for n in np.resize(group, width)]
+        for found in search_together(problem, state, settings, key, rows)[: len(group)]:
+            before, state = state, problem.driver.compute(State.add, state, found)
+            results.append((found.judged, effort_between(problem, before, state)))
+        return state, results
+
+    def _note(self, number: int, rows: np.ndarray, judged: Any, effort: Effort) -> None:
+        self.tried[number, rows], self.flipped[number, rows] = True, judged.met[rows]
+        self.loss[number, rows] = np.nan_to_num(judged.loss[rows], nan=-np.inf, neginf=-np.inf)
+        problem, attack = self.session.problem, self.grid.attacks[number]
+        self.session.note([Record.of(problem, self.names[number], attack, effort)])
+
+    def report(self, best: int, budget: str) -> SweepReport:
+        """The worst case of each row, and all that was tried."""
+        unchecked = skipped(
+            "all", "A sweep runs no checks. Give its best attack to evaluate.", required=True
+        )
+        fields: dict[str, Any] = {
+            "settings": tuple(self.grid.settings),
+            "tried": self.tried,
+            "flipped": self.flipped,
+        }
+        self.session.records.sort(key=lambda record: self.names.index(record.name))
+        return self.session.report(SweepReport, [unchecked], budget, best=int(best), **fields)
+
+
+def _values(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str) or not np.iterable(values) or not (listed := list(values)):
+        raise InputError(f"grid[{name!r}] must be a list of one or more values: got {values!r}.")
+    return listed

@@ -1,0 +1,91 @@
+"""The result of `measure`, and the report that is drawn from it on the host."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import is_traced, take_rows
+from jaxrobust.checks.check import Check
+from jaxrobust.checks.model import check_model
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import not_run, verdicts
+from jaxrobust.core.problem import Rows
+from jaxrobust.core.records import Cost, Record, records_in
+from jaxrobust.core.result import AttackResult, Status
+from jaxrobust.core.screening import SOFTMAX_MESSAGE, Screening
+from jaxrobust.core.state import Effort
+from jaxrobust.errors import InputError
+from jaxrobust.host import provenance
+from jaxrobust.host.reporting import budget_in_words, randomness_of, report_fields
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Rule, Targeted
+from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.runtime import hosts
+from jaxrobust.threats.base import Threat
+
+
+class Measurement(eqx.Module):
+    """All that an evaluation found, as a pytree of arrays. After `vmap`, index it for one.
+
+    Attributes:
+        examples: Each row's outcome and its best point. These are counts of one search, and only
+            the report says whether they can be trusted.
+    """
+
+    examples: AttackResult
+    rows: Rows
+    outputs: Array
+    screening: Screening
+    frozen: tuple[Array, Array] | None
+    records: list[Record]
+    evidence: list[tuple[SanityCheck, Any]]
+    effort: Effort
+    draws_and_noise: tuple[Array, Array]
+    least_steps: Array
+    threat: Threat
+    goal: Rule
+    key: PRNGKeyArray
+    search: str = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    source_of_gradients: str = eqx.field(static=True)
+
+    def __getitem__(self, index: Any) -> "Measurement":
+        """One of those that `vmap` made."""
+        return take_rows(self, index)
+
+    def report(self, model: Model | None = None) -> EvaluationReport:
+        """Draw the verdicts. With the model, the report has the fingerprint of its weights too."""
+        if is_traced(self):
+            raise InputError("report() runs on the host. Return the measurement from jit first.")
+        if self.key.ndim:
+            raise InputError(
+                f"These are {self.key.shape} measurements, from vmap. Take one, as in measured[0]."
+            )
+        devices = sorted(self.examples.x_adv.devices(), key=lambda device: device.id)
+        found = hosts.gather(self)
+        rows, records = found.rows, [*found.records, *records_in(found.evidence)]
+        budget = budget_in_words(self.search, found.least_steps)
+        settings = {"protocol": "measure", "key": self.key, "search": budget}
+        digests = provenance.fingerprint(model, found.threat, rows.x, rows.aim, settings)
+        return EvaluationReport(
+            **report_fields(found, found.examples, found._checks(), records, budget),
+            cost=Cost.of(found.effort),
+            provenance=provenance.record(digests, found.key, self.draws, devices),
+            targeted=isinstance(self.goal, Targeted),
+            obstacles=(),
+            adaptations=(),
+            randomness=found.frozen and randomness_of(*found.draws_and_noise, found.frozen),
+            detection=None,
+        )
+
+    def _checks(self) -> list[Check]:
+        if not self.evidence:
+            return not_run("checks=False.")
+        fault = self.screening.fault() or SOFTMAX_MESSAGE * bool(self.screening.softmax.all())
+        if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
+            fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
+        checks, evidence = zip(*self.evidence, strict=True)
+        later = verdicts(checks, evidence, self.examples.clean_correct.any())
+        return [check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault), *later]

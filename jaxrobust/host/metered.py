@@ -1,0 +1,160 @@
+"""What the protocols under a query budget share: their inputs, the loop, and the report's parts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.arrays import as_key, count, is_traced
+from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.core.records import Cost
+from jaxrobust.core.result import Status
+from jaxrobust.errors import InputError
+from jaxrobust.host import provenance
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.progress import progress_bar
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.losses import Loss
+from jaxrobust.queries.assessor import Assessor
+from jaxrobust.queries.canaries import Canaries
+from jaxrobust.queries.driver import CONFIRMING_LEAD, Driver, QueryRun
+from jaxrobust.queries.ledger import QueryPolicy
+from jaxrobust.queries.meter import Meter, largest_call
+from jaxrobust.queries.oracle import Oracle
+from jaxrobust.queries.proposers import Proposer
+from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.storage.journal import Journal
+from jaxrobust.threats.base import Threat
+from jaxrobust.threats.inputs import read_inputs, require_threat
+
+
+@dataclass(frozen=True)
+class MeteredJob:
+    """The checked arguments of a run under a budget. Nothing has been sent yet."""
+
+    oracle: Oracle
+    threat: Threat
+    x: np.ndarray
+    aim: Aim
+    goal: Rule
+    key: PRNGKeyArray
+    budget: int
+    policy: QueryPolicy
+
+    @classmethod
+    def read(
+        cls, oracle: Any, threat: Any, x: Any, y: Any, key: Any, budget: Any, goal: Any, policy: Any
+    ) -> "MeteredJob":
+        """Refuse what can be refused without spending a query."""
+        if not isinstance(oracle, Oracle):
+            raise InputError(
+                f"oracle is a {type(oracle).__name__}. Declare what it gives, as in "
+                'jrb.Oracle(fn, output="logits").'
+            )
+        if not isinstance(policy := policy or QueryPolicy(), QueryPolicy):
+            raise InputError(f"policy must be a jrb.QueryPolicy: got {policy!r}.")
+        oracle.check_threat(require_threat(threat))
+        x, y = read_data(x, y, needs_labels=goal is None)
+        rule, inputs = read_goal(goal), read_inputs(x, threat)
+        aim = rule.aim(y, len(inputs))
+        if is_traced((inputs, aim, threat, key)):
+            raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
+        budget = int(count(budget, "budget", low=0))
+        return cls(
+            oracle,
+            threat,
+            np.asarray(inputs),
+            jax.device_get(aim),
+            rule.shared(),
+            as_key(key),
+            budget,
+            policy,
+        )
+
+    @property
+    def observations(self) -> int:
+        """The points that the search can try, after the clean check and any reserve."""
+        interface = self.oracle.interface
+        return max(self.budget // interface.repeats - 1 - CONFIRMING_LEAD * interface.random, 0)
+
+    def fingerprint(self, **settings: Any) -> dict[str, str]:
+        """What makes this run itself. Limits on the time and the rate, and retries, may change."""
+        pace = ("time_limit", "rate_limit", "retries", "backoff")
+        policy = {name: value for name, value in vars(self.policy).items() if name not in pace}
+        # The rate limit also caps the size of a call.
+        policy["call size"] = largest_call(self.policy)
+        settings |= {"key": self.key, "budget": self.budget, "goal": self.goal, "policy": policy}
+        settings["oracle"] = vars(self.oracle.interface)
+        model = (
+            self.oracle.fn
+            if isinstance(self.oracle.fn, Model) and not self.oracle.fn.on_host
+            else None
+        )
+        return provenance.fingerprint(model, self.threat, self.x, self.aim, settings)
+
+    def drive(
+        self,
+        proposer: Proposer,
+        loss: Loss,
+        starts_outside: bool,
+        progress: bool | None,
+        journal: Journal,
+    ) -> QueryRun:
+        """Run the loop in Python."""
+        n = len(self.x)
+        meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key, journal)
+        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
+        canaries = Canaries(
+            meter, self.x, np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
+        )
+        with progress_bar(progress) as bar:
+            return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
+
+    def report_fields(
+        self, run: QueryRun, knowledge: str, digests: dict[str, str]
+    ) -> dict[str, Any]:
+        """All that a `QueryReport` needs, but its attacks."""
+        budget = f"{self.budget} queries for each example"
+        if self.policy.total is not None:
+            budget += f", and {self.policy.total} {self.policy.unit} in all"
+        knowledge = f"{knowledge}: {self.oracle.interface.describe()}"
+        stated = ThreatModel.of(
+            self.threat,
+            self.x.shape[1:],
+            goal=self.goal.describe(),
+            knowledge=knowledge,
+            budget=budget,
+        )
+        return {
+            "threat_model": stated,
+            "examples": run.examples,
+            "checks": {"canaries": run.canaries, "completion": _completion(run)},
+            "cost": Cost(int(run.ledger.total.sum()) + run.ledger.overhead),
+            "inputs": provenance.snapshot(
+                self.x, self.aim, np.arange(len(self.x), dtype=np.int32), self.threat
+            ),
+            "provenance": provenance.record(digests, self.key, 1, jax.local_devices()),
+            "ledger": run.ledger,
+            "interface": self.oracle.interface,
+            "policy": self.policy,
+        }
+
+
+def _completion(run: QueryRun) -> Check:
+    short = run.examples.status == Status.CUT_SHORT
+    if not short.any():
+        return Check("completion", Verdict.PASS, "No row was stopped before its search had ended.")
+    unchecked = int(np.sum(short & ~run.examples.clean_correct))
+    why = run.stopped or "The budget ran out before an answer came."
+    return Check(
+        "completion",
+        Verdict.INCONCLUSIVE,
+        f"{why} {short.sum()} rows were cut short, {unchecked} of them before their clean check.",
+        "The flips so far are valid, and the ledger has each row's queries. For a rate, run again "
+        "with limits that let every row spend its budget. With the same folder it goes on, unless "
+        "the budget or the total has changed.",
+        {"cut_short": int(short.sum()), "unchecked": unchecked},
+    )

@@ -1,0 +1,108 @@
+"""What identifies a run: digests of its parts, its key, and what it ran on."""
+
+import contextlib
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend import core
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.core.problem import Problem
+from jaxrobust.models.captured import definition
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Aim
+from jaxrobust.program import compat
+from jaxrobust.program.interpreter import equations, trace
+from jaxrobust.reports.parts import Inputs, Provenance
+from jaxrobust.storage.tensors import digest
+from jaxrobust.threats.base import Threat
+
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}|\bid=\d+")
+
+
+def fingerprint(
+    model: Any, threat: Threat, x: Any, aim: Aim, settings: Mapping[str, Any]
+) -> dict[str, str]:
+    """A digest of each part of a run, and of each setting, under the name that a refusal gives."""
+    weights, program = model_digests(model, x) if isinstance(model, Model) else (digest(None),) * 2
+    settings = {**settings, "version of jaxrobust": metadata.version("jaxrobust")}
+    each = {f"settings ({name})": _describe(value, x) for name, value in settings.items()}
+    return {
+        "weights": weights,
+        "program": program,
+        "data": digest((x, aim)),
+        "threat": digest((threat.name, threat, threat.levels)),
+    } | each
+
+
+def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
+    """`fingerprint`, for a white-box run."""
+    shared = {name: getattr(problem, name) for name in ("key", "goal", "draws", "search_model")}
+    rows, settings = problem.rows, {**settings, **shared, "row_ids": problem.rows.ids}
+    return fingerprint(problem.model, problem.threat, rows.x, rows.aim, settings)
+
+
+def model_digests(model: Model, x: Any) -> tuple[str, str]:
+    """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
+    example = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
+    closed = trace(lambda x, key: model(x, key), example, jax.random.key(0))[0]
+    held = [model.weights, compat.open_jaxpr(closed)[1]]
+    for eqn in equations(closed):
+        held += [v.val for v in eqn.invars if isinstance(v, core.Literal) and v.aval.shape]
+        held += [
+            compat.open_jaxpr(p)[1] for p in jax.tree.leaves(eqn.params) if hasattr(p, "consts")
+        ]
+    arrays = (leaf if eqx.is_array(leaf) else np.asarray(leaf) for leaf in jax.tree.leaves(held))
+    distinct = {id(array): array for array in list(arrays)}.values()
+    programs = [closed]
+    if not model.on_host and any(compat.has_users_derivative(eqn) for eqn in equations(closed)):
+        gradient = jax.grad(lambda x, key: model(x, key).sum())
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            programs.append(trace(gradient, example, jax.random.key(0))[0])
+    contents = list(dict.fromkeys(map(digest, distinct)))
+    return digest(contents), digest([_ADDRESS.sub("", str(program)) for program in programs])
+
+
+def record(
+    digests: Mapping[str, str], key: PRNGKeyArray, draws: int, devices: Sequence[jax.Device]
+) -> Provenance:
+    """What a report says of the run that made it."""
+    parts = {name: sha for name, sha in digests.items() if not name.startswith("settings")}
+    settings = digest([sha for name, sha in digests.items() if name not in parts])
+    versions = {name: metadata.version(name) for name in ("jaxrobust", "jax", "jaxlib", "numpy")}
+    return Provenance(
+        key=tuple(np.asarray(jax.random.key_data(key)).tolist()),
+        key_type=str(jax.random.key_impl(key)),
+        draws=draws,
+        matmul_precision=str(jax.config.values["jax_default_matmul_precision"] or "default"),
+        versions=versions | {"python": platform.python_version()},
+        devices=tuple(f"{device.device_kind} ({device.platform})" for device in devices),
+        fingerprint=parts | {"settings": settings},
+    )
+
+
+def snapshot(x: np.ndarray, aim: Aim, ids: Any, threat: Threat) -> Inputs:
+    """The rows as they are now. What could be changed later is copied."""
+    x, aim, ids, mask = jax.tree.map(
+        lambda leaf: np.array(leaf) if np.asarray(leaf).flags.writeable else np.asarray(leaf),
+        (x, aim, ids, threat.mask),
+    )
+    return Inputs(x, aim.y, aim.target, ids, mask)
+
+
+def _describe(value: Any, x: Any) -> str:
+    if isinstance(value, Model):
+        return digest(model_digests(value, x))
+    if isinstance(value, eqx.Module):
+        return digest([type(value).__name__, _describe(vars(value), x)])
+    if isinstance(value, Mapping):
+        return _describe(sorted(value.items()), x)
+    if isinstance(value, list | tuple):
+        return digest([_describe(item, x) for item in value])
+    return digest(definition(value) if callable(value) else value)

@@ -1,0 +1,50 @@
+"""Judging points that were made elsewhere, or earlier."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrobust.host.session import Session
+from jaxrobust.threats.base import GRID_TOLERANCE, Threat
+
+_ROUNDING = 1e-6
+"""How far outside the box another library's clipping may leave a value, relative to its range."""
+_BLOCK = 256
+
+
+class Replayed(NamedTuple):
+    """The verdict on each point, whether it is within the ball, and if it is no valid input."""
+
+    judged: Any
+    within: np.ndarray
+    outside: np.ndarray
+
+
+def replay(session: Session, points: np.ndarray) -> Replayed:
+    """Judge on the draws of a report's last verification, and check the grid of levels too."""
+    judged, threat = session.judge(points), session.problem.threat
+    within = judged.feasible
+    if not within.all():
+        within = within | session.judge(points, threat=threat.without_box()).feasible
+    blocks = np.split(points, range(_BLOCK, len(points), _BLOCK))
+    outside = np.concatenate([_outside_domain(threat, block) for block in blocks])
+    return Replayed(judged._replace(feasible=within & ~outside), within, outside)
+
+
+def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
+    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    wide = points.astype(np.promote_types(points.dtype, np.float32), copy=False)
+    slack = _ROUNDING * np.nan_to_num(upper - lower, posinf=1)
+    with np.errstate(invalid="ignore"):
+        valid = np.isfinite(wide) & (wide >= lower - slack) & (wide <= upper + slack)
+        if threat.levels is not None:
+            position = (
+                (wide - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
+            )
+            tolerance = max(
+                GRID_TOLERANCE, float(jax.numpy.finfo(points.dtype).eps) * threat.levels
+            )
+            frozen = False if threat.mask is None else ~np.asarray(threat.mask)
+            valid &= (np.abs(position - np.round(position)) <= tolerance) | frozen
+    return ~valid.reshape(len(points), -1).all(1)

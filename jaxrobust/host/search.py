@@ -1,0 +1,64 @@
+"""A search between its checks: adapt, search, check, and adapt again if the checks call for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxrobust.attacks.base import Attack
+from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.model import FastGradient, Gradient, check_model
+from jaxrobust.checks.suite import MASKING_CHECKS, gradient_check, not_run
+from jaxrobust.host.adaptation import Adapter
+from jaxrobust.host.session import Session
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.losses import margin
+from jaxrobust.stages.stage import Stage
+
+_TINY_LOGITS = 1e-6
+
+
+def checked_search(
+    session: Session,
+    stages: Sequence[Stage],
+    search: Callable[[Adapter], None],
+    check: Callable[[], list[Check]] | None,
+    *,
+    adapt: bool,
+    trial: Attack,
+) -> tuple[list[Check], Adapter]:
+    """Give the checks of the search that gave the result, and what was adapted.
+
+    Args:
+        session: The run.
+        stages: Those that `search` runs, for the losses that they take gradients of.
+        search: Searches.
+        check: Gives the checks of the search, or is `None` if checks are off.
+        adapt: Whether to look for repairs.
+        trial: The short attack that they are tried with.
+    """
+    model = check_model(session.state.clean.outputs, session.problem.rows.x)
+    gradient_checks = check and (lambda guide: _gradient_checks(session, guide, stages))
+    adapter = Adapter(session, adapt, trial, gradient_checks)
+    gradient = adapter.prepare()
+    search(adapter)
+    if check is None:
+        return not_run("checks=False."), adapter
+    later = check()
+    masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
+    if masked and (again := adapter.escalate(masked)) is not None:
+        session.suffix = ", adapted"
+        search(adapter)
+        gradient, later, session.suffix = again, check(), ""
+    fast = session.check([FastGradient()]) if model.passed else []
+    return [model, *gradient, *fast, *later], adapter
+
+
+def _gradient_checks(session: Session, guide: Model, stages: Sequence[Stage]) -> list[Check]:
+    problem, outputs = session.problem, session.state.clean.outputs
+    if not (outputs < np.inf).all():
+        return [skipped("gradient", "The model check failed.", required=True)]
+    # Differences of a softmax's loss cannot resolve logits that are all nearly equal.
+    tiny = problem.goal.classifies and np.abs(outputs).max() < _TINY_LOGITS
+    check = Gradient((margin,)) if tiny else gradient_check(problem, stages)
+    return session.check([check], lambda step: lambda p, s: step(replace(p, repaired=guide), s))

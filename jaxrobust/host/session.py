@@ -1,0 +1,245 @@
+"""A white-box run on the host: the pure stages and checks, block by block, and their report."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxrobust.attacks.base import Attack
+from jaxrobust.checks.check import Check
+from jaxrobust.checks.sample import draw_sample
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import run_checks, verdicts
+from jaxrobust.core.judge import Draws, judge
+from jaxrobust.core.problem import Problem, Purpose
+from jaxrobust.core.records import Cost, Record, effort_between, records_in
+from jaxrobust.core.screening import SOFTMAX_MESSAGE, differs, refuse_faults
+from jaxrobust.core.search import attack_rows, finish, rescore
+from jaxrobust.core.state import State
+from jaxrobust.errors import InputError
+from jaxrobust.host import provenance
+from jaxrobust.host.blocks import Blocks
+from jaxrobust.host.progress import progress_bar
+from jaxrobust.host.reporting import report_fields
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.reports.parts import Provenance
+from jaxrobust.reports.report import Report
+from jaxrobust.runtime import hosts
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.stages.stage import Stage, run_stages
+from jaxrobust.storage.journal import VERSION, Journal, open_journal
+
+R = TypeVar("R", bound=Report)
+T = TypeVar("T")
+Step = Callable[..., tuple[State, T]]
+"""A pure function of a problem and its state, which gives the next state and a result."""
+
+_WRONG_ROWS = 16
+
+
+class Session:
+    """Applies pure steps to a data set of any size, and keeps their records.
+
+    Attributes:
+        problem: The problem, whose rows are NumPy arrays. Adaptation replaces it.
+        records: Every attack tried, in order.
+        suffix: What is added to the names of the attacks from now on.
+        made: What the report will say of the run.
+        folder: Where the report is to be saved.
+    """
+
+    made: Provenance
+    folder: str | Path | None = None
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = on_host(problem)
+        self.records: list[Record] = []
+        self.suffix, self._elsewhere = "", Cost()
+        self._blocks, self._fetch = Blocks(self.problem), problem.driver.placement.fetch
+        self._sampled: np.ndarray | None = None
+        self.map(lambda problem, state: (state, None))
+
+    @property
+    def state(self) -> Any:
+        """The state of all rows, as NumPy arrays, whose points may be out of date."""
+        return self._blocks.state()
+
+    @property
+    def cost(self) -> Cost:
+        """All passes so far."""
+        return Cost.of(self.state.effort) + self._elsewhere
+
+    def charge(self, cost: Cost) -> None:
+        """Count passes that were made elsewhere."""
+        self._elsewhere += cost
+
+    def sample(self) -> np.ndarray:
+        """The indices of the correct rows, in the checks' order."""
+        place, size = self._fetch(draw_sample(self.problem, self.state))
+        return np.argsort(place)[:size]
+
+    def map(self, step: Step[Any], *per_row: Any) -> Any:
+        """Apply a step to every row, with further per-row arrays. It gives per-row arrays too."""
+        results = None
+        for index in self._blocks.indices:
+            given = self._blocks.padded(per_row, index)
+            part = self._blocks.visit(self.problem, index, lambda *at, g=given: step(*at, *g))
+            results = self._blocks.spread(self._fetch(part), index, results)
+        return results
+
+    def on_sample(self, step: Step[T]) -> T:
+        """Apply a step to all rows if they are one block, and otherwise to a block of samples."""
+        if self._sampled is None and len(self._blocks.indices) > 1:
+            wrong = np.flatnonzero(~self.state.clean.correct)[:_WRONG_ROWS]
+            self._sampled = np.union1d(wrong, self.sample()[: self._blocks.size - len(wrong)])
+        return self._fetch(self._blocks.visit(self.problem, self._sample_index, step))
+
+    def run(self, stages: Sequence[Stage], purpose: Purpose = Purpose.SEARCH) -> None:
+        """Run stages on every row."""
+        step = functools.partial(run_stages, key=self.problem.key_for(purpose), stages=stages)
+        for index in self._blocks.indices:
+            self.note(self._fetch(self._blocks.visit(self.problem, index, step)), index)
+
+    def attack(self, name: str, attack: Attack, rows: np.ndarray, **options: Any) -> Any:
+        """`search` the rows with these indices, all with the same draws, and give each verdict."""
+        key = self.problem.key_for(Purpose.TRIALS)
+
+        def step(problem: Problem, state: State, chosen: np.ndarray) -> tuple[State, Any]:
+            problem.driver.announce(name)
+            after, found = attack_rows(problem, state, attack, key, chosen, **options)
+            return after, (found.judged, effort_between(problem, state, after))
+
+        judged, effort = self.map(step, self.flags(rows))
+        self.note([Record.of(self.problem, name, attack, effort)])
+        return jax.tree.map(lambda leaf: leaf[rows], judged)
+
+    def check(self, checks: Sequence[SanityCheck], around: Any = None) -> list[Check]:
+        """Measure checks and judge them. `around` wraps the step that measures."""
+        step = functools.partial(run_checks, checks=checks)
+        evidence = self.on_sample(around(step) if around else step)
+        self.note(records_in(evidence), self._sample_index)
+        for check, seen in zip(checks, evidence, strict=True):
+            if self._sampled is not None:
+                self.run(check.follow_up(seen), Purpose.FOLLOW_UP)
+        return verdicts(checks, evidence, self.state.clean.correct.any())
+
+    def judge(self, points: np.ndarray, tie_margin: Any = None, **changes: Any) -> Any:
+        """The verdict on a point for each row, on the draws of the last verification."""
+
+        def step(problem: Problem, state: State, points: Any, margin: Any) -> tuple[State, Any]:
+            judged = judge(problem, points, margin, draws=Draws.FINAL, **changes)
+            return problem.driver.compute(State.charged, state, judged.passes), judged
+
+        return self.map(step, points, self.state.tie_margin if tie_margin is None else tie_margin)
+
+    def change(self, **changes: Any) -> None:
+        """Go on with another goal's loss or another logit model, and the same successes."""
+        self.problem = replace(self.problem, **changes)
+        self.map(lambda problem, state: (rescore(problem, state), None))
+
+    def flags(self, rows: np.ndarray) -> np.ndarray:
+        """A flag for each row, from some rows' indices."""
+        return np.isin(np.arange(len(self.problem.rows.x)), rows)
+
+    def note(self, records: Iterable[Record], index: np.ndarray | None = None) -> None:
+        """Keep records, whose efforts are for all rows or for a block."""
+        for record in records:
+            effort = record.effort if index is None else self._blocks.spread(record.effort, index)
+            self.records.append(replace(record, name=record.name + self.suffix, effort=effort))
+
+    def screen(self) -> None:
+        """Refuse labels and models that would make every verdict meaningless."""
+        goal, outputs = self.problem.goal, self.state.clean.outputs
+        goal.check_labels(self.problem.rows.aim, goal.logits(outputs).shape[-1])
+        if self._blocks.visit(self.problem, self._blocks.indices[0], refuse_faults):
+            raise InputError(SOFTMAX_MESSAGE)
+        # No fingerprint reaches weights behind a callback, but their outputs tell.
+        stored = self.problem.driver.journal.remember("clean", lambda: {"outputs": outputs})
+        tolerance = 1e-3 if self.problem.model.on_host else 0.05  # Half precision varies by tile.
+        if (old := stored["outputs"]).shape != outputs.shape or differs(
+            old, outputs, tolerance
+        ).any():
+            raise InputError(
+                "The folder holds another run. What changed: weights, since the clean outputs "
+                "differ. Undo that to go on with it, or name a new folder."
+            )
+
+    def detach(self) -> None:
+        """Leave the folder as it is from here on."""
+        self.problem.driver.journal, self.folder = Journal(), None
+
+    def report(
+        self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
+    ) -> R:
+        """Verify the best points once more, and write the report, in the folder too if any."""
+        problem, examples = self.problem, self.map(finish)
+        shared = report_fields(problem, examples, checks, self.records, budget, rule)
+        return kept_in(self.folder, kind(**shared, cost=self.cost, provenance=self.made, **fields))
+
+    @property
+    def _sample_index(self) -> np.ndarray:
+        return self._blocks.indices[0] if self._sampled is None else self._sampled
+
+
+def kept_in(folder: str | Path | None, report: R) -> R:
+    """Save a finished run's report beside its journal."""
+    if folder is not None:
+        report.save(folder)
+    return report
+
+
+@contextlib.contextmanager
+def open_session(
+    problem: Problem,
+    settings: Mapping[str, Any],
+    folder: str | Path | None = None,
+    progress: bool | None = False,
+) -> Iterator[Session]:
+    """Begin a run, or go on with the one in the folder. `settings` is all else that decides it."""
+    problem, driver = on_host(problem), problem.driver
+    digests, placement = provenance.of_problem(problem, settings), driver.placement
+    with (
+        _journal(folder, digests, placement) as driver.journal,
+        progress_bar(progress) as driver.progress,
+    ):
+        session, devices = Session(problem), list(placement.mesh.devices.flat)
+        session.made = provenance.record(digests, problem.key, problem.draws, devices)
+        session.folder = None if placement.spans_hosts and jax.process_index() else folder
+        session.screen()
+        yield session
+
+
+def on_host(problem: Problem) -> Problem:
+    """The problem, with its rows as NumPy arrays."""
+    if under_transformation():
+        raise InputError("This runs on the host. Under jit or vmap, use jrb.run or jrb.measure.")
+    return replace(problem, rows=problem.driver.placement.fetch(problem.rows))
+
+
+@contextlib.contextmanager
+def _journal(
+    folder: str | Path | None, digests: dict[str, str], placement: Placement
+) -> Iterator[Journal]:
+    """Over several hosts, the first keeps the journal, and tells the others what it reads."""
+    if placement.spans_hosts:
+        hosts.require_agreement(digests | {"folder": f"{folder is None:07d}"})
+    if folder is None or not placement.spans_hosts:
+        with open_journal(folder, digests, oldest=VERSION) as journal:
+            yield journal
+        return
+    with contextlib.ExitStack() as stack:
+        journal, refusal = Journal(None, hosts.from_first_host), b""
+        try:
+            if jax.process_index() == 0:
+                opened = open_journal(folder, digests, hosts.from_first_host, VERSION)
+                journal = stack.enter_context(opened)
+        except InputError as error:
+            refusal = str(error).encode()
+        if refusal := hosts.from_first_host(refusal):
+            raise InputError(refusal.decode())
+        yield journal

@@ -1,0 +1,20 @@
+"""Standing the model's own first predictions in for labels."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrobust.core.problem import read_problem
+from jaxrobust.core.records import Cost
+from jaxrobust.errors import InputError
+from jaxrobust.host.session import Session
+
+
+def own_predictions(
+    model: Any, threat: Any, x: Any, key: Any, goal: Any
+) -> tuple[np.ndarray, Cost]:
+    """Each row's predicted class, and the passes that they took."""
+    if goal is not None:
+        raise InputError("A goal needs y. Without labels, success is a change of the prediction.")
+    session = Session(read_problem(model, threat, x, np.zeros(np.shape(x)[:1], int), key=key))
+    return session.state.clean.outputs.argmax(1), session.cost

@@ -1,0 +1,1 @@
+"""Where programs run: devices, tiles, loops, and the host that drives them."""

@@ -1,0 +1,119 @@
+"""What the host adds around compiled programs: progress, a journal, and a retry in less memory.
+
+Under a trace it adds nothing, so the same stages are one pure program.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxrobust.arrays import take_rows, where_rows
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime.placement import Placement, Program, on_each_shard, over_all_rows
+from jaxrobust.storage.journal import Journal
+from jaxrobust.storage.tensors import Arrays, digest
+
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int], None]
+"""Told a stage's name, how many of its jobs are done, and how many it has."""
+
+_TILES_PER_CALL, _CALLS_PER_PASS = 32, 8
+_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "ALLOC_FAILED")
+
+
+class Driver:
+    """Launches programs.
+
+    Attributes:
+        placement: Where. Its tile shrinks if memory runs out.
+        journal: Keeps the result of each call of `in_parts`.
+        progress: Is told of each.
+        stage: The name of the work under way.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.journal, self.stage = placement, Journal(), ""
+        self.progress: Progress = lambda stage, done, total: None
+        self._sent: dict[int, tuple[Any, jax.Array]] = {}
+
+    def announce(self, stage: str) -> None:
+        """Say what is about to be done."""
+        self.stage = stage
+        self.progress(stage, 0, 1)
+
+    def put(self, rows: T) -> T:
+        """Give each device its rows. Those that are there already stay."""
+        return rows if under_transformation() else self.placement.put(rows, by_rows=True)
+
+    def compute(self, fn: Callable[..., T], *args: Any) -> T:
+        """Compile and run a function of arrays whose results all have a row axis first."""
+        return over_all_rows(self.placement.mesh, self.placement.axes, fn, *args)
+
+    def launch(self, program: Program[T], captured: Any, shared: Any, rows: Any) -> T:
+        """Run `program` on each shard of the rows."""
+        if under_transformation():
+            return on_each_shard(self.placement, captured, program, shared, rows)
+        arguments = jax.tree.map(self._send_once, shared), self.put(rows)
+        while True:
+            try:
+                result = on_each_shard(self.placement, captured, program, *arguments)
+                return jax.block_until_ready(result)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                exhausted = any(sign in str(error) for sign in _OUT_OF_MEMORY)
+                # One host that backed off alone would leave the others waiting for it.
+                if not exhausted or self.placement.tile == 1 or self.placement.spans_hosts:
+                    raise
+                self.placement = self.placement.narrowed(self.placement.tile // 2)
+
+    def in_parts(self, call: Callable[[Any], T], jobs: Any, nothing: Callable[[], T]) -> T:
+        """`call(jobs)`, in parts that are short enough to show, to save and to interrupt.
+
+        Args:
+            call: Gives per-row arrays for a table of jobs.
+            jobs: Flags, of shape (rows, columns).
+            nothing: Gives the result for rows that have no job.
+        """
+        if under_transformation():
+            return call(jobs)
+        left, result = np.array(self.placement.fetch(jobs)), None
+        total = int(left.sum())
+        while left.any():
+            self.progress(self.stage, total - int(left.sum()), total)
+            rows, part = self._next_part(call, left, nothing)
+            left[rows] = False
+            result = part if result is None else self.compute(where_rows, rows, part, result)
+        return self.put(nothing()) if result is None else result
+
+    def _next_part(
+        self, call: Callable[[Any], T], left: np.ndarray, nothing: Callable[[], T]
+    ) -> tuple[np.ndarray, T]:
+        label = f"{self.stage} {digest(np.argwhere(left))}"
+        if (entry := self.journal.peek()) is not None and entry.label == label:
+            self.journal.take()
+            rows = np.isin(np.arange(len(left)), entry.arrays["rows"])
+            return rows, self.put(_restored(self.placement.fetch(nothing()), entry.arrays))
+        by_shard = left.sum(1).reshape(self.placement.shards, -1)
+        most = max(_TILES_PER_CALL * self.placement.tile, by_shard.shape[1] // _CALLS_PER_PASS)
+        rows = left.any(1) & (by_shard.cumsum(1) - by_shard < most).ravel()
+        result = call(left & rows[:, None])
+        if self.journal.is_kept:
+            leaves = jax.tree.leaves(take_rows(self.placement.fetch(result), rows))
+            numbered = {str(number): leaf for number, leaf in enumerate(leaves)}
+            self.journal.append(label, numbered | {"rows": np.flatnonzero(rows)})
+        return rows, result
+
+    def _send_once(self, leaf: Any) -> jax.Array:
+        """Weights are sent on their first launch. Holding each keeps its id from being reused."""
+        if id(leaf) not in self._sent:
+            self._sent[id(leaf)] = leaf, self.placement.put(leaf, by_rows=False)
+        return self._sent[id(leaf)][1]
+
+
+def _restored(blank: T, arrays: Arrays) -> T:
+    leaves, structure = jax.tree.flatten(jax.tree.map(np.array, blank))
+    for number, leaf in enumerate(leaves):
+        leaf[arrays["rows"]] = arrays[str(number)]
+    return jax.tree.unflatten(structure, leaves)

@@ -1,0 +1,196 @@
+"""Which devices hold which rows, and how a program is compiled for them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxrobust.arrays import count, is_sharded
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime import hosts
+from jaxrobust.runtime.devices import Devices, read_devices
+from jaxrobust.runtime.tiles import Backend, Tiling, choose_tiling, memory_of
+from jaxrobust.transforms.survey import survey
+
+T = TypeVar("T")
+
+Program = Callable[[Backend, Any, Any], T]
+"""Takes what all rows share, and a shard of per-row arrays. Each output has a row axis first."""
+
+
+class Narrowing(NamedTuple):
+    """A tile holds at most one in `parts` of a device's rows, but need not go under `fewest`."""
+
+    parts: int
+    fewest: int
+
+
+ONE_ATTACK = Narrowing(4, 16), Narrowing(1, 2048)
+"""For a CPU and an accelerator. The last tile of each device runs part empty."""
+MANY_STAGES = Narrowing(12, 2), Narrowing(1, 64)
+"""Late stages have few jobs, and would leave wide tiles mostly idle."""
+
+
+class Where(NamedTuple):
+    """The caller's say in where a run goes. None of it changes the result, beyond rounding."""
+
+    devices: Devices = None
+    tile: int | None = None
+    fast_gradient: bool = True
+    narrowing: tuple[Narrowing, Narrowing] = MANY_STAGES
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Chosen devices, or those of the caller's trace.
+
+    Attributes:
+        mesh: The devices, or `None` under a trace whose inputs are not sharded.
+        axes: The axes of the mesh that rows are spread over.
+        on_cpu: `None` under a trace, where only the lowering knows the platform.
+    """
+
+    mesh: Any
+    axes: tuple[str, ...]
+    on_cpu: bool | None
+    tiling: Tiling
+    fast_gradient: bool
+
+    @property
+    def shards(self) -> int:
+        """How many parts the rows are cut into."""
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether other processes take part."""
+        return self.on_cpu is not None and hosts.spans_hosts(list(self.mesh.devices.flat))
+
+    @property
+    def tile(self) -> int:
+        """The rows in a tile, outside a trace."""
+        return self.tiling.cpu if self.on_cpu else self.tiling.accelerator
+
+    def narrowed(self, rows: int) -> "Placement":
+        """The same, with tiles of no more than `rows`."""
+        return replace(self, tiling=self.tiling.at_most(rows, rows))
+
+    def put(self, tree: T, *, by_rows: bool) -> T:
+        """Send arrays to the devices: a share of the rows to each, or else the whole."""
+        if self.mesh.size == 1:
+            return jax.device_put(tree, self.mesh.devices.item())
+        spec = PartitionSpec(self.axes) if by_rows else PartitionSpec()
+        place = hosts.scatter if self.spans_hosts else jax.device_put
+        return place(tree, NamedSharding(self.mesh, spec))
+
+    def fetch(self, tree: T) -> T:
+        """Bring arrays to the host, or to every host."""
+        return hosts.gather(tree) if self.spans_hosts else jax.device_get(tree)
+
+
+def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement:
+    """Choose the devices and the tile. The first model is the one that gives the gradients."""
+    on_cpu: bool | None = None
+    if under_transformation():
+        (mesh, axes), tiling = _mesh_of(x), choose_tiling(models[0], x)
+    else:
+        mesh, axes = _own_mesh(models, x, where.devices)
+        on_cpu = mesh.local_devices[0].platform == "cpu"
+        tiling = choose_tiling(models[0], x, memory_of(mesh.local_devices[0]))
+    placement = Placement(mesh, axes, on_cpu, tiling, where.fast_gradient)
+    if where.tile is not None:
+        return replace(placement, tiling=Tiling(*[int(count(where.tile, "tile"))] * 2))
+    rows = -(-len(x) // placement.shards)
+    widths = (max(rows // parts, fewest) for parts, fewest in where.narrowing)
+    return replace(placement, tiling=tiling.at_most(*widths))
+
+
+def _own_mesh(models: Sequence[Model], x: Any, devices: Devices) -> tuple[Mesh, tuple[str, ...]]:
+    chosen = read_devices(devices)
+    local = [device for device in chosen if not hosts.spans_hosts([device])]
+    if not local:
+        raise InputError("devices has none that belongs to this process. Pass jax.devices().")
+    # Callbacks on every core at once can leave JAX no thread to copy their arguments with.
+    if any(model.on_host or survey(model, x).has_callback for model in models):
+        chosen = local[:1]
+    elif devices is None and is_sharded(x) and x.sharding.spec[0]:
+        mesh = x.sharding.mesh
+        return Mesh(mesh.devices, mesh.axis_names), _names(x.sharding.spec[0])
+    elif len(x) < len(chosen):
+        chosen = local
+    return Mesh(np.array(chosen[: len(x)]), ("rows",), (AxisType.Auto,)), ("rows",)
+
+
+def _mesh_of(x: Any) -> tuple[Any, tuple[str, ...]]:
+    """The mesh of a traced input, and the axes that its rows are, or may be, spread over."""
+    if jax.typeof(x).manual_axis_type.varying:
+        raise InputError(
+            "Inside shard_map, pass it check_vma=False. Or leave shard_map out: under jit, the "
+            "search follows the sharding of x."
+        )
+    mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
+    if mesh.empty or mesh.size == 1 or mesh.are_all_axes_manual:
+        return None, ()
+    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    return mesh, _names(spec[0]) if spec[0] else tuple(mesh.auto_axes[:1])
+
+
+def with_auto_axes(fn: Callable[..., tuple[T, Any]], x: Any, *args: Any) -> tuple[T, Any]:
+    """Leave it to the compiler to shard `fn`. Its first result is then sharded as `x`'s rows."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return fn(*args)
+    arrays, rest = eqx.partition(args, eqx.is_array)
+    specs = PartitionSpec(sharding.spec[0]), PartitionSpec()
+    automatic = jax.sharding.auto_axes(lambda a: fn(*eqx.combine(a, rest)), out_sharding=specs)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return automatic(arrays)
+
+
+def _names(axes: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else tuple(axes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def on_each_shard(
+    placement: Placement, captured: Any, program: Program[T], shared: Any, rows: Any
+) -> T:
+    """Run a program with no collective. `captured` keeps it from using stale weights."""
+
+    def tuned(on_cpu: bool) -> Callable[..., T]:
+        tile = placement.tiling.cpu if on_cpu else placement.tiling.accelerator
+        return functools.partial(program, Backend(on_cpu, tile, placement.fast_gradient))
+
+    def local(*args: Any) -> T:
+        if placement.on_cpu is None:
+            return lax.platform_dependent(*args, cpu=tuned(True), default=tuned(False))
+        return tuned(placement.on_cpu)(*args)
+
+    if placement.shards == 1:
+        return local(shared, rows)
+    whole, split = PartitionSpec(), PartitionSpec(placement.axes)
+    return jax.shard_map(
+        local,
+        mesh=placement.mesh,
+        in_specs=(whole, split),
+        out_specs=split,
+        axis_names=frozenset(placement.axes),
+        check_vma=False,
+    )(shared, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def over_all_rows(mesh: Any, axes: tuple[str, ...], fn: Callable[..., T], *args: Any) -> T:
+    """Run a function that may compare rows, and keep each result with its row."""
+    if mesh is None or mesh.size == 1:
+        return fn(*args)
+    return lax.with_sharding_constraint(fn(*args), NamedSharding(mesh, PartitionSpec(axes or None)))

@@ -1,0 +1,63 @@
+"""How many rows go through the model at once."""
+
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from jaxrobust.models.model import Model
+from jaxrobust.transforms.survey import survey
+
+_CPU_BYTES = 6 << 20
+_CPU_ROWS = (4, 64)
+_USUAL_MEMORY = 16 << 30
+"""What an accelerator is taken to have under a trace, where the device is not known."""
+_MEMORY_SHARE = 4
+_ACCELERATOR_ROWS = (1, 2048)
+_HOST_ROWS = 64
+
+
+class Tiling(NamedTuple):
+    """The rows in a tile, for each kind of device."""
+
+    cpu: int
+    accelerator: int
+
+    def at_most(self, cpu: int, accelerator: int) -> "Tiling":
+        """No wider than these, rounded down to a power of two."""
+        return Tiling(
+            _power_of_two(cpu, 1, self.cpu), _power_of_two(accelerator, 1, self.accelerator)
+        )
+
+
+class Backend(NamedTuple):
+    """What one compiled program is tuned for."""
+
+    on_cpu: bool
+    tile: int
+    fast_gradient: bool
+
+    @property
+    def forward_tile(self) -> int:
+        """Without a backward pass, several times a CPU's tile stays in cache."""
+        return 4 * self.tile if self.on_cpu else self.tile
+
+
+def memory_of(device: jax.Device) -> int:
+    """The bytes that JAX may use on a device."""
+    return (device.memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
+
+
+def choose_tiling(model: Model, x: Array, memory: int = _USUAL_MEMORY) -> Tiling:
+    """As many rows as stay in cache on a CPU, and in memory elsewhere."""
+    if model.on_host:
+        return Tiling(_HOST_ROWS, _HOST_ROWS)
+    row = survey(model, x).activation_bytes
+    return Tiling(
+        _power_of_two(_CPU_BYTES // row, *_CPU_ROWS),
+        _power_of_two(memory // _MEMORY_SHARE // row, *_ACCELERATOR_ROWS),
+    )
+
+
+def _power_of_two(limit: int, fewest: int, most: int) -> int:
+    return min(1 << max(limit, fewest).bit_length() - 1, most)

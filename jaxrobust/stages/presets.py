@@ -1,0 +1,112 @@
+"""The presets of `evaluate` and `measure`. Each is a list of stages, to read and to extend."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from jaxrobust.attacks import PGD, Attack, SigmaZero, Square
+from jaxrobust.attacks.base import require_attack
+from jaxrobust.core.problem import Problem
+from jaxrobust.errors import InputError
+from jaxrobust.stages.round import Among, Round
+from jaxrobust.stages.stage import RunAttack, Stage
+from jaxrobust.threats import L0
+
+# Long smoothed steps find the widest basin from any start, so restarting them adds little. Short
+# steps from a corner stay in the basin where they began, so restarts explore.
+smooth = partial(PGD, step_size=2, decay=1, momentum=0.5, smoothing=0.1)
+sharp, blurred = partial(smooth, smoothing=0.03), partial(smooth, smoothing=0.4)
+local = partial(smooth, step_size=0.3, start="boundary", smoothing=0.005)
+local_smooth = partial(local, smoothing=0.03)
+
+_again = partial(Round, among=Among.LAST_ROUND)
+_BLACK_BOX_RUNS = 4
+
+
+def _special_cases(steps: int) -> list[Stage]:
+    """Searches that targeted PGD is no match for, on the problems that have one."""
+    untargeted = partial(Round, targets=0, each=1)
+    sparse = SigmaZero(5 * steps, smoothing=0.1)
+    return [
+        # A stochastic model's draws may share their errors out among classes.
+        untargeted("any class", smooth(steps), when=lambda problem: problem.model.stochastic),
+        untargeted("sparse", sparse, when=lambda problem: isinstance(problem.threat, L0)),
+    ]
+
+
+def _black_box(queries: int, share: float) -> list[Stage]:
+    """Go on from the best points with scores alone, on twice as many rows while that pays."""
+
+    def deterministic(problem: Problem) -> bool:  # One draw cannot tell a gain from luck.
+        return not problem.model.stochastic
+
+    run = partial(Round, "black box", Square(queries), targets=0, warm=True, when=deterministic)
+    more = [run(share=share * 2**n, among=Among.PAYING) for n in range(1, _BLACK_BOX_RUNS)]
+    return [run(share=share), *more]
+
+
+PRESETS: dict[str, list[Stage]] = {
+    "quick": [
+        Round("untargeted", smooth(10), targets=0, each=1),
+        Round("targets", smooth(5), targets=3, each=3),
+        Round("round 1", smooth(20), share=0.5, reach=1),
+        *_special_cases(100),
+    ],
+    "standard": [
+        Round("untargeted", smooth(10), targets=0, each=1),
+        Round("targets", smooth(8), targets=9, each=9),
+        Round("round 1", smooth(30), each=1, share=1.5, reach=2),
+        Round("round 2a", sharp(60), share=0.5, reach=2),
+        _again("round 2b", blurred(60)),
+        Round("round 3a", smooth(100), share=0.25, reach=2),
+        _again("round 3b", local_smooth(100)),
+        Round("round 4a", local(60, 8), share=0.08, reach=2),
+        _again("round 4b", local_smooth(60, 8)),
+        *_special_cases(100),
+        *_black_box(500, 0.1),
+    ],
+    "thorough": [
+        Round("untargeted", smooth(30), targets=0, each=1),
+        Round("targets", smooth(30), targets=19, each=19),
+        Round("round 1a", sharp(100), each=1, share=4, reach=4),
+        _again("round 1b", smooth(100), each=1),
+        _again("round 1c", blurred(100), each=1),
+        Round("round 2a", sharp(100, 16), share=2, reach=4),
+        _again("round 2b", local(100, 16)),
+        _again("round 2c", local_smooth(100, 16)),
+        Round("round 3a", local(100, 64), share=1.5, reach=4),
+        _again("round 3b", local_smooth(100, 64)),
+        *_special_cases(300),
+        *_black_box(5000, 0.5),
+    ],
+}
+
+
+def read_stages(preset: Any, attacks: Any, presets: Any = PRESETS) -> list[Stage]:
+    """The stages of a preset's name, of a list of stages, or of the user's own attacks."""
+    listed = isinstance(preset, list | tuple) and preset
+    if not (listed and all(isinstance(stage, Stage) for stage in listed)):
+        if not isinstance(preset, str) or preset not in presets:
+            raise InputError(
+                f"preset must be one of {list(presets)}, or a list of stages: got {preset!r}."
+            )
+        listed = presets[preset]
+    if attacks is None:
+        return list(listed)
+    numbered = enumerate(read_attacks(attacks), start=1)
+    return [RunAttack(f"{number}. {attack.name}", attack) for number, attack in numbered]
+
+
+def read_attacks(attacks: Sequence[Attack] | Attack) -> list[Attack]:
+    """Accept one attack, or several."""
+    listed = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
+    if not listed:
+        raise InputError("attacks is empty, so every row would survive. Leave it out for a preset.")
+    return [require_attack(attack) for attack in listed]
+
+
+def describe(preset: Any, attacks: Any) -> str:
+    """What a report calls the search."""
+    if attacks is not None:
+        return f"{len(read_attacks(attacks))} given attack(s)"
+    return f"the {preset} preset" if isinstance(preset, str) else f"{len(preset)} given stage(s)"

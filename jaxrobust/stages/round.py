@@ -1,0 +1,169 @@
+"""The scheduler: race (row, target) pairs, and spend passes where a row may fall.
+
+Rows compete only within fixed cohorts of ids, and each job's draws come from its row, its column
+and its round. So neither the batch size nor the devices change the outcome.
+"""
+
+import enum
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.attacks import APGD, NES, PGD, Attack, RadiusSearch, Square
+from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.search import search
+from jaxrobust.core.state import Findings, Race, State
+from jaxrobust.objectives.goals import Rule, likeliest_targets
+from jaxrobust.stages.stage import Stage
+from jaxrobust.threats import L1
+
+COHORT = 1024
+"""Rows whose ids have the same quotient by this share their effort."""
+KEEP = -1
+
+
+class Among(enum.IntEnum):
+    """Which pairs a round chooses from."""
+
+    OPEN = 0
+    """Those of every row that can still be made worse."""
+    SURVIVORS = 1
+    """Those of the rows that have no success yet."""
+    LAST_ROUND = 2
+    """Just those that the last round took, whatever `each` and `share` say."""
+    PAYING = 3
+    """Those of the cohorts in which the last round flipped a row."""
+
+
+class Round(Stage):
+    """Give an attack to the (row, target) pairs that are nearest to falling.
+
+    Attributes:
+        attack: It is fitted to the problem, as `guided` says.
+        targets: Begin a new race, among so many of the likeliest classes at each row's best point,
+            or with 0 among untargeted searches. By default the last round's race goes on.
+        each: Every row's best so many pairs take part.
+        share: With those, the most pairs that take part, for each row that is still open.
+        reach: A pair is out once it is further from falling than this many times the most that any
+            pair's result moved in the last round. Where restarts agree, more will not close a gap.
+        among: Which pairs to choose from.
+        warm: Whether to start from each row's best point.
+        when: Says whether the round applies to a problem.
+    """
+
+    attack: Attack
+    targets: int = KEEP
+    each: int = 0
+    share: float = 0.0
+    reach: float = np.inf
+    among: int = Among.OPEN
+    warm: bool = False
+    when: Callable[[Problem], bool] | None = eqx.field(static=True, default=None)
+
+    def fitted(self, problem: Problem) -> "Round | None":
+        """With the attack guided, if the round applies."""
+        if self.when is not None and not self.when(problem):
+            return None
+        return replace(self, attack=guided(self.attack, problem), among=int(self.among), when=None)
+
+    def least_steps(self, columns: int) -> Any:
+        """Those of the pairs that every row has in it."""
+        steps = self.attack.steps * self.attack.restarts * self.attack.uses_gradient
+        return steps * min(self.each, columns)
+
+    def __call__(self, problem: Problem, state: State, key: PRNGKeyArray) -> State:
+        """Choose the pairs, attack them, and note how near each came."""
+        compute, rules = problem.driver.compute, (self.targets, self.each, self.share, self.reach)
+        race = compute(_choose, problem.goal, problem.rows, state, *rules, self.among)
+        options: dict[str, Any] = {"targets": race.targets, "warm": self.warm}
+        found = search(problem, state, self.attack, key, race.chosen, **options)
+        return compute(_conclude, state, race, found)
+
+
+def guided(attack: Attack, problem: Problem) -> Attack:
+    """The attack with the problem's loss, EOT and smoothing, or its nearest that suits the norm."""
+    if isinstance(attack, RadiusSearch):
+        return RadiusSearch(guided(attack.attack, problem), attack.runs)
+    if isinstance(attack, Square) and not isinstance(problem.threat, Square.norms):
+        return NES(attack.queries)
+    if not attack.uses_gradient:
+        return attack
+    if isinstance(attack, PGD) and isinstance(problem.threat, L1):
+        attack = APGD(attack.steps, attack.restarts, smoothing=attack.smoothing)
+    changes: dict[str, Any] = {"loss": attack.loss or problem.loss}
+    if isinstance(attack, PGD | APGD):
+        changes["eot_samples"] = problem.eot_samples
+    if not problem.smooth and getattr(attack, "smoothing", None) is not None:
+        changes["smoothing"] = None
+    return attack.replace(**changes)
+
+
+def _choose(
+    goal: Rule,
+    rows: Rows,
+    state: State,
+    targets: Any,
+    each: Any,
+    share: Any,
+    reach: Any,
+    among: Any,
+) -> Race:
+    race, (n, columns) = _entrants(goal, rows, state, targets), state.race.scores.shape
+    # Each cohort is known by how many rows belong to lower ones.
+    cohort = jnp.searchsorted(jnp.sort(rows.ids // COHORT), rows.ids // COHORT)
+    paying = jax.ops.segment_max(race.fell, cohort, n)[cohort]
+    open_ = jnp.where(among == Among.SURVIVORS, state.survivors, state.open)
+    open_ &= paying | (among != Among.PAYING)
+    running = open_[:, None] & ~jnp.isnan(race.scores)
+
+    order = jnp.arange(columns)
+    own, others = race.scores[:, :, None], race.scores[:, None, :]
+    assured = jnp.sum((others > own) | ((others == own) & (order < order[:, None])), axis=2) < each
+    if goal.classifies:  # A custom loss has no known value at success.
+        limit = reach * jax.ops.segment_max(race.moved, cohort, n)[cohort]
+        running &= assured | ~(-race.scores > limit[:, None])
+
+    priority = jnp.where(running, -jnp.where(assured, jnp.inf, race.scores), jnp.nan)
+    keys = jnp.broadcast_arrays(cohort[:, None], priority, rows.ids[:, None])
+    places = jnp.arange(n * columns)
+    ranked = lax.sort((*(key.ravel() for key in keys), places), num_keys=4)[-1]
+    place = places.at[ranked].set(places).reshape(n, columns) - columns * cohort[:, None]
+    quota = share * jax.ops.segment_sum(open_.astype(jnp.int32), cohort, n)[cohort]
+    chosen, again = running & (assured | (place < quota[:, None])), among == Among.LAST_ROUND
+    return race._replace(
+        chosen=jnp.where(again, race.chosen & open_[:, None], chosen),
+        moved=jnp.where(again, race.moved, 0),
+    )
+
+
+def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
+    """The race as it stands, or a new one."""
+    race, columns = state.race, state.race.scores.shape[1]
+    classes = jnp.full_like(race.targets, -1)
+    if columns > 1:
+        likeliest = likeliest_targets(goal.logits(state.best.outputs), rows.aim.y, columns)
+        classes = jnp.where(targets > 0, likeliest, -1)
+    start = jnp.where(targets > 0, -jnp.inf, state.best.loss[:, None]).astype(jnp.float32)
+    scores = jnp.where(jnp.arange(columns) < jnp.maximum(targets, 1), start, jnp.nan)
+    return race._replace(
+        targets=jnp.where(targets == KEEP, race.targets, classes),
+        scores=jnp.where(targets == KEEP, race.scores, scores),
+    )
+
+
+def _conclude(state: State, race: Race, found: Findings) -> State:
+    measured = race.chosen & (found.scores > -jnp.inf)
+    moved = jnp.where(measured, jnp.abs(found.scores - race.scores), 0)
+    race = race._replace(
+        scores=jnp.where(measured, jnp.maximum(race.scores, found.scores), race.scores),
+        moved=jnp.fmax(race.moved, moved.max(1)),
+        fell=found.judged.met,
+    )
+    return replace(state.add(found), race=race)

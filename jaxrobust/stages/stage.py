@@ -1,0 +1,86 @@
+"""What a stage is, and the fold that runs a list of them."""
+
+import abc
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxrobust.attacks.base import Attack
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.records import Record, effort_between
+from jaxrobust.core.search import attack_rows
+from jaxrobust.core.state import Effort, State
+from jaxrobust.runtime.loops import for_each
+
+
+class Stage(eqx.Module):
+    """One step of a search. It must be pure, and keep the shapes and dtypes of the state.
+
+    Attributes:
+        name: What reports call it. Stages that share a name share a line.
+    """
+
+    name: str = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def __call__(self, problem: Problem, state: State, key: PRNGKeyArray) -> State:
+        """The state after this stage."""
+
+    def fitted(self, problem: Problem) -> "Stage | None":
+        """The stage as it should run on this problem, or `None` if it does not apply."""
+        return self
+
+    def least_steps(self, columns: int) -> Any:
+        """The gradient steps that it promises every survivor which has so many targets."""
+        return 0
+
+
+class RunAttack(Stage):
+    """Run an attack, just as it is, on every row that can still be made worse."""
+
+    attack: Attack
+
+    def __call__(self, problem: Problem, state: State, key: PRNGKeyArray) -> State:
+        """The state after this stage."""
+        return attack_rows(problem, state, self.attack, key, state.open)[0]
+
+
+def fit_stages(problem: Problem, stages: Iterable[Stage]) -> list[Stage]:
+    """Those that apply, as they will run."""
+    return [fitted for stage in stages if (fitted := stage.fitted(problem)) is not None]
+
+
+def attacks_in(problem: Problem, stages: Iterable[Stage]) -> list[Attack]:
+    """The attacks that the stages are known to run."""
+    return [stage.attack for stage in fit_stages(problem, stages) if hasattr(stage, "attack")]
+
+
+def run_stages(
+    problem: Problem, state: State, key: PRNGKeyArray, stages: Sequence[Stage]
+) -> tuple[State, list[Record]]:
+    """Run stages in turn. Each draws from its place in the list, and not from its name."""
+    stages = fit_stages(problem, stages)
+
+    def step(before: State, item: tuple[Any, Stage]) -> tuple[State, Effort]:
+        number, stage = item
+        after = stage(problem, before, jax.random.fold_in(key, number))
+        return after, effort_between(problem, before, after)
+
+    items = [(np.int32(number), _unnamed(stage)) for number, stage in enumerate(stages)]
+    state, efforts = for_each(step, state, items, lambda i: problem.driver.announce(stages[i].name))
+    return state, [
+        Record.of(problem, stage.name, getattr(stage, "attack", None), effort)
+        for stage, effort in zip(stages, efforts, strict=True)
+    ]
+
+
+def _unnamed(stage: Stage) -> Stage:
+    """Stages that differ only in their names and numbers are then compiled once."""
+    stage = copy.copy(stage)
+    object.__setattr__(stage, "name", "")
+    return stage
