@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
 PAGES = [
     page for page in sorted((ROOT / "docs").glob("*.md")) if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -35,11 +36,14 @@ def test_a_page_of_the_manual(page, tmp_path):
 
 
 def test_the_readme_prints_what_it_shows(tmp_path):
-    def first_lines(text):
-        return [re.sub(r"[\d.,]+", "N", line) for line in text.splitlines()[:4]]
+    def numbers(text):
+        return [float(number.replace(",", "")) for number in NUMBER.findall(text)]
 
     shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    assert first_lines(run_page(ROOT / "README.md", tmp_path)) == first_lines(shown)
+    printed = run_page(ROOT / "README.md", tmp_path).split("\n\n")[0]
+    assert NUMBER.sub("N", printed).split() == NUMBER.sub("N", shown).split()
+    # Rounding can differ between processors, and move a survivor or two.
+    assert numbers(printed) == pytest.approx(numbers(shown), rel=0.03)
 
 
 def test_the_demo_shows_one_reported_and_one_withheld_number(tmp_path):
