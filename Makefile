@@ -1,18 +1,24 @@
 # Each target sets up what it needs, in $(VENV).
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint docs peers benchmark
+.PHONY: demo test test-newest lint docs peers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxrobust demo
 
 # The tests against PyTorch, ART and Foolbox are skipped until `make peers` has run.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/manual
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/manual $(TESTS)
+
+# The tests that depend most on JAX's version, on the newest packages that pyproject.toml allows.
+CORE := models fast_gradient smoothing repairs transformations oracles
+test-newest:
+	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) TESTS="$(CORE:%=tests/test_%.py)"
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
