@@ -37,6 +37,11 @@ def repeated(x):
     return lax.scan(lambda z, _: (jnp.ceil(16 * z) / 16, None), x, length=2)[0]
 
 
+def by_bits(x):
+    bits = (jnp.round(255 * x) / 255).view(jnp.uint32)
+    return (bits >> 8 << 8).view(x.dtype)
+
+
 STAGES = [
     ("rounding", lambda x: jnp.round(16 * x) / 16),
     ("rounding", lambda x: (x // 0.0625) * 0.0625),
@@ -56,7 +61,8 @@ STAGES = [
     ("lookup", lambda x: lax.map(lambda row: jnp.asarray(EDGES)[(16 * row).astype(int)], x)),
     ("comparison", lambda x: (jnp.floor(16 * x)[..., None] == np.arange(17)) * 1.0 @ EDGES),
     ("lookup", lambda x: jnp.asarray(SHUFFLED)[((x[..., None] - SHUFFLED) ** 2).argmin(-1)]),
-    ("stage", lambda x: lax.map(lambda row: row // 16, (255 * x).astype(int)) / 16),
+    ("integer_cast", lambda x: lax.map(lambda row: row // 16, (255 * x).astype(int)) / 16),
+    ("stage", by_bits),
     ("selection", median_of_three),
     ("stop_gradient", lambda x: lax.stop_gradient(x)),
     ("saturation", lambda x: jax.nn.sigmoid(1e5 * (x - 0.5))),

@@ -28,31 +28,28 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def bind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    """Apply an equation unchanged."""
-    with eqn.ctx.manager:
-        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+def callee(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr behind a call, a `remat` or a custom derivative, and otherwise `None`."""
+    is_call = has_custom_derivative(eqn) or eqn.primitive.name in ("jit", "closed_call", "remat2")
+    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if is_call else None
 
 
-def custom_derivative_source(eqn: core.JaxprEqn) -> str:
-    """The function behind a `custom_jvp` or `custom_vjp` call, as "name at file:line"."""
-    if not eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
-        return ""
-    return callee_source(eqn)
+def calls(eqn: core.JaxprEqn, *names: str, within: str = "jax/_src/") -> bool:
+    """Whether it calls one of JAX's functions, or one `within` another path, by any given name."""
+    jaxpr = callee(eqn)
+    source = "" if jaxpr is None else open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""
+    name, _, place = source.replace("\\", "/").partition(" at ")
+    return within in place and (not names or name in names)
 
 
-def frames(eqn: core.JaxprEqn) -> Iterator[tuple[str, int, str]]:
-    """The file, line and function of each call that led to an equation, innermost first."""
-    if (traceback := eqn.source_info.traceback) is not None:
-        for frame in traceback.frames:
-            yield frame.file_name, frame.line_num, frame.function_name
+def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `custom_jvp` or `custom_vjp` call."""
+    return eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call"))
 
 
-def callee_source(eqn: core.JaxprEqn) -> str:
-    """The function behind a call, as "name at file:line"."""
-    jaxpr = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
-    return open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""
+def has_users_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation has a custom derivative that is not one of JAX's own."""
+    return has_custom_derivative(eqn) and not calls(eqn)
 
 
 @contextlib.contextmanager
@@ -69,15 +66,3 @@ def explained_differentiation() -> Iterator[None]:
             f"JAX cannot differentiate the model's {'while_loop' if loop else 'host callback'}. "
             "Attack jrb.repair(model, x), wrap that stage in jrb.bpda, or let evaluate adapt."
         ) from error
-
-
-def has_users_derivative(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation has a custom derivative that is not one of JAX's own."""
-    source = custom_derivative_source(eqn).replace("\\", "/")
-    return bool(source) and "jax/_src/" not in source
-
-
-def is_library_relu(eqn: core.JaxprEqn) -> bool:
-    """Whether a custom derivative is that of `jax.nn.relu` or `relu6`, and not a user's."""
-    name, _, place = custom_derivative_source(eqn).partition(" at ")
-    return name in ("relu", "relu6") and "jax/_src/nn/" in place.replace("\\", "/")

@@ -1,36 +1,126 @@
-"""One small jaxpr interpreter, which swaps chosen operations and passes the rest through."""
+"""The interpreter: it runs a program under a rule set, inside loops and branches too."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxrobust.arrays import where_rows
 from jaxrobust.program import compat
+from jaxrobust.program.graph import Program, Step, Value
 
 T = TypeVar("T")
 
-Rewrite = Callable[[core.JaxprEqn, Sequence[Any]], list[Any] | None]
-"""Gives an equation's outputs from its inputs, or `None` to leave the equation as it is."""
 
-Evaluator = Callable[[Any, Sequence[Any]], list[Any]]
-"""Gives a jaxpr's outputs from its inputs."""
-Rules = Mapping[str, Rewrite]
-"""A rewrite for each primitive, by name."""
+class Shadowed(NamedTuple):
+    """An array, and another that a rule set keeps beside it."""
+
+    array: Any
+    shadow: Any
 
 
-def rewritten(fn: Callable[..., T], rules: Rules) -> Callable[..., T]:
-    """`fn`, with the rules applied, inside `jit`, `remat`, `scan`, `cond` and `while` too.
+class Values(dict[Value, Any]):
+    """What each value of a program holds: an array, or a `Shadowed` one."""
 
-    A custom derivative stays as its author defined it, unless a rule asks for it.
+    def __missing__(self, value: Value) -> Any:
+        return value.constant
+
+    def read(self, values: Sequence[Value]) -> list[Any]:
+        """The arrays, without their shadows."""
+        held = (self[value] for value in values)
+        return [each.array if isinstance(each, Shadowed) else each for each in held]
+
+
+Rule = Callable[[Step, Values], Sequence[Any] | None]
+"""Gives a step's outputs, or `None` to leave the step as it is."""
+
+
+class RuleSet(NamedTuple):
+    """A way to run a program.
+
+    Attributes:
+        apply: The rule that every step is offered to.
+        opens: Picks what to inline besides plain calls. A custom derivative that is opened is lost.
+        carry: Gives what a value holds its one form, as it leaves a body or is carried by a loop.
     """
+
+    apply: Rule = lambda step, values: None
+    opens: Callable[[core.JaxprEqn], bool] = lambda eqn: False
+    carry: Callable[[Value, Any], Any] = lambda value, held: held
+
+
+def rewritten(fn: Callable[..., T], rules: RuleSet) -> Callable[..., T]:
+    """`fn`, run under the rules."""
 
     def apply(*args: Any) -> T:
         jaxpr, structure = trace(fn, *args)
-        return jax.tree.unflatten(structure, interpret(jaxpr, jax.tree.leaves(args), rules))
+        program = Program.of(jaxpr, rules.opens)
+        return jax.tree.unflatten(structure, call(program, jax.tree.leaves(args), rules))
 
     return apply
+
+
+def evaluate(program: Program, inputs: Sequence[Any], rules: RuleSet, outer: Any = ()) -> Values:
+    """Every value of a program. A body also needs the values around it."""
+    values = Values(outer)
+    values.update(zip(program.inputs, inputs, strict=True))
+    for step in program.steps:
+        outputs = rules.apply(step, values)
+        if outputs is None and step.bodies:
+            outputs = enter(step, values, rules)
+        elif outputs is None:
+            outputs = step.bind(values.read(step.inputs))
+        values.update(zip(step.outputs, outputs, strict=True))
+    return values
+
+
+def call(
+    program: Program, inputs: Sequence[Any], rules: RuleSet, outer: Any = (), like: Any = ()
+) -> list[Any]:
+    """A program's outputs. The first few take the form of the values in `like`."""
+    values = evaluate(program, inputs, rules, outer)
+    forms = [*like, *program.outputs[len(like) :]]
+    return [rules.carry(a, values[b]) for a, b in zip(forms, program.outputs, strict=True)]
+
+
+def enter(step: Step, values: Values, rules: RuleSet, loop: Any = lax.while_loop) -> list[Any]:
+    """Run a step that has bodies. `loop` is what runs a `while`."""
+    body, params = step.bodies[0], step.params
+    run = functools.partial(call, rules=rules, outer=values)
+    if step.name == "remat2":
+        return jax.checkpoint(lambda: run(body, []), policy=params["policy"])()
+    if step.name == "cond":
+        branches = [functools.partial(run, each, [], like=step.outputs) for each in step.bodies]
+        return lax.switch(values.read(step.inputs)[0], branches)
+
+    given = [values[value] for value in step.inputs[len(step.inputs) - len(body.inputs) :]]
+    carried = body.inputs[: compat.scan_arity(params)[1]] if step.name == "scan" else body.inputs
+    first, n = list(map(rules.carry, carried, given)), len(carried)
+
+    def scanned(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = run(body, carry + sliced, like=carried)
+        return outputs[:n], outputs[n:]
+
+    if step.name == "scan":
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        last, stacked = lax.scan(scanned, first, given[n:], **options)
+        return last + stacked
+
+    def going(carry: list[Any]) -> Any:
+        condition = step.bodies[1]
+        return evaluate(condition, carry[:n], rules, values).read(condition.outputs)[0]
+
+    def advance(carry: list[Any]) -> list[Any]:
+        outputs = run(body, carry[:n], like=carried)
+        vmapped = step.bodies[1].outputs[0].aval.ndim
+        return where_rows(going(carry), outputs, carry) if vmapped else outputs
+
+    exposed = [jnp.zeros(value.aval.shape, value.aval.dtype) for value in body.outputs[n:]]
+    return loop(lambda carry: jnp.any(going(carry)), advance, first + exposed)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
@@ -40,114 +130,16 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     return jaxpr, jax.tree.structure(shapes)
 
 
-def interpret(closed: Any, inputs: Sequence[Any], rules: Rules) -> list[Any]:
-    """Evaluate a jaxpr under the rules."""
-    jaxpr, consts = compat.open_jaxpr(closed)
-    return _evaluate(jaxpr, [*consts, *inputs], rules)
-
-
 def interpret_without_gradient(fn: Callable[[], T]) -> T:
     """Call `fn` with the gradient stopped on every array that it closes over, however deeply."""
     closed, structure = trace(fn)
     jaxpr, consts = compat.open_jaxpr(closed)
-    outputs = _evaluate(jaxpr, [lax.stop_gradient(const) for const in consts], {})
-    return jax.tree.unflatten(structure, outputs)
+    return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, lax.stop_gradient(consts)))
 
 
-def equations(closed: Any) -> Iterator[core.JaxprEqn]:
-    """Every equation of a jaxpr, at any depth."""
-    for eqn in compat.open_jaxpr(closed)[0].eqns:
+def equations(root: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation of a jaxpr, or an equation and all within it, custom derivatives included."""
+    for eqn in [root] if isinstance(root, core.JaxprEqn) else compat.open_jaxpr(root)[0].eqns:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
-
-
-def is_container(eqn: core.JaxprEqn) -> bool:
-    """Whether `descend` can open the equation. Only the lowering can choose a platform's branch."""
-    return eqn.primitive.name in _CONTAINERS and eqn.params.get("branches_platforms") is None
-
-
-def descend(eqn: core.JaxprEqn, inputs: Sequence[Any], run: Evaluator) -> list[Any]:
-    """Apply a call, a loop or a branch, with `run` evaluating the jaxprs inside it."""
-    return list(_CONTAINERS[eqn.primitive.name](eqn.params, inputs, run))
-
-
-class Values(dict[Any, Any]):
-    """The value of each variable of a jaxpr."""
-
-    def read(self, atoms: Sequence[Any]) -> list[Any]:
-        """The values of variables and literals."""
-        return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
-
-    def knows(self, atom: Any) -> bool:
-        """Whether `read` has a value for it."""
-        return isinstance(atom, core.Literal) or atom in self
-
-
-def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any], rules: Rules) -> list[Any]:
-    values = Values(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, _apply(eqn, values.read(eqn.invars), rules), strict=True))
-    return values.read(jaxpr.outvars)
-
-
-def _apply(eqn: core.JaxprEqn, inputs: Sequence[Any], rules: Rules) -> list[Any]:
-    name = eqn.primitive.name
-    if name in rules and (outputs := rules[name](eqn, inputs)) is not None:
-        return outputs
-    if is_container(eqn) and _holds_any(eqn, rules):
-        return descend(eqn, inputs, lambda jaxpr, values: interpret(jaxpr, values, rules))
-    return compat.bind(eqn, inputs)
-
-
-def _holds_any(eqn: core.JaxprEqn, rules: Rules) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in equations(jaxpr))
-    return any(e.primitive.name in rules for e in inner)
-
-
-def _call(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
-    return run(params.get("jaxpr", params.get("call_jaxpr")), inputs)
-
-
-def _remat(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
-    def body(*values: Any) -> list[Any]:
-        return run(params["jaxpr"], values)
-
-    return jax.checkpoint(body, policy=params["policy"])(*inputs)
-
-
-def _scan(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
-    n_consts, n_carry = compat.scan_arity(params)
-    consts, rest = list(inputs[:n_consts]), list(inputs[n_consts:])
-
-    def body(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = run(params["jaxpr"], consts + carry + sliced)
-        return outputs[:n_carry], outputs[n_carry:]
-
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, stacked = lax.scan(body, rest[:n_carry], rest[n_carry:], **options)
-    return carry + stacked
-
-
-def _cond(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
-    branches = [lambda values, branch=branch: run(branch, values) for branch in params["branches"]]
-    return lax.switch(inputs[0], branches, list(inputs[1:]))
-
-
-def _while(params: dict[str, Any], inputs: Sequence[Any], run: Evaluator) -> Sequence[Any]:
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: run(params["cond_jaxpr"], [*inputs[:first], *carry])[0],
-        lambda carry: run(params["body_jaxpr"], [*inputs[first:second], *carry]),
-        list(inputs[second:]),
-    )
-
-
-_CONTAINERS = {
-    "jit": _call,
-    "closed_call": _call,
-    "remat2": _remat,
-    "scan": _scan,
-    "cond": _cond,
-    "while": _while,
-}

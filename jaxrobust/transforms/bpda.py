@@ -1,18 +1,20 @@
 """Backward pass differentiable approximation (Athalye et al. 2018, arXiv 1802.00420)."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from jaxrobust.errors import InputError
-from jaxrobust.program.compat import custom_derivative_source
-from jaxrobust.program.interpreter import rewritten
+from jaxrobust.program import RuleSet, Step, Values, compat, rewritten
+
+_HERE = Path(__file__).as_posix()
 
 
 def bpda(
@@ -36,7 +38,7 @@ def bpda(
 
     @functools.wraps(fn, updated=())
     def stage(x: Array, *args: Any, **kwargs: Any) -> Array:
-        frozen, frozen_args, frozen_kwargs = _without_gradient((x, args, kwargs))
+        frozen, frozen_args, frozen_kwargs = jax.tree.map(_frozen, (x, args, kwargs))
         exact = jax.lax.stop_gradient(jnp.asarray(fn(frozen, *frozen_args, **frozen_kwargs)))
         smooth = jnp.asarray(x if surrogate is None else surrogate(x, *args, **kwargs))
         if exact.shape != smooth.shape:
@@ -58,52 +60,45 @@ def declared_bpda(exact: Array, smooth: Array) -> Array:
     return exact
 
 
-@declared_bpda.defjvp
-def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return declared_bpda(*primals), tangents[1]
+declared_bpda.defjvp(lambda primals, tangents: (declared_bpda(*primals), tangents[1]))
+
+
+def with_derivative(exact: Any, smooth: Any) -> Array:
+    """`exact` as a float, with the derivative of `smooth`."""
+    exact = jnp.asarray(exact)
+    exact = exact if jnp.issubdtype(exact.dtype, jnp.floating) else exact.astype(jnp.float32)
+    return declared_bpda(exact, jnp.broadcast_to(smooth, exact.shape).astype(exact.dtype))
 
 
 @jax.custom_jvp
-def declared_average(exact: Array, mean: Array) -> Array:
-    """`exact`, with the derivative of its mean over nearby points."""
+def declared_derivative(exact: Array, other: Array) -> Array:
+    """`exact`, with the derivative of `other`. Here the gradient check differences `exact`."""
     return exact
 
 
-declared_average.defjvp(lambda primals, tangents: (declared_average(*primals), tangents[1]))
+declared_derivative.defjvp(lambda primals, tangents: (declared_derivative(*primals), tangents[1]))
 
 
-@jax.custom_jvp
 def held_constant(value: Array) -> Array:
     """A `stop_gradient` within a surrogate, which the gradient check has to see through."""
-    return value
-
-
-held_constant.defjvp(lambda primals, tangents: (primals[0], jnp.zeros_like(tangents[0])))
-
-_CHECKED_INPUT = {"declared_bpda": 1, "declared_average": 0, "held_constant": 0}
+    return declared_derivative(value, jnp.zeros_like(value))
 
 
 def through_surrogates(fn: Callable[..., Array]) -> Callable[..., Array]:
     """`fn`, with every declared stage replaced by its surrogate in the forward pass too."""
 
-    def opened(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any] | None:
-        chosen = _CHECKED_INPUT.get(_marker(eqn))
-        return None if chosen is None else [inputs[chosen]]
+    def opened(step: Step, values: Values) -> list[Any] | None:
+        if compat.calls(step.eqn, "declared_derivative", within=_HERE):
+            return values.read(step.inputs[:1])
+        return values.read(step.inputs[1:]) if is_declared(step.eqn) else None
 
-    return rewritten(fn, {"custom_jvp_call": opened})
+    return rewritten(fn, RuleSet(opened))
 
 
 def is_declared(eqn: core.JaxprEqn) -> bool:
     """Whether an equation ends a stage whose derivative is that of its second input, by design."""
-    return _marker(eqn).startswith("declared_")
+    return compat.calls(eqn, "declared_bpda", "declared_derivative", within=_HERE)
 
 
-def _marker(eqn: core.JaxprEqn) -> str:
-    name, _, place = custom_derivative_source(eqn).partition(" at ")
-    return name if place.startswith(__file__) else ""
-
-
-def _without_gradient(tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf, tree
-    )
+def _frozen(leaf: Any) -> Any:
+    return jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf

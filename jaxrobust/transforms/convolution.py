@@ -4,16 +4,16 @@ XLA's library kernels take only NHWC inputs with HWIO kernels and no input dilat
 badly with few channels. Each form here gives the same result, up to the order of summation.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array, Float
 
+from jaxrobust.program import Step, Values
 from jaxrobust.transforms.windows import Pads, Window, pad
 
 Images = Float[Array, "rows height width channels"]
@@ -28,19 +28,16 @@ _BAND_WASTE = 48
 """How many multiply-adds of a matmul cost as much as gathering one value into a patch."""
 
 
-def convolution(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Array] | None:
+def convolution(step: Step, values: Values) -> list[Array] | None:
     """Rewrite a float32 `conv_general_dilated` over one or two spatial axes."""
-    params, result = eqn.params, eqn.outvars[0].aval
-    x, kernel = map(jnp.asarray, inputs)
+    params, arrays = step.params, [value.aval for value in (*step.inputs, *step.outputs)]
     if (
-        x.ndim not in (3, 4)
+        step.name != "conv_general_dilated"
         or params["batch_group_count"] != 1
-        or {x.dtype, kernel.dtype, result.dtype} != {np.dtype("float32")}
-        or 0 in (*x.shape, *kernel.shape, *result.shape)
+        or any(a.ndim not in (3, 4) or a.dtype != np.float32 or not a.size for a in arrays)
     ):
         return None
-    (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = params["dimension_numbers"]
-    x, kernel = x.transpose(n, *space, c), kernel.transpose(*taps, i, o)
+    x, kernel, back = _to_channels_last(step, values)
     names = ("window_strides", "lhs_dilation", "rhs_dilation")
     strides, spread, dilation = ((1,) * (4 - x.ndim) + tuple(params[name]) for name in names)
     padding = ((0, 0),) * (4 - x.ndim) + tuple(params["padding"])
@@ -55,8 +52,27 @@ def convolution(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Array] | None
     else:
         y = _undilated(x, kernel, strides, padding)
 
-    y = y[:, 0] if result.ndim == 3 else y
-    return [y.transpose(np.argsort([out_n, *out_space, out_c]))]
+    return [(y[:, 0] if len(back) == 3 else y).transpose(back)]
+
+
+def channels_last(step: Step, values: Values) -> list[Array] | None:
+    """Transpose any convolution to channels last, and leave its arithmetic as it is."""
+    if step.name != "conv_general_dilated":
+        return None
+    x, kernel, back = _to_channels_last(step, values)
+    last = x.ndim - 1
+    images = (0, last, *range(1, last))
+    layout = lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
+    # Without the barriers, XLA folds these transposes, or the model's own, into the convolution.
+    (y,) = step.bind(list(map(lax.optimization_barrier, (x, kernel))), dimension_numbers=layout)
+    return [lax.optimization_barrier(y).transpose(back)]
+
+
+def _to_channels_last(step: Step, values: Values) -> tuple[Array, Array, list[int]]:
+    """The operands, and the permutation that takes the result back."""
+    (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = step.params["dimension_numbers"]
+    (x, kernel), back = values.read(step.inputs), np.argsort([out_n, *out_space, out_c]).tolist()
+    return lax.transpose(x, (n, *space, c)), lax.transpose(kernel, (*taps, i, o)), back
 
 
 def _undilated(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:
@@ -121,7 +137,7 @@ def _by_taps(x: Images, kernel: Kernel, padding: Pads) -> Images:
         )
         for i, j in np.ndindex(height, width)
     )
-    return jnp.transpose(sum(shifted), (1, 2, 3, 0))
+    return jnp.transpose(functools.reduce(jnp.add, shifted), (1, 2, 3, 0))
 
 
 def _by_bands(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:

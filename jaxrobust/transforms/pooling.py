@@ -2,47 +2,45 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array
 
+from jaxrobust.program import Step, Values
 from jaxrobust.transforms.windows import Window, paired
 
 _MOST_TAPS = 16
 
 
-def pooling_window(eqn: core.JaxprEqn) -> Window | None:
-    """The window of a pooling equation, if it is undilated and small enough to unroll."""
-    params = eqn.params
+def pooling_window(step: Step) -> Window | None:
+    """The window of a pooling step, if it is undilated and small enough to unroll."""
+    params = step.params
     dilations = (*params.get("base_dilation", ()), *params.get("window_dilation", ()))
-    shapes = [var.aval.shape for var in (*eqn.invars, *eqn.outvars)]
+    shapes = [value.aval.shape for value in (*step.inputs, *step.outputs)]
     if (
         any(dilation != 1 for dilation in dilations)
         or math.prod(params["window_dimensions"]) > _MOST_TAPS
         or any(0 in shape for shape in shapes)
-        or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+        or not step.outputs[0].is_float
     ):
         return None
     return Window(params["window_dimensions"], params["window_strides"], params["padding"])
 
 
-def max_pool(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Array] | None:
+def max_pool(step: Step, values: Values) -> list[Array] | None:
     """Rewrite `reduce_window_max`."""
-    if (window := pooling_window(eqn)) is None:
+    if step.name != "reduce_window_max" or (window := pooling_window(step)) is None:
         return None
-    return [functools.reduce(jnp.maximum, window.taps(inputs[0], -jnp.inf))]
+    return [functools.reduce(jnp.maximum, window.taps(values[step.inputs[0]], -jnp.inf))]
 
 
-def max_pool_gradient(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Array] | None:
+def max_pool_gradient(step: Step, values: Values) -> list[Array] | None:
     """Rewrite `select_and_scatter_add`. As in XLA, the first of tied entries wins."""
-    window = pooling_window(eqn)
-    if window is None or eqn.params["select_prim"] is not lax.ge_p:
+    window = pooling_window(step) if step.name == "select_and_scatter_add" else None
+    if window is None or step.params["select_prim"] is not lax.ge_p:
         return None
-    cotangent, x = inputs
+    cotangent, x = values.read(step.inputs)
     best, *others = window.taps(x, -jnp.inf)
     winner = jnp.zeros(best.shape, jnp.int32)
     for number, tap in enumerate(others, start=1):

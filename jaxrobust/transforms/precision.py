@@ -1,25 +1,24 @@
 """A float32 copy of a half-precision model, made by rewriting its program."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.models.model import Model
-from jaxrobust.program import compat
-from jaxrobust.program.interpreter import Values, descend, equations, is_container, trace
+from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
+from jaxrobust.program.interpreter import equations, trace
 
 _HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
-_AS_THEY_ARE = ("bitcast_convert_type", "custom_jvp_call", "custom_vjp_call", "pure_callback")
+_NEED_THEIR_DTYPES = ("bitcast_convert_type", "pure_callback")
 
 
 def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
     """Whether any value in a JAX model is bfloat16 or float16."""
     found = equations(trace(lambda x: model(x, key), x)[0])
-    return any(_is_half(var.aval) for eqn in found for var in (*eqn.invars, *eqn.outvars))
+    avals = (var.aval for eqn in found for var in (*eqn.invars, *eqn.outvars))
+    return any(_is_half(getattr(aval, "dtype", None)) for aval in avals)
 
 
 def in_float32(model: Model, dtype: Any) -> Model:
@@ -29,42 +28,26 @@ def in_float32(model: Model, dtype: Any) -> Model:
 
 def _widened(params: tuple[Model, str], x: Array, key: PRNGKeyArray | None = None) -> Array:
     model, dtype = params
-    closed, _ = trace(lambda x: model(x, key), jax.ShapeDtypeStruct(x.shape, jnp.dtype(dtype)))
-    return _evaluate(closed, [x])[0]
+    rules = RuleSet(_in_float32, compat.calls, _as_float32)
+    return rewritten(lambda x: model(x.astype(dtype), key), rules)(x)
 
 
-def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
-    jaxpr, consts = compat.open_jaxpr(closed)
-    values = Values(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        pairs = zip(atoms, values.read(atoms), strict=True)
-        return [
-            jnp.asarray(value, jnp.float32) if _is_half(a.aval) else value for a, value in pairs
-        ]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars)), strict=True))
-    return read(jaxpr.outvars)
+def _in_float32(step: Step, values: Values) -> list[Any] | None:
+    if step.bodies:
+        return None
+    if step.name in _NEED_THEIR_DTYPES or any(core.jaxprs_in_params(step.params)):
+        return step.bind([_as_traced(value, values[value]) for value in step.inputs])
+    dtypes = {k: jnp.dtype(jnp.float32) for k, v in step.params.items() if _is_half(v)}
+    return step.bind([_as_float32(value, values[value]) for value in step.inputs], **dtypes)
 
 
-def _apply(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
-    if is_container(eqn):
-        return descend(eqn, inputs, _evaluate)
-    if compat.custom_derivative_source(eqn) and not compat.has_users_derivative(eqn):
-        return _evaluate(eqn.params["call_jaxpr"], inputs)
-    if eqn.primitive.name in _AS_THEY_ARE or any(core.jaxprs_in_params(eqn.params)):
-        pairs = zip(eqn.invars, inputs, strict=True)
-        return compat.bind(
-            eqn, [x.astype(v.aval.dtype) if _is_half(v.aval) else x for v, x in pairs]
-        )
-    dtypes = {k: jnp.dtype(jnp.float32) for k, v in eqn.params.items() if _names_half(v)}
-    return compat.bind(eqn.replace(params=eqn.params | dtypes), inputs)
+def _as_float32(value: Value, array: Any) -> Any:
+    return jnp.asarray(array, jnp.float32) if _is_half(value.aval.dtype) else array
 
 
-def _is_half(aval: Any) -> bool:
-    return _names_half(getattr(aval, "dtype", None))
+def _as_traced(value: Value, array: Any) -> Any:
+    return jnp.asarray(array, value.aval.dtype) if value.is_float else array
 
 
-def _names_half(value: Any) -> bool:
+def _is_half(value: Any) -> bool:
     return isinstance(value, jnp.dtype) and value in _HALVES

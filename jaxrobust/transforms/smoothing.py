@@ -8,24 +8,21 @@ the temperature times that distance's RMS in the layer. At a temperature of zero
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
 from jaxrobust.models.model import Model
-from jaxrobust.program import compat
-from jaxrobust.program.interpreter import Rewrite, interpret, rewritten
+from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
+from jaxrobust.transforms.bpda import with_derivative
 from jaxrobust.transforms.pooling import pooling_window
 from jaxrobust.transforms.survey import survey
 from jaxrobust.transforms.windows import Window, paired
-
-Outputs = list[Array] | None
 
 _HUGE = 1e15
 """Distances are capped, since a maximum with minus infinity is common."""
@@ -33,7 +30,9 @@ _HUGE = 1e15
 
 def smoothed(fn: Callable[..., Array], temperature: Array) -> Callable[..., Array]:
     """`fn` with softened derivatives. Give it one example, so that no RMS mixes rows."""
-    return rewritten(fn, _Smoother(temperature).rules)
+    # JAX's own ReLUs are opened. A derivative that the user defined stays.
+    soften = functools.partial(_soften, temperature)
+    return rewritten(fn, RuleSet(soften, lambda eqn: compat.calls(eqn, "relu", "relu6")))
 
 
 def can_be_smoothed(model: Model, x: Any) -> bool:
@@ -53,120 +52,82 @@ def can_be_smoothed(model: Model, x: Any) -> bool:
     return True
 
 
-class _Smoother:
-    def __init__(self, temperature: Array) -> None:
-        self.temperature = temperature
-        # By the id of a comparison's result: that result, its greater side, and its lesser side.
-        self.comparisons: dict[int, tuple[Any, Any, Any]] = {}
-        self.rules: dict[str, Rewrite] = {
-            "custom_jvp_call": self.library_activation,
-            "max": lambda eqn, xs: self.kink(eqn, xs, *xs, *xs),
-            "min": lambda eqn, xs: self.kink(eqn, xs, *xs[::-1], *xs),
-            "clamp": self.clamp,
-            "select_n": self.select,
-            "mul": self.gate,
-            "convert_element_type": self.cast,
-            "reduce_max": self.reduce_max,
-            "reduce_window_max": self.max_pool,
-            "pure_callback": _row_by_row,
-        } | dict.fromkeys(("gt", "ge", "lt", "le"), self.compare)
-
-    def library_activation(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        """Open JAX's own ReLUs. A derivative that the user defined stays."""
-        if compat.is_library_relu(eqn):
-            return interpret(eqn.params["call_jaxpr"], inputs, self.rules)
+def _soften(temperature: Array, step: Step, values: Values) -> list[Array] | None:
+    inputs = values.read(step.inputs)
+    if step.name == "pure_callback":  # Rows are smoothed under vmap, which it does not expect.
+        return step.bind(inputs, vmap_method="sequential")
+    if not any(value.is_float and value.aval.size > 1 for value in step.outputs):
         return None
-
-    def kink(
-        self,
-        eqn: core.JaxprEqn,
-        inputs: Sequence[Any],
-        greater: Any,
-        lesser: Any,
-        on: Any,
-        off: Any,
-    ) -> Outputs:
-        """An equation whose result is `on` where `greater > lesser`, and `off` elsewhere."""
-        if not _is_activation(eqn):
-            return None
-        (exact,) = compat.bind(eqn, [lax.stop_gradient(value) for value in inputs])
-        return [self.blend(exact, greater, lesser, on, off)]
-
-    def blend(self, exact: Array, greater: Any, lesser: Any, on: Any, off: Any) -> Array:
-        distance = jnp.clip(widen(lax.stop_gradient(greater - lesser)), -_HUGE, _HUGE)
-        share = 0.5 + 0.5 * distance / (jnp.abs(distance) + self.width(distance))
-        return _blended(exact, share.astype(exact.dtype), *jnp.broadcast_arrays(on, off))
-
-    def width(self, values: Array) -> Array:
-        flat = values.ravel()
-        rms = jnp.sqrt(flat @ flat / flat.size)
-        return (self.temperature * rms).astype(values.dtype) + jnp.finfo(values.dtype).tiny
-
-    def clamp(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        if not _is_activation(eqn):
-            return None
+    if step.name == "reduce_max":
+        return [_soft_maximum(temperature, inputs[0], tuple(step.params["axes"]))]
+    if step.name == "reduce_window_max" and (window := pooling_window(step)):
+        return [jax.custom_gradient(functools.partial(_soft_pool, window))(temperature, *inputs)]
+    if step.name == "clamp":
         low, x, high = inputs
-        raised = self.blend(lax.stop_gradient(jnp.maximum(x, low)), x, low, x, low)
-        return self.kink(eqn, inputs, high, raised, raised, high)
-
-    def compare(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        (result,) = compat.bind(eqn, inputs)
-        if jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
-            sides = inputs if eqn.primitive.name in ("gt", "ge") else inputs[::-1]
-            self.comparisons[id(result)] = (result, sides[0], sides[1])
-        return [result]
-
-    def cast(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        if (known := self.comparisons.get(id(inputs[0]))) is None:
-            return None
-        (result,) = compat.bind(eqn, inputs)
-        self.comparisons[id(result)] = (result, known[1], known[2])
-        return [result]
-
-    def select(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        """`where(x > 0, x, ...)`: a comparison that chooses the very value that it compared."""
-        _, *sides = self.comparisons.get(id(inputs[0]), (None,))
-        if len(inputs) != 3 or not any(side is case for side in sides for case in inputs[1:]):
-            return None
-        return self.kink(eqn, inputs, sides[0], sides[1], inputs[2], inputs[1])
-
-    def gate(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        """`x * (x > 0)`."""
-        for mask, x in (inputs, inputs[::-1]):
-            _, *sides = self.comparisons.get(id(mask), (None,))
-            if any(side is x for side in sides):
-                return self.kink(eqn, inputs, sides[0], sides[1], x, jnp.zeros_like(x))
+        raised = _blend(temperature, lax.stop_gradient(jnp.maximum(x, low)), x, low, x, low)
+        kink = [high, raised, raised, high]
+    elif not (kink := values.read(_kink(step))):
         return None
-
-    def reduce_max(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        if not _is_activation(eqn):
-            return None
-        x, axes = inputs[0], tuple(eqn.params["axes"])
-        frozen = lax.stop_gradient(x)
-        top = jnp.max(frozen, axes, keepdims=True)
-        weights = _closeness(top, frozen, self.width(_finite(top)))
-        weights = (weights / jnp.sum(weights, axes, keepdims=True)).astype(x.dtype)
-        return [_weighted(axes, jnp.squeeze(top, axes), weights, x)]
-
-    def max_pool(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-        if (window := pooling_window(eqn)) is None:
-            return None
-        (x,) = inputs
-        taps = window.taps(lax.stop_gradient(x), -jnp.inf)
-        top = functools.reduce(jnp.maximum, taps)
-        weights = [_closeness(top, tap, self.width(_finite(top))) for tap in taps]
-        weights = [(weight / sum(weights)).astype(x.dtype) for weight in weights]
-        return [_pooled(window, x.shape, top, weights, x)]
+    return [_blend(temperature, step.bind(lax.stop_gradient(inputs))[0], *kink)]
 
 
-def _row_by_row(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Outputs:
-    """Rows are smoothed under vmap, whose extra axis a callback does not expect."""
-    return compat.bind(eqn.replace(params=eqn.params | {"vmap_method": "sequential"}), inputs)
+def _kink(step: Step) -> list[Value]:
+    """If a step gives `on` where `greater > lesser` and `off` elsewhere, those four values."""
+    match step.name, step.inputs:
+        case "max", [a, b]:
+            return [a, b, a, b]
+        case "min", [a, b]:
+            return [b, a, a, b]
+        case "select_n", [mask, off, on] if {on, off}.intersection(_compared(mask)):
+            return [*_compared(mask), on, off]  # where(x > 0, x, ...)
+        case "mul", [a, b] if a in _compared(b) or b in _compared(a):
+            x, mask = (a, b) if a in _compared(b) else (b, a)
+            return [*_compared(mask), x, Value(x.aval, constant=0.0)]  # x * (x > 0)
+    return []
 
 
-def _is_activation(eqn: core.JaxprEqn) -> bool:
-    result = eqn.outvars[0].aval
-    return jnp.issubdtype(result.dtype, jnp.floating) and result.size > 1
+def _compared(mask: Value) -> list[Value]:
+    """The greater and the lesser side of the comparison that a mask comes from, if it does."""
+    if (step := mask.producer) is None:
+        return []
+    if step.name == "convert_element_type":
+        return _compared(step.inputs[0])
+    order = {"gt": 1, "ge": 1, "lt": -1, "le": -1}.get(step.name)
+    return step.inputs[::order] if order and step.inputs[0].is_float else []
+
+
+def _blend(temperature: Array, exact: Array, greater: Any, lesser: Any, on: Any, off: Any) -> Array:
+    distance = _finite(lax.stop_gradient(greater - lesser))
+    share = 0.5 + 0.5 * distance / (jnp.abs(distance) + _width(temperature, distance))
+    share = share.astype(exact.dtype)
+    return with_derivative(exact, share * on + (1 - share) * off)
+
+
+def _soft_maximum(temperature: Array, x: Array, axes: tuple[int, ...]) -> Array:
+    frozen = lax.stop_gradient(x)
+    top = jnp.max(frozen, axes, keepdims=True)
+    weights = _closeness(top, frozen, _width(temperature, _finite(top)))
+    weights = (weights / jnp.sum(weights, axes, keepdims=True)).astype(x.dtype)
+    return with_derivative(jnp.squeeze(top, axes), jnp.sum(weights * x, axes))
+
+
+def _soft_pool(window: Window, temperature: Array, x: Array) -> tuple[Array, Any]:
+    """The pool and its backward pass, since the one that JAX derives from the taps is slow."""
+    taps = window.taps(x, -jnp.inf)
+    top = functools.reduce(jnp.maximum, taps)
+    weights = [_closeness(top, tap, _width(temperature, _finite(top))) for tap in taps]
+    weights = [(weight / sum(weights)).astype(x.dtype) for weight in weights]
+
+    def share(cotangent: Array, numbers: Array) -> Any:
+        return sum(jnp.where(numbers == n, paired(w * cotangent), 0) for n, w in enumerate(weights))
+
+    return top, lambda out: (None, window.scatter(functools.partial(share, out), x.shape))
+
+
+def _width(temperature: Array, values: Array) -> Array:
+    flat = values.ravel()
+    rms = jnp.sqrt(flat @ flat / flat.size)
+    return (temperature * rms).astype(values.dtype) + jnp.finfo(values.dtype).tiny
 
 
 def _finite(values: Array) -> Array:
@@ -176,45 +137,3 @@ def _finite(values: Array) -> Array:
 def _closeness(top: Array, values: Array, width: Array) -> Array:
     """1 for the winner, and falling as a kink's derivative does for the others."""
     return width / (width + (_finite(top) - _finite(values)))
-
-
-@jax.custom_jvp
-def _blended(exact: Array, share: Array, on: Array, off: Array) -> Array:
-    return exact
-
-
-@_blended.defjvp
-def _blended_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    exact, share, _, _ = primals
-    return exact, (share * tangents[2] + (1 - share) * tangents[3]).astype(exact.dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _weighted(axes: tuple[int, ...], exact: Array, weights: Array, x: Array) -> Array:
-    return exact
-
-
-@_weighted.defjvp
-def _weighted_jvp(
-    axes: tuple[int, ...], primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    return primals[0], jnp.sum(primals[1] * tangents[2], axes)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _pooled(window: Window, shape: Any, exact: Array, weights: list[Array], x: Array) -> Array:
-    return exact
-
-
-def _pooled_backward(window: Window, shape: Any, weights: list[Array], cotangent: Array) -> Any:
-    shares = [paired(weight * cotangent) for weight in weights]
-
-    def share(numbers: Array) -> Array:
-        return functools.reduce(
-            jnp.add, (jnp.where(numbers == n, s, 0) for n, s in enumerate(shares))
-        )
-
-    return None, [None] * len(weights), window.scatter(share, shape)
-
-
-_pooled.defvjp(lambda window, shape, exact, weights, x: (exact, weights), _pooled_backward)

@@ -19,17 +19,13 @@ class Window(NamedTuple):
     strides: Sequence[int]
     padding: Pads
 
-    def offsets(self) -> list[tuple[int, ...]]:
-        """The positions within the window, in row-major order."""
-        return list(itertools.product(*map(range, self.sizes)))
-
     def taps(self, x: Array, fill: float = 0.0) -> list[Array]:
-        """For each offset, the value that every window sees there."""
+        """For each offset in row-major order, the value that every window sees there."""
         x = pad(x, self.padding, fill)
         spare = [length - size + 1 for length, size in zip(x.shape, self.sizes, strict=True)]
         return [
             lax.slice(x, at, [a + n for a, n in zip(at, spare, strict=True)], self.strides)
-            for at in self.offsets()
+            for at in itertools.product(*map(range, self.sizes))
         ]
 
     def scatter(self, share: Callable[[Array], Array], shape: Sequence[int]) -> Array:
@@ -43,14 +39,11 @@ class Window(NamedTuple):
         """
         # A window covers a few whole blocks of the stride's size, so each block is one shift.
         blocks = [-(-size // stride) for size, stride in zip(self.sizes, self.strides, strict=True)]
-        total = None
+        parts = []
         for block in itertools.product(*map(range, blocks)):
-            shifts = [
-                p for b, n in zip(block, blocks, strict=True) for p in ((b, n - 1 - b), (0, 0))
-            ]
-            part = pad(share(self._offset_numbers(block)), shifts)
-            total = part if total is None else total + part
-        assert total is not None
+            shifts = [((b, n - 1 - b), (0, 0)) for b, n in zip(block, blocks, strict=True)]
+            parts.append(pad(share(self._offset_numbers(block)), list(itertools.chain(*shifts))))
+        total = sum(parts[1:], parts[0])
         total = total.reshape([math.prod(total.shape[i : i + 2]) for i in range(0, total.ndim, 2)])
         ends = zip(self.padding, shape, total.shape, strict=True)
         return pad(total, [(-low, length + low - have) for (low, _), length, have in ends])

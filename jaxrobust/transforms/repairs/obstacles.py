@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxrobust.arrays import as_key, is_traced, widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.program.interpreter import equations
+from jaxrobust.program.interpreter import call, equations
 from jaxrobust.threats.inputs import read_inputs
-from jaxrobust.transforms.repairs.program import Program, Step
-from jaxrobust.transforms.repairs.relaxation import Relaxation
-from jaxrobust.transforms.repairs.sites import Kind, Site, site_of, softmax_of
-from jaxrobust.transforms.repairs.stages import Head, Tail, find_stages, is_misleading
+from jaxrobust.transforms.repairs.relaxation import relaxation
+from jaxrobust.transforms.repairs.sites import Site, path, read_model, site_of, softmax_of
+from jaxrobust.transforms.repairs.stages import Stage, find_stages, is_misleading
 from jaxrobust.transforms.repairs.surrogates import Softener
 
 _ROWS = 16
@@ -27,7 +25,7 @@ _NARROW = 1e-3
 _SOFT_KINDS, _SOFT_CHANGE, _LEAST_CHANGE = ("comparison", "sign", "saturation"), 0.25, 1e-3
 _CERTAIN_KINDS = ("selection", "while_loop", "callback")
 _DRAWS = ("random_bits", "threefry2x32", "random_gamma", "rng_bit_generator")
-_EFFECTS: dict[Kind, str] = {
+_EFFECTS = {
     "rounding": "Its derivative is zero.",
     "sign": "Its derivative is zero.",
     "comparison": "The output jumps there, and the derivative does not see it.",
@@ -41,6 +39,7 @@ _EFFECTS: dict[Kind, str] = {
     "random": "One draw's gradient says little of the next.",
     "stage": "On real inputs, the derivative up to here vanishes or is noise.",
 }
+_FIXED_KEY = "Its key is fixed. If it is not so when deployed, take a key and pass stochastic=True."
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Obstacle:
         effect: What it does to the gradient.
     """
 
-    kind: Kind
+    kind: str
     source: str
     operation: str
     effect: str
@@ -69,8 +68,8 @@ class Diagnosis(NamedTuple):
     """All that was learnt of a model, with the length of a step that it was judged over."""
 
     obstacles: tuple[Obstacle, ...]
-    head: Head | None
-    tail: Tail | None
+    head: Stage | None
+    tail: Stage | None
     reach: Any
     bounds: tuple[Any, Any]
 
@@ -104,38 +103,26 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
     if is_traced((model, x)):
         raise InputError("This reads real values. Call it outside jit, and pass its result in.")
     key = as_key(jax.random.key(0) if key is None else key)
-    few = np.asarray(x[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)])
+    few: Any = np.asarray(x[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)])
     jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
     reach = _USUAL_REACH * (bounds[1] - bounds[0]) if reach is None else reach
-    program = Program.of(model, few, key)
+    program = read_model(model, few, key)
     suspects: dict[Site, str] = {}
-    for owner, step in program.path():
-        if site := site_of(owner, step):
-            suspects.setdefault(site, "softmax" if softmax_of(owner, step) else step.name)
+    for step in path(program):
+        if site := site_of(step):
+            suspects.setdefault(site, "softmax" if softmax_of(step) else step.name)
     confirmed, still_zero = _confirmed(model, few, key, list(suspects))
     found = [(site, suspects[site]) for site in confirmed]
     head, tail = find_stages(model, few, key)
     if head and (still_zero or (not found and is_misleading(model, head, few, key, reach))):
-        found.append((Site("stage", head.end.source), head.end.operation))
-    draws = (step for step in program.steps if _draws(step))
+        found.append((Site("stage", head.cuts[1].source), head.cuts[1].operation))
+    draws = (s for s in program.steps for e in equations(s.eqn) if e.primitive.name in _DRAWS)
     found += {Site("random", step.source.line): "random_bits" for step in draws}.items()
-    obstacles = tuple(Obstacle(*site, name, _effect(site.kind, model)) for site, name in found)
+    effects = _EFFECTS if model.stochastic else _EFFECTS | {"random": _FIXED_KEY}
+    obstacles = tuple(Obstacle(*site, name, effects[site.kind]) for site, name in found)
     return Diagnosis(obstacles, head, tail, reach, bounds)
-
-
-def _effect(kind: Kind, model: Model) -> str:
-    if kind == "random" and not model.stochastic:
-        return (
-            "Its key is fixed. If it is not so when deployed, take a key and pass stochastic=True."
-        )
-    return _EFFECTS[kind]
-
-
-def _draws(step: Step) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(step.eqn.params) for e in equations(jaxpr))
-    return any(eqn.primitive.name in _DRAWS for eqn in (step.eqn, *inner))
 
 
 def _confirmed(
@@ -148,9 +135,10 @@ def _confirmed(
     @jax.jit
     def gradient(model: Model, x: Array, gates: Array) -> Array:
         def probe(x: Array) -> Array:
-            program = Program.of(model, x, key)
-            relaxation = Relaxation(dict(zip(sites, gates, strict=True)), Softener(_NARROW, len(x)))
-            outputs = widen(relaxation.run(program, [x])[program.outputs[0]])
+            program = read_model(model, x, key)
+            each = dict(zip(sites, gates, strict=True))
+            rules = relaxation(program, each, Softener(_NARROW, len(x)))
+            outputs = widen(call(program, [x], rules)[0])
             return jnp.vdot(outputs, jax.random.normal(jax.random.key(0), outputs.shape))
 
         return jnp.nan_to_num(widen(jax.grad(probe)(x)))
@@ -169,9 +157,7 @@ def _confirmed(
         return needed and max(_change(on, at(1 - own)), _change(at(own), off)) > least
 
     judged = zip(sites, alone, strict=True)
-    return [
-        site for site, own in judged if site.kind in _CERTAIN_KINDS or matters(site, own)
-    ], False
+    return [s for s, own in judged if s.kind in _CERTAIN_KINDS or matters(s, own)], False
 
 
 def _change(a: np.ndarray, b: np.ndarray) -> float:

@@ -12,13 +12,12 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from jaxrobust.arrays import float_leaf, setting, widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, Static
-from jaxrobust.transforms.bpda import declared_average
+from jaxrobust.program.interpreter import evaluate
+from jaxrobust.transforms.bpda import declared_derivative, with_derivative
 from jaxrobust.transforms.repairs.obstacles import Obstacle, diagnose
-from jaxrobust.transforms.repairs.program import Program
-from jaxrobust.transforms.repairs.relaxation import Bypass, Relaxation
-from jaxrobust.transforms.repairs.shadows import with_derivative
-from jaxrobust.transforms.repairs.sites import Site
-from jaxrobust.transforms.repairs.stages import Head, Tail, locate
+from jaxrobust.transforms.repairs.relaxation import relaxation
+from jaxrobust.transforms.repairs.sites import Site, read_model
+from jaxrobust.transforms.repairs.stages import Stage, bypass, locate
 from jaxrobust.transforms.repairs.surrogates import Softener
 
 USUAL_WIDTH = 0.2
@@ -37,8 +36,8 @@ class Plan(NamedTuple):
 
     sites: tuple[Site, ...] = ()
     width: float = USUAL_WIDTH
-    head: Head | None = None
-    tail: Tail | None = None
+    head: Stage | None = None
+    tail: Stage | None = None
 
 
 def repair(
@@ -84,14 +83,10 @@ def repair(
             "No first stage of the model has an output like its input. Wrap the one that you mean "
             "in jrb.bpda, with a surrogate of your own."
         )
-    bypass = any(obstacle.kind == "stage" for obstacle in chosen) if stage is None else stage
+    whole = any(obstacle.kind == "stage" for obstacle in chosen) if stage is None else stage
     tail = found.tail if obstacles is None else None
-    plan = Plan(
-        sites_of(chosen),
-        float(setting(width, "width", low=1e-6)),
-        found.head if bypass else None,
-        tail,
-    )
+    width = float(setting(width, "width", low=1e-6))
+    plan = Plan(sites_of(chosen), width, found.head if whole else None, tail)
     mended = follow_plan(model, plan)
     if tail is not None:
         mended = Model(_with_real_outputs, (model, mended), stochastic=model.stochastic)
@@ -109,7 +104,7 @@ def follow_plan(model: Model, plan: Plan) -> Model:
         return model
     output = model.output
     if plan.tail is not None:
-        output = "binary_logit" if np.prod(plan.tail.start.shape) == 1 else "logits"
+        output = "binary_logit" if np.prod(plan.tail.cuts[0].shape) == 1 else "logits"
     params = model, Static(plan._replace(width=0)), np.float32(plan.width)
     return Model(_relaxed, params, stochastic=model.stochastic, output=output)
 
@@ -123,38 +118,31 @@ def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
 
 def _relaxed(params: tuple[Model, Static, Array], x: Array, key: PRNGKeyArray | None = None) -> Any:
     model, plan, width = params[0], params[1].value, params[2]
-    program, bypass = Program.of(model, x, key), None
-    if (head := plan.head) is not None:
-        start, end = locate(program, head.start, head.end)
-        bypass = Bypass(start, end, head.slope, head.offset)
-    relaxation = Relaxation(dict.fromkeys(plan.sites, 1.0), Softener(width, len(x)))
-    values = relaxation.run(program, [x], bypass)
+    program = read_model(model, x, key)
+    stage = bypass(program, plan.head) if plan.head else None
+    rules = relaxation(program, dict.fromkeys(plan.sites, 1.0), Softener(width, len(x)), stage)
+    values = evaluate(program, [x], rules)
     if plan.tail is None:
         return jnp.asarray(values[program.outputs[0]])
-    return values[locate(program, plan.tail.start)[0]] * plan.tail.scale
+    _, (logits,) = locate(program, plan.tail)[0]
+    return values[logits] * plan.tail.slope
 
 
-def _with_real_outputs(
-    models: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None
-) -> Array:
-    return with_derivative(models[0](lax.stop_gradient(x), key), models[1](x, key))
+def _with_real_outputs(params: tuple[Model, Model], x: Array, key: Array | None = None) -> Array:
+    return with_derivative(params[0](lax.stop_gradient(x), key), params[1](x, key))
 
 
-def _averaged(
-    params: tuple[Model, Array, Array, Array], x: Array, key: PRNGKeyArray | None = None
-) -> Array:
+def _averaged(params: tuple[Model, Array, Array, Array], x: Array, key: Any = None) -> Array:
     model, reach, low, high = params
     here = lax.stop_gradient(widen(x))
 
     def noise(row: Array) -> Array:
         # Seeded by the point itself, the noise is new at every step, and yet needs no key.
-        seed = jnp.sum(lax.bitcast_convert_type(row, jnp.uint32), dtype=jnp.uint32)
-        return jax.random.uniform(
-            jax.random.key(seed), (_NEARBY_PAIRS, *row.shape), row.dtype, -1, 1
-        )
+        seed = jax.random.key(lax.bitcast_convert_type(row, jnp.uint32).sum(dtype=jnp.uint32))
+        return jax.random.uniform(seed, (_NEARBY_PAIRS, *row.shape), row.dtype, -1, 1)
 
     moves = reach * jax.vmap(noise, out_axes=1)(here)
     moves = jnp.clip(here + jnp.concatenate([moves, -moves]), low, high) - here
     nearby = model((x + moves).astype(x.dtype).reshape(-1, *x.shape[1:]), key)
     exact = model(x, key)
-    return declared_average(exact, jnp.mean(nearby.reshape(-1, *exact.shape), axis=0))
+    return declared_derivative(exact, jnp.mean(nearby.reshape(-1, *exact.shape), axis=0))

@@ -4,28 +4,19 @@ Such a value may carry a shadow: the same number as a float, with a surrogate's 
 the program turns the value back into a float, or chooses or looks up by it, the shadow's goes on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
-from jaxrobust.program import compat
-from jaxrobust.transforms.bpda import declared_bpda
-from jaxrobust.transforms.repairs.program import Step
+from jaxrobust.program import Shadowed, Step, Value, Values
+from jaxrobust.transforms.bpda import with_derivative
 from jaxrobust.transforms.repairs.sites import COMPARISONS
 from jaxrobust.transforms.repairs.surrogates import Softener
 
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
-    "add": jnp.add,
-    "sub": jnp.subtract,
-    "mul": jnp.multiply,
-    "div": jnp.divide,
-    "neg": jnp.negative,
-    "abs": jnp.abs,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
     "clamp": lambda low, x, high: jnp.clip(x, low, high),
     "shift_left": lambda x, bits: x * 2**bits,
     "shift_right_logical": lambda x, bits: x / 2**bits,
@@ -40,75 +31,68 @@ _LOGIC: dict[str, Callable[..., Array]] = {
     "or": lambda a, b: a + b - a * b,
     "xor": lambda a, b: a + b - 2 * a * b,
 }
-_MOVES = (
-    "broadcast_in_dim",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "slice",
-    "rev",
-    "gather",
-    "dynamic_slice",
-)
-_JOINS = ("concatenate", "stack", "pad", "reduce_sum", "cumsum", "reduce_max", "reduce_min", "sort")
+_SAME_ON_FLOATS = ("add", "sub", "mul", "div", "neg", "abs", "max", "min")
+_MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "pad")
+_JOINS = ("concatenate", "stack", "reduce_sum", "cumsum", "reduce_max", "reduce_min", "sort")
+_INDEXED = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "scatter": [0, 2]}
+"""The positions of the inputs that are data, and not indices."""
 
 
-def as_float(value: Any) -> Array:
-    """An integer or a boolean as a float."""
-    return jnp.asarray(value).astype(jnp.float32)
+def smooth_part(value: Value, held: Any) -> Array | None:
+    """What has a value's derivative: a float itself, or the shadow of anything else."""
+    return held.shadow if isinstance(held, Shadowed) else held if value.is_float else None
 
 
-def with_derivative(exact: Any, smooth: Any) -> Array:
-    """`exact` as a float, with the derivative of `smooth`."""
-    exact = jnp.asarray(exact)
-    exact = exact if jnp.issubdtype(exact.dtype, jnp.floating) else as_float(exact)
-    return declared_bpda(exact, jnp.broadcast_to(smooth, exact.shape).astype(exact.dtype))
+def join(value: Value, exact: Any, smooth: Array | None) -> Any:
+    """Give a float the derivative of `smooth`, and anything else a shadow that has it."""
+    if smooth is None:
+        return exact
+    joined = with_derivative(exact, smooth)
+    return joined if value.is_float else Shadowed(exact, joined)
 
 
-def follow(
-    step: Step, inputs: Sequence[Any], shadows: Sequence[Any], exact: Array, soften: Softener
-) -> Array | None:
+def carry(value: Value, held: Any) -> Any:
+    """Rounds and branches must agree on what has a shadow: each integer or boolean that varies."""
+    array = held.array if isinstance(held, Shadowed) else held
+    whole = any(jnp.issubdtype(value.aval.dtype, kind) for kind in (jnp.integer, bool))
+    return Shadowed(array, _as_float(held)) if whole and value.varies else array
+
+
+def follow(step: Step, values: Values, exact: Array, soften: Softener) -> Array | None:
     """A smooth version of a step's result, from its inputs' shadows, if the step has one."""
-    name, first = step.name, step.eqn.invars[0].aval
-    if name == "select_n":
-        return _select(inputs, shadows, exact)
-    if name in _MOVES:
-        return None if shadows[0] is None else _moved(step, shadows[0], inputs[1:])
-    if name not in (*_LOGIC, *COMPARISONS, *_ARITHMETIC, *_JOINS) or (
-        name == "sort" and inputs[1:]
-    ):
+    name, inputs, held = step.name, values.read(step.inputs), [values[v] for v in step.inputs]
+    data = _INDEXED.get(name, range(len(inputs)))
+    if not any(isinstance(held[place], Shadowed) for place in data):
         return None
-    floats = [_shadowed(value, shadow) for value, shadow in zip(inputs, shadows, strict=True)]
-    if first.dtype == bool and name in _LOGIC:
-        return _LOGIC[name](*floats)
-    if first.dtype == bool and name in ("eq", "ne"):
-        return None  # JAX compares signs so within its own division.
+    if name == "select_n":
+        return _select(inputs, held, exact) if len(inputs) == 3 else None
+    known = (*_LOGIC, *COMPARISONS, *_ARITHMETIC, *_SAME_ON_FLOATS, *_MOVES, *_JOINS, *_INDEXED)
+    if name not in known or (name == "sort" and inputs[1:]):
+        return None
+    floats = [_as_float(held[place]) if place in data else x for place, x in enumerate(inputs)]
+    if step.inputs[0].aval.dtype == bool and name in (*_LOGIC, "eq", "ne"):
+        # JAX compares signs with eq and ne within its own division.
+        return _LOGIC[name](*floats) if name in _LOGIC else None
     if name in ("and", "or"):  # A bit mask, as in x & 0xF0, keeps the value's size.
-        return next(shadow for shadow in shadows if shadow is not None)
+        return next(each.shadow for each in held if isinstance(each, Shadowed))
     if name in COMPARISONS:
-        lead = floats[0] - floats[1] if name in ("gt", "ge") else floats[1] - floats[0]
-        return soften.step(lead + (0.5 if name in ("ge", "le") else -0.5))
+        gap = floats[0] - floats[1] if name in ("gt", "ge") else floats[1] - floats[0]
+        return soften.step(gap + (0.5 if name in ("ge", "le") else -0.5))
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*floats)
-    return compat.bind(step.eqn, floats)[0] if name in _JOINS else None
+    fill = {"fill_value": 0.0} if step.params.get("fill_value") is not None else {}
+    return None if name in _LOGIC else step.bind(floats, **fill)[0]
 
 
-def _moved(step: Step, shadow: Array, indices: Sequence[Any]) -> Array:
-    fill = {"fill_value": 0.0} if step.eqn.params.get("fill_value") is not None else {}
-    return compat.bind(step.eqn.replace(params=step.eqn.params | fill), [shadow, *indices])[0]
+def _as_float(held: Any) -> Array:
+    return held.shadow if isinstance(held, Shadowed) else jnp.asarray(held).astype(jnp.float32)
 
 
-def _shadowed(value: Any, shadow: Array | None) -> Array:
-    return as_float(value) if shadow is None else shadow
-
-
-def _select(inputs: Sequence[Any], shadows: Sequence[Any], exact: Array) -> Array | None:
-    if len(inputs) != 3:
-        return None
-    if shadows[1] is not None or shadows[2] is not None:
+def _select(inputs: list[Any], held: list[Any], exact: Array) -> Array:
+    if any(isinstance(case, Shadowed) for case in held[1:]):
         # Between integers that vary, a choice is bookkeeping, such as wrapping a negative index.
-        return jnp.where(inputs[0], *map(_shadowed, inputs[:0:-1], shadows[:0:-1]))
+        return jnp.where(inputs[0], _as_float(held[2]), _as_float(held[1]))
     off, on = (widen(case) for case in inputs[1:])
     both = jnp.isfinite(off) & jnp.isfinite(on)
     off, on = (jnp.where(both, case, 0) for case in (off, on))
-    return jnp.where(both, shadows[0] * on + (1 - shadows[0]) * off, exact)
+    return jnp.where(both, held[0].shadow * on + (1 - held[0].shadow) * off, exact)

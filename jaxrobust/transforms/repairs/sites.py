@@ -1,28 +1,18 @@
 """The operations that can block or spoil a gradient, as they look in a program."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.transforms.repairs.program import Program, Step, is_float
-
-Kind = Literal[
-    "rounding",
-    "sign",
-    "comparison",
-    "integer_cast",
-    "lookup",
-    "selection",
-    "stop_gradient",
-    "saturation",
-    "while_loop",
-    "callback",
-    "random",
-    "stage",
-]
+from jaxrobust.models.model import Model
+from jaxrobust.program import Program, Step, Value, compat
+from jaxrobust.program.interpreter import trace
+from jaxrobust.transforms.bpda import is_declared
 
 COMPARISONS = ("gt", "ge", "lt", "le")
-_OF_FLOATS: dict[Kind, tuple[str, ...]] = {
+_OF_FLOATS = {
     "rounding": ("round", "floor", "ceil", "rem"),
     "sign": ("sign",),
     "comparison": (*COMPARISONS, "eq", "ne"),
@@ -30,20 +20,14 @@ _OF_FLOATS: dict[Kind, tuple[str, ...]] = {
     "stop_gradient": ("stop_gradient",),
     "saturation": ("logistic", "tanh", "erf"),
 }
-_OF_ANYTHING: dict[str, Kind] = {
-    "while": "while_loop",
-    "pure_callback": "callback",
-    "io_callback": "callback",
-    "ffi_call": "callback",
-    "searchsorted": "lookup",
+_OF_ANYTHING = {
+    "while_loop": ("while",),
+    "callback": ("pure_callback", "io_callback", "ffi_call"),
+    "lookup": ("searchsorted",),
 }
-
-
-_WITHIN_LIBRARY: dict[str, Kind] = {
-    "sigmoid": "saturation",
-    "softmax": "saturation",
-    "softmax_deprecated": "saturation",
-    "one_hot": "comparison",
+_WITHIN_LIBRARY = {
+    "saturation": ("sigmoid", "softmax", "softmax_deprecated"),
+    "comparison": ("one_hot",),
 }
 """All that can be amiss within the functions of `jax.nn`."""
 
@@ -51,42 +35,68 @@ _WITHIN_LIBRARY: dict[str, Kind] = {
 class Site(NamedTuple):
     """Operations of one kind on one line. It names the same ones in every trace of a model."""
 
-    kind: Kind
+    kind: str
     source: str
 
 
-def site_of(program: Program, step: Step) -> Site | None:
-    """The site that a step belongs to, if it is suspect."""
-    kind, within = _kind(program, step) if step.on_path else None, step.source.activation
-    if kind is None or (within and _WITHIN_LIBRARY.get(within.lstrip("_")) != kind):
+def read_model(model: Model, x: Array, key: PRNGKeyArray | None) -> Program:
+    """The model's function of `x` alone, before its outputs are read as logits."""
+    jaxpr, _ = trace(lambda x: model.raw(x, key), x)
+    return Program.of(jaxpr, lambda e: e.primitive.name == "remat2" or compat.calls(e, "_softmax"))
+
+
+def path(program: Program) -> Iterator[Step]:
+    """The steps, at any depth, that depend on the input and that a derivative could pass."""
+    # No derivative passes the first input of a declared stage, which is its exact value.
+    steps = program.leading_to(program.outputs, lambda s: s.inputs[int(is_declared(s.eqn)) :])
+    for step in (step for step in steps if step.varies):
+        yield step
+        for body in step.bodies[:1] if step.name == "while" else step.bodies:
+            yield from path(body)
+
+
+def site_of(step: Step) -> Site | None:
+    """The site that a step on the path belongs to, if it is suspect."""
+    kind, within = _kind(step), step.source.activation.lstrip("_")
+    if kind is None or (within and within not in _WITHIN_LIBRARY.get(kind, ())):
         return None
     return Site(kind, step.source.line)
 
 
-def softmax_of(program: Program, step: Step) -> tuple[int, tuple[int, ...]] | None:
+def softmax_of(step: Step) -> tuple[Value, tuple[int, ...]] | None:
     """If a step is the division that ends a softmax, the scores that went in, and their axes."""
-    if step.name != "div" or not all(step.varies):
+    if step.name != "div" or not all(value.varies for value in step.inputs):
         return None
-    top, (above, below) = program.producer.get(step.inputs[0]), step.eqn.invars
-    if top is None or top.name != "exp" or above.aval.ndim != below.aval.ndim:
+    above, below = step.inputs
+    if not above.producer or above.producer.name != "exp" or above.aval.ndim != below.aval.ndim:
         return None
     sizes = enumerate(zip(above.aval.shape, below.aval.shape, strict=True))
     axes = tuple(axis for axis, (full, summed) in sizes if full != summed)
-    return (top.inputs[0], axes) if axes else None
+    return (above.producer.inputs[0], axes) if axes else None
 
 
-def _kind(program: Program, step: Step) -> Kind | None:
-    name, first, result = step.name, step.eqn.invars[0].aval, step.eqn.outvars[0].aval
-    if name in _OF_ANYTHING:
-        return _OF_ANYTHING[name]
+def chooser_of(index: Value) -> Step | None:
+    """The `argmax`, `argmin` or `top_k` that an integer value comes from, if any."""
+    queue = [index]
+    for value in queue:
+        if (step := value.producer) and not value.is_float:
+            if step.name in ("argmax", "argmin", "top_k"):
+                return step
+            queue += [other for other in step.inputs if other.varies and other not in queue]
+    return None
+
+
+def _kind(step: Step) -> str | None:
+    name, first, result = step.name, step.inputs[0], step.outputs[0].aval
     if name == "gather":
-        return None if step.varies[0] else "lookup"
-    if name.startswith("scatter") and (chooser := program.chooser(step.inputs[1])):
-        return "selection" if chooser.eqn.invars[0].aval.size == result.size else None
-    if not is_float(first) or (name in ("eq", "ne") and step.inputs[0] == step.inputs[1]):
+        return None if first.varies else "lookup"
+    if name.startswith("scatter") and (chooser := chooser_of(step.inputs[1])):
+        return "selection" if chooser.inputs[0].aval.size == result.size else None
+    if name in ("eq", "ne") and first is step.inputs[1]:  # A test for NaN.
         return None
-    if name == "convert_element_type":
+    if name == "convert_element_type" and first.is_float:
         return "integer_cast" if jnp.issubdtype(result.dtype, jnp.integer) else None
-    if softmax_of(program, step):
+    if softmax_of(step):
         return "saturation"
-    return next((kind for kind, names in _OF_FLOATS.items() if name in names), None)
+    kinds = _OF_ANYTHING | _OF_FLOATS if first.is_float else _OF_ANYTHING
+    return next((kind for kind, names in kinds.items() if name in names), None)

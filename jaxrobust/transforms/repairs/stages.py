@@ -1,44 +1,35 @@
 """Whole stages of a model: a head that gives back nearly its input, and a tail after the logits.
 
 A stage lies between two cuts: values through which everything that depends on the input passes.
+A head may lie within the body of a loop or a branch, and either stage may hold whole ones.
 """
 
 import itertools
-from collections import Counter
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.program import compat
-from jaxrobust.program.interpreter import equations
-from jaxrobust.transforms.repairs.program import Program, Step, is_float
-from jaxrobust.transforms.repairs.relaxation import Relaxation
-from jaxrobust.transforms.repairs.surrogates import Softener
+from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat
+from jaxrobust.program.interpreter import Rule, equations, evaluate
+from jaxrobust.transforms.bpda import with_derivative
+from jaxrobust.transforms.repairs.sites import read_model
 
-_LINEAR = (
-    "add",
-    "sub",
-    "neg",
-    "reshape",
-    "transpose",
-    "squeeze",
-    "broadcast_in_dim",
-    "rev",
-    "copy",
-)
+_LINEAR = ("add", "sub", "neg", "copy", "rev")
+_RESHAPES = ("reshape", "transpose", "squeeze", "broadcast_in_dim")
 _LEAST_CORRELATION = 0.5
 _LEAST_AGREEMENT = 0.9
 _USUAL_SPREAD = 20.0
 _LEAST_STEADINESS, _LEAST_SLOPE = 0.3, 0.1
-PLAIN = Relaxation({}, Softener(1.0, 1))
 
 
 class Cut(NamedTuple):
@@ -50,166 +41,161 @@ class Cut(NamedTuple):
     occurrence: int
 
 
-class Head(NamedTuple):
-    """A stage whose output is about `slope * input + offset` on real inputs."""
+class Stage(NamedTuple):
+    """A stage, and the straight line `slope * input + offset` that stands in for it.
 
-    start: Cut
-    end: Cut
+    A head has a cut at each end, and its line fits it on real inputs. A tail has one, at the logits
+    before a softmax or the like, and its slope brings them to a usual size.
+    """
+
+    cuts: tuple[Cut, ...]
     slope: float
-    offset: float
+    offset: float = 0.0
 
 
-class Tail(NamedTuple):
-    """Where the logits are, before a softmax or the like, and what brings them to a usual size."""
-
-    start: Cut
-    scale: float
-
-
-def cuts(program: Program) -> dict[Cut, int]:
-    """The float cuts in order, from the input on, each with its value's number."""
-    steps = [step for step in program.steps if any(step.varies)]
-    last_use = dict.fromkeys(program.outputs, len(steps))
-    for place in reversed(range(len(steps))):
-        if any(number in last_use for number in steps[place].outputs):
-            last_use = dict.fromkeys(steps[place].inputs, place) | last_use
-    first = program.inputs[0]
-    found, alive = {Cut("", "input", program.avals[first].shape[1:], 0): first}, {first}
-    seen: Counter[Any] = Counter()
+def cuts(program: Program) -> dict[Cut, Value]:
+    """The float cuts in order, from the input on. A body has some if one varying value enters."""
+    steps = [step for step in program.leading_to(program.outputs) if step.varies]
+    last_use = {value: place for place, step in enumerate(steps) for value in step.inputs}
+    last_use |= dict.fromkeys(program.outputs, len(steps))
+    alive = {value for value in last_use if value.varies}.difference(*(s.outputs for s in steps))
+    if len(alive) != 1:
+        return {}
+    (first,), seen = alive, Counter[Any]()
+    found = {Cut("", "input", first.aval.shape[1:], 0): first} if first.is_float else {}
     for place, step in enumerate(steps):
-        alive = {n for n in (*alive, *step.outputs) if last_use.get(n, -1) > place}
-        if len(alive) == 1 and (number := min(alive)) in step.outputs:
-            aval = program.avals[number]
-            if is_float(aval) and aval.shape[:1] == program.avals[first].shape[:1]:
-                name = step.source.line, step.name, aval.shape[1:]
-                found[Cut(*name, seen[name])] = number
-                seen[name] += 1
+        alive = {value for value in (*alive, *step.outputs) if last_use.get(value, -1) > place}
+        value, *others = alive
+        has_rows = value.is_float and value.aval.shape[:1] in (first.aval.shape[:1], (1,))
+        if has_rows and not others and value in step.outputs:
+            name = step.source.line, step.name, value.aval.shape[1:]
+            found[Cut(*name, seen[name])] = value
+            seen[name] += 1
     return found
 
 
-def locate(program: Program, *wanted: Cut) -> list[int]:
-    """The numbers of some cuts."""
-    found = cuts(program)
-    if not all(cut in found for cut in wanted):
-        raise InputError(
-            "The model's program is not the one that was repaired. It needs inputs of the same "
-            "shape, and must take the same steps at every batch size."
-        )
-    return [found[cut] for cut in wanted]
+def locate(program: Program, stage: Stage) -> list[tuple[Program, list[Value]]]:
+    """The program or bodies that have a stage, each with the values at its cuts."""
+    every = [(body, cuts(body)) for body in program.programs()]
+    if found := [(body, named) for body, named in every if named.keys() >= set(stage.cuts)]:
+        return [(body, [named[cut] for cut in stage.cuts]) for body, named in found]
+    raise InputError(
+        "The model's program is not the one that was repaired. It needs inputs of the same "
+        "shape, and must take the same steps at every batch size."
+    )
 
 
-def find_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Head | None, Tail | None]:
-    """Run the model on `x` if its program has room for a head or a tail, and see if it has."""
-    program = Program.of(model, x, key)
-    named = cuts(program)
-    heads, tails = _possible_heads(program, named), _possible_tails(program, named)
-    if not (heads or tails):
-        return None, None
-    wanted = list({*(cut for pair in heads for cut in pair), *tails})
-    found, logits = jax.jit(lambda m, x: (values_at(m, x, key, *wanted), m(x, key)))(model, x)
-    values = {cut: np.asarray(value, np.float64) for cut, value in zip(wanted, found, strict=True)}
+def bypass(program: Program, head: Stage) -> Rule:
+    """The rule that gives a head the derivative of the straight line that fits it."""
+    ends = {step: pair for body, pair in locate(program, head) for step in _between(body, *pair)}
+
+    def apply(step: Step, values: Values) -> list[Any] | None:
+        if step not in ends:
+            return None
+        (start, end), outputs = ends[step], step.bind(lax.stop_gradient(values.read(step.inputs)))
+        pairs = zip(step.outputs, outputs, strict=True)
+        line = head.slope * values[start] + head.offset
+        return [with_derivative(array, line) if value is end else array for value, array in pairs]
+
+    return apply
+
+
+def find_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Stage | None, Stage | None]:
+    """See whether any possible head or tail is one on `x`. The outermost and longest is taken."""
+    found = jax.jit(lambda model, x: _possible_stages(model, x, key))(model, x)
+    heads, tails = jax.tree.map(lambda array: np.asarray(array, np.float64), found)
     with np.errstate(all="ignore"):
-        fits = (_fit_head(start, end, values) for start, end in reversed(heads))
-        reads = (_read_tail(cut, values[cut], np.asarray(logits, np.float64)) for cut in tails)
+        fits = (_fit_head(ends, *values) for ends, values in heads.items())
+        reads = (_read_tail(cut, *values) for cut, values in tails.items())
         return next(filter(None, fits), None), next(filter(None, reads), None)
 
 
-def values_at(model: Model, x: Array, key: PRNGKeyArray | None, *wanted: Cut) -> list[Array]:
-    """The model's values at some cuts."""
-    program = Program.of(model, x, key)
-    values = PLAIN.run(program, [x])
-    return [values[number] for number in locate(program, *wanted)]
-
-
-def is_misleading(model: Model, head: Head, x: Array, key: PRNGKeyArray, reach: Any) -> bool:
+def is_misleading(model: Model, head: Stage, x: Array, key: PRNGKeyArray, reach: Any) -> bool:
     """Whether a head's derivative says little of what it does over the length of an attack step."""
-    program = Program.of(model, x, key)
-    if any(map(_has_own_derivative, _between(program, *locate(program, head.start, head.end)))):
+    body, ends = locate(read_model(model, x, key), head)[0]
+    inside = (eqn for step in _between(body, *ends) for eqn in equations(step.eqn))
+    if any(map(compat.has_users_derivative, inside)) or not np.ptp(x, axis=0).any():
         return False
 
     @jax.jit
-    def measure(model: Model, x: Array) -> tuple[Array, Array]:
+    def is_faithful(model: Model, x: Array) -> Array:
         def stage(points: Array) -> Array:
-            return widen(values_at(model, points.astype(x.dtype), key, head.end)[0])
+            heads, _ = _possible_stages(model, points.astype(x.dtype), key)
+            return widen(heads[head.cuts][1])
 
         signs = jax.random.rademacher(jax.random.key(0), x.shape, jnp.float32)
         move = jnp.clip(x + reach * signs, x.min(0), x.max(0)) - x
         secant = stage(x + move) - stage(x)
-        near, far = lax.map(
-            lambda share: jax.vjp(stage, x + share * move)[1](secant)[0], jnp.array([0.37, 0.71])
-        )
-        steadiness = jnp.vdot(near, far) / (
-            jnp.linalg.norm(near.ravel()) * jnp.linalg.norm(far.ravel())
-        )
-        return steadiness, jnp.vdot(near + far, move) / (2 * jnp.vdot(secant, secant))
+        points = jnp.stack([x + 0.37 * move, x + 0.71 * move])
+        near, far = lax.map(lambda point: jax.vjp(stage, point)[1](secant)[0].ravel(), points)
+        steadiness = near @ far / (jnp.linalg.norm(near) * jnp.linalg.norm(far))
+        slope = jnp.vdot(near + far, move) / (2 * jnp.vdot(secant, secant))
+        return (steadiness > _LEAST_STEADINESS) & (slope > _LEAST_SLOPE)
 
-    steadiness, slope = measure(model, x)
-    return bool(
-        np.ptp(x, axis=0).any() and not (steadiness > _LEAST_STEADINESS and slope > _LEAST_SLOPE)
-    )
+    return not is_faithful(model, x)
 
 
-def _between(program: Program, start: int, end: int) -> list[Step]:
-    return [step for step in program.steps if step.on_path and start < step.outputs[0] <= end]
+def _possible_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Any, Any]:
+    """What enters and what leaves each possible head and tail, in order, by its cuts."""
+    program = read_model(model, x, key)
+    tails, size = _possible_tails(program), x[0].size
+    found = [(body, *head) for body in program.programs() for head in _possible_heads(body, size)]
+    if not (found or tails):
+        return {}, {}
+    heads = OrderedDict((name, [program.expose(b, v) for v in ends]) for b, name, ends in found)
+    values, logits = evaluate(program, [x], RuleSet()), model(x, key)
+    reached = OrderedDict((cut, (values[value], logits)) for cut, value in tails.items())
+    return jax.tree.map(values.get, heads), reached
+
+
+def _between(body: Program, start: Value, end: Value) -> list[Step]:
+    """The steps that lead from one cut to another."""
+    found = body.leading_to({end} - {start}, lambda step: set(step.inputs) - {start})
+    return [step for step in found if step.varies]
 
 
 def _is_linear(step: Step) -> bool:
+    varies = [value.varies for value in step.inputs]
     if step.name in ("mul", "div"):
-        return step.varies == (True, False) or (step.name == "mul" and not all(step.varies))
-    cast = step.name == "convert_element_type" and is_float(step.eqn.outvars[0].aval)
-    return cast or step.name in _LINEAR
+        return varies == [True, False] or (step.name == "mul" and not all(varies))
+    cast = step.name == "convert_element_type" and step.outputs[0].is_float
+    return cast or step.name in _LINEAR + _RESHAPES
 
 
-def _bends(program: Program, start: int, end: int) -> bool:
-    return not all(_is_linear(step) for step in _between(program, start, end))
+def _possible_heads(body: Program, size: int) -> Iterator[tuple[Any, Any]]:
+    """The longest first, between cuts of one shape that are of the size of some rows, or of one."""
+    named = cuts(body)
+    sized = [c for c, value in named.items() if size in (math.prod(c.shape), value.aval.size)]
+    for end in reversed(sized):
+        start = next(cut for cut in sized if cut.shape == end.shape)
+        if not all(map(_is_linear, _between(body, named[start], named[end]))):
+            yield (start, end), (named[start], named[end])
 
 
-def _has_own_derivative(step: Step) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(step.eqn.params) for e in equations(jaxpr))
-    return any(map(compat.has_users_derivative, (step.eqn, *inner)))
-
-
-def _possible_heads(program: Program, named: dict[Cut, int]) -> list[tuple[Cut, Cut]]:
-    size = np.prod(next(iter(named)).shape)
-    starts: dict[tuple[int, ...], Cut] = {}
-    pairs = [
-        (starts.setdefault(cut.shape, cut), cut) for cut in named if np.prod(cut.shape) == size
-    ]
-    return [(a, b) for a, b in pairs if _bends(program, named[a], named[b])]
-
-
-def _possible_tails(program: Program, named: dict[Cut, int]) -> list[Cut]:
+def _possible_tails(program: Program) -> dict[Cut, Value]:
     """The cuts shaped like the output that the next step bends."""
-    last, numbers = program.outputs[0], list(named.values())
-    shape, nexts = program.avals[last].shape[1:], dict(itertools.pairwise(numbers))
-    return [
-        cut
-        for cut, number in named.items()
-        if cut.operation != "input"
-        and len(shape) < 2
-        and cut.shape == shape
-        and _bends(program, number, nexts.get(number, last))
-    ]
+    last, named = program.outputs[0], cuts(program)
+    shape, nexts = last.aval.shape[1:], dict(itertools.pairwise([*named.values(), last]))
+    alike = [cut for cut in list(named)[1:] if cut.shape == shape and len(shape) < 2]
+    steps = {cut: _between(program, named[cut], nexts[named[cut]]) for cut in alike}
+    return {cut: named[cut] for cut in alike if not all(map(_is_linear, steps[cut]))}
 
 
-def _fit_head(start: Cut, end: Cut, values: dict[Cut, np.ndarray]) -> Head | None:
-    before, after = values[start].ravel(), values[end].ravel()
-    if not np.corrcoef(before, after)[0, 1] > _LEAST_CORRELATION:
+def _fit_head(ends: tuple[Cut, Cut], before: np.ndarray, after: np.ndarray) -> Stage | None:
+    if not np.corrcoef(before.ravel(), after.ravel())[0, 1] > _LEAST_CORRELATION:
         return None
     slope = after.std() / before.std()
-    return Head(start, end, float(slope), float(after.mean() - slope * before.mean()))
+    return Stage(ends, float(slope), float(after.mean() - slope * before.mean()))
 
 
-def _read_tail(cut: Cut, inner: np.ndarray, logits: np.ndarray) -> Tail | None:
+def _read_tail(cut: Cut, inner: np.ndarray, logits: np.ndarray) -> Stage | None:
     if inner.size == len(inner):
         inner = np.stack([0 * inner.ravel(), inner.ravel()], axis=1)
-    if (
-        inner.shape != logits.shape
-        or np.mean(inner.argmax(1) == logits.argmax(1)) < _LEAST_AGREEMENT
-    ):
+    agreement = np.mean(inner.argmax(1) == logits.argmax(1)) if inner.shape == logits.shape else 0
+    if agreement < _LEAST_AGREEMENT:
         return None
     spread = float(np.median(np.ptp(inner, axis=1)))
     # A tail that only shifts each row, as an unsaturated softmax does, hides nothing.
     if not np.ptp(logits - inner, axis=1).max() > 0.01 * spread > 0:
         return None
-    return Tail(cut, min(_USUAL_SPREAD / spread, 1.0))
+    return Stage((cut,), min(_USUAL_SPREAD / spread, 1.0))
