@@ -1,17 +1,90 @@
-"""A float32 copy of a half-precision model, made by rewriting its program."""
+"""A function or a model at another precision, made by rewriting its program."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
-from jaxrobust.program.interpreter import equations, trace
+from jaxrobust.program.interpreter import Rule, equations, trace
+from jaxrobust.transforms.bpda import is_declared
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _NEED_THEIR_DTYPES = ("bitcast_convert_type", "pure_callback")
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+_MANTISSA_BITS = {"tensorfloat32": 10, "bfloat16": 7}
+_DEFAULT, _HIGHEST = (lax.Precision.DEFAULT,) * 2, (lax.Precision.HIGHEST,) * 2
+
+
+def emulate_matmuls(fn: F, precision: Literal["tensorfloat32", "bfloat16"]) -> F:
+    """`fn`, with float32 products rounded as on an NVIDIA card or a TPU, on any device.
+
+    Both operands of each matmul and convolution at the default precision are rounded, in the
+    backward pass too, and the sums stay float32. One that asks for another precision is left
+    alone, as under `jax.default_matmul_precision`. The result has no forward-mode derivative.
+
+    Args:
+        fn: A model, or a function of arrays.
+        precision: `"tensorfloat32"` for an NVIDIA card, or `"bfloat16"` for a TPU.
+
+    Example:
+        >>> float(emulate_matmuls(jnp.dot, "bfloat16")(jnp.array([1.001]), jnp.ones(1)))
+        1.0
+    """
+    if precision not in _MANTISSA_BITS:
+        raise InputError(f"precision must be one of {tuple(_MANTISSA_BITS)}: got {precision!r}.")
+    if isinstance(fn, Model):
+        return _as_model(emulate_matmuls, fn, precision)
+
+    def rounded(step: Step, values: Values) -> list[Any] | None:
+        if step.name not in _PRODUCTS or step.params["precision"] not in (None, _DEFAULT):
+            return None
+        bits = _MANTISSA_BITS[precision]
+        operands = [
+            lax.reduce_precision(array, 8, bits) if value.aval.dtype == jnp.float32 else array
+            for value, array in zip(step.inputs, values.read(step.inputs), strict=True)
+        ]
+        return step.bind(operands, precision=_HIGHEST)
+
+    def apply(step: Step, values: Values) -> list[Any] | None:
+        has_backward_products = step.name in _PRODUCTS or _hides_backward_pass(step)
+        return _in_both_passes(rounded, step, values) if has_backward_products else None
+
+    return cast(F, rewritten(fn, RuleSet(apply)))
+
+
+def at_highest_precision(fn: F) -> F:
+    """A model or a function of arrays, with every matmul and convolution at the highest precision.
+
+    `jax.default_matmul_precision` acts only while a product is traced. So it misses a jaxpr made
+    earlier, a product that names its precision, and a custom backward pass. This reaches them all.
+    """
+    if isinstance(fn, Model):
+        return _as_model(at_highest_precision, fn)
+
+    def highest(step: Step, values: Values) -> list[Any] | None:
+        if step.name not in _PRODUCTS:
+            return None
+        return step.bind(values.read(step.inputs), precision=_HIGHEST)
+
+    def apply(step: Step, values: Values) -> list[Any] | None:
+        if _hides_backward_pass(step):
+            return _in_both_passes(highest, step, values)
+        return highest(step, values)
+
+    # Under the setting, an emulation within `fn` rounds nothing, just as the hardware would not.
+    return cast(F, rewritten(jax.default_matmul_precision("highest")(fn), RuleSet(apply)))
 
 
 def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
@@ -24,6 +97,46 @@ def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
 def in_float32(model: Model, dtype: Any) -> Model:
     """The same weights and steps, with no rounding to half precision. `dtype` is the input's."""
     return Model(_widened, (model, jnp.dtype(dtype).name), stochastic=model.stochastic)
+
+
+def _as_model(transform: Callable[..., Any], model: Model, *options: Any) -> Any:
+    return Model(
+        _transformed,
+        (transform, model, options),
+        stochastic=model.stochastic,
+        output=model.output,
+        on_host=model.on_host,
+        nearby_points=model.nearby_points,
+    )
+
+
+def _transformed(params: tuple[Any, Model, Any], x: Array, key: PRNGKeyArray | None = None) -> Any:
+    transform, model, options = params
+    return transform(lambda x: model.raw(x, key), *options)(x)
+
+
+def _hides_backward_pass(step: Step) -> bool:
+    return compat.has_users_derivative(step.eqn) and not is_declared(step.eqn)
+
+
+def _in_both_passes(rule: Rule, step: Step, values: Values) -> list[Any]:
+    """Apply a rule within a step, and within the backward pass that the step has without it."""
+    rules = RuleSet(rule, compat.has_custom_derivative)
+
+    def forward(primals: list[Any]) -> Any:
+        def run(inputs: list[Any]) -> list[Any]:  # A custom derivative has none for its closure.
+            pairs = zip(inputs, primals, strict=True)
+            return step.bind([x if p.perturbed else lax.stop_gradient(x) for x, p in pairs])
+
+        return rewritten(functools.partial(jax.vjp, run), rules)([p.value for p in primals])
+
+    def backward(pull: Any, given: list[Any]) -> Any:
+        dense = [np.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in given]
+        return rewritten(lambda pull, cotangents: pull(cotangents), rules)(pull, dense)
+
+    both = jax.custom_vjp(rewritten(step.bind, rules))
+    both.defvjp(forward, backward, symbolic_zeros=True)
+    return both(values.read(step.inputs))
 
 
 def _widened(params: tuple[Model, str], x: Array, key: PRNGKeyArray | None = None) -> Array:
