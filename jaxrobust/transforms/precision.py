@@ -14,8 +14,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
-from jaxrobust.program.interpreter import Rule, equations, trace
+from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat, rewritten
+from jaxrobust.program.interpreter import Rule, call, equations, trace
 from jaxrobust.transforms.bpda import is_declared
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +23,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _NEED_THEIR_DTYPES = ("bitcast_convert_type", "pure_callback")
 _PRODUCTS = ("conv_general_dilated", "dot_general")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "reduce_window_max")
+_CHOICES = ("gt", "ge", "lt", "le", "select_n")
+_MOVES = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "pad", "concatenate")
 _MANTISSA_BITS = {"tensorfloat32": 10, "bfloat16": 7}
 _DEFAULT, _HIGHEST = (lax.Precision.DEFAULT,) * 2, (lax.Precision.HIGHEST,) * 2
 
@@ -87,6 +90,38 @@ def at_highest_precision(fn: F) -> F:
     return cast(F, rewritten(jax.default_matmul_precision("highest")(fn), RuleSet(apply)))
 
 
+def in_bfloat16(fn: F) -> F:
+    """A float32 model or function, with most of its work in bfloat16: a `search_model` for speed.
+
+    Convolutions and matmuls run in bfloat16, whatever precision they ask for. So do arithmetic,
+    ReLUs and max-pools on their results, until those meet a float32 value that depends on the
+    input. The rest stays float32: inputs, outputs, preprocessing, reductions, squares,
+    transcendental functions, what a loop carries, and the result of a last matmul.
+
+    Args:
+        fn: A model, or a function that closes over its weights. Its arguments count as the input.
+
+    Example:
+        >>> layer = in_bfloat16(lambda x: x @ jnp.ones(1) + 0.001)
+        >>> round(float(layer(jnp.array([1.001]))), 4)
+        1.001
+    """
+    if isinstance(fn, Model):
+        return _as_model(in_bfloat16, fn)
+
+    def narrowed(*args: Any) -> Any:
+        jaxpr, structure = trace(fn, *args)
+        program = Program.of(jaxpr)
+        products = [step for step in program.steps if step.name in _PRODUCTS or step.bodies]
+        earlier = program.leading_to(value for step in products for value in step.inputs)
+        # Logits in bfloat16 would tie, and hide the progress of a search.
+        last = {step for step in products if step.name == "dot_general"}.difference(earlier)
+        rules = RuleSet(functools.partial(_in_bfloat16, last), carry=_as_traced)
+        return jax.tree.unflatten(structure, call(program, jax.tree.leaves(args), rules))
+
+    return cast(F, narrowed)
+
+
 def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
     """Whether any value in a JAX model is bfloat16 or float16."""
     found = equations(trace(lambda x: model(x, key), x)[0])
@@ -137,6 +172,32 @@ def _in_both_passes(rule: Rule, step: Step, values: Values) -> list[Any]:
     both = jax.custom_vjp(rewritten(step.bind, rules))
     both.defvjp(forward, backward, symbolic_zeros=True)
     return both(values.read(step.inputs))
+
+
+def _in_bfloat16(last: set[Step], step: Step, values: Values) -> list[Any] | None:
+    if step.bodies:
+        return None
+    varying = [value for value in step.inputs if value.varies and value.is_float]
+    if varying and all(v.aval.dtype == jnp.float32 for v in step.inputs if v.is_float):
+        if step.name in _PRODUCTS and all(value.is_float for value in step.inputs):
+            result = jnp.dtype(jnp.float32 if step in last else jnp.bfloat16)
+            operands = [jnp.asarray(array, jnp.bfloat16) for array in values.read(step.inputs)]
+            return step.bind(operands, precision=None, preferred_element_type=result)
+        narrow = all(jnp.result_type(values[value]) == jnp.bfloat16 for value in varying)
+        is_square = step.name == "mul" and step.inputs[0] is step.inputs[1]
+        if narrow and step.name in _ARITHMETIC + _CHOICES + _MOVES and not is_square:
+            return step.bind([_as_bfloat16(value, values[value]) for value in step.inputs])
+        for name in ("relu", "relu6"):
+            if narrow and compat.calls(step.eqn, name):
+                return [getattr(jax.nn, name)(*values.read(step.inputs))]
+    return step.bind([_as_traced(value, values[value]) for value in step.inputs])
+
+
+def _as_bfloat16(value: Value, array: Any) -> Any:
+    if value.varies or not value.is_float:
+        return array
+    largest = float(jnp.finfo(jnp.bfloat16).max)  # An attention mask's lowest float32 stays finite.
+    return jnp.where(jnp.isinf(array), array, jnp.clip(array, -largest, largest)).astype("bfloat16")
 
 
 def _widened(params: tuple[Model, str], x: Array, key: PRNGKeyArray | None = None) -> Array:
