@@ -10,7 +10,12 @@ from jax.extend import core
 
 import jaxrobust as jrb
 from jaxrobust.program.interpreter import equations
-from jaxrobust.transforms.precision import at_highest_precision, emulate_matmuls, in_bfloat16
+from jaxrobust.transforms.precision import (
+    at_highest_precision,
+    emulate_matmuls,
+    in_bfloat16,
+    in_float32,
+)
 from tests.models import KEY, cnn
 
 X, W, COTANGENT = np.random.default_rng(0).normal(size=(3, 8, 8)).astype(np.float32)
@@ -187,3 +192,12 @@ def test_a_search_in_bfloat16_flips_what_one_in_float32_does():
     )
     assert 0 < exact < len(x)
     assert abs(narrow - exact) <= 1
+
+
+def test_a_float32_copy_rounds_nothing_to_half_precision_even_in_a_loop():
+    def network(w, x):
+        return lax.fori_loop(0, 2, lambda _, h: jax.nn.relu(h @ w) / 2, x.astype(w.dtype))
+
+    w = W.astype(jnp.bfloat16)
+    copy = in_float32(jrb.from_function(network, w), jnp.bfloat16)
+    np.testing.assert_allclose(copy(X), network(w.astype(np.float32), X), atol=1e-5, strict=True)
