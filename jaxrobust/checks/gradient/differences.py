@@ -2,132 +2,102 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import per_row, widen
+from jaxrobust.arrays import take_rows, widen
 from jaxrobust.checks.gradient.points import Points
-from jaxrobust.objectives.goals import Rule, row_losses
-from jaxrobust.objectives.losses import BUILT_IN, Loss
+from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.objectives.goals import Aim
+from jaxrobust.objectives.losses import BUILT_IN
 
-MOST_CHANNELS = 8
-"""An axis up to this long is treated as one of channels."""
+MOST_CHANNELS = 8  # An axis up to this long is treated as one of channels.
+STEPS = 2.0 ** np.arange(-18, -3, 2, dtype=np.float32)  # As fractions of the inputs' scale.
 
-STEPS = 2.0 ** np.arange(-18, -3, 2, dtype=np.float32)
-"""The steps tried along the gradient's sign, as fractions of the inputs' scale."""
-
-_COORDINATE_STEPS = 2.0**-13, 2.0**-3
+_COORDINATE_STEPS = 2.0**-13, 2.0**-5
 _SIGNAL_TO_NOISE = 100  # What a coordinate's step aims for, on an entry of average size.
-_COARSEST_ROUNDING = 2.0**-8  # bfloat16's.
 
 
 class Slopes(NamedTuple):
     """The loss's slope along each probe: first the gradient's sign, and then the coordinates."""
 
-    claimed: Float[Array, "points probes"]
-    measured: Float[Array, "points probes"]
-    doubt: Float[Array, "points probes"]  # How far noise and kinks may have moved `measured`.
-    coordinates: Int[Array, "points coordinates"]
+    claimed: Float[Array, "2 inputs probes"]
+    measured: Float[Array, "2 inputs probes"]
+    doubt: Float[Array, "2 inputs probes"]  # How far noise and kinks may have moved `measured`.
+    coordinates: Int[Array, "inputs coordinates"]
     step: Float[Array, " points"]  # The coordinates'.
     noise: Float[Array, " points"]  # In units of the loss.
 
 
 def measure_slopes(
-    predict: Callable[[Array], Array],
-    goal: Rule,
-    loss: Loss,
-    points: Points,
-    outputs: Array,
-    gradient: Array,
-    *,
-    key: PRNGKeyArray,
-    coordinates: int,
+    subject: Subject, points: Points, gradient: Array, outputs: Array, coordinates: int
 ) -> Slopes:
-    """Difference the loss about `points.nearby`, where the model gave `outputs` and `gradient`.
+    """Difference the loss about the points, where the model gave `gradient` and `outputs`.
 
     Moving every feature along the gradient's sign lifts the signal far above rounding. That is
     done at each of `STEPS`, and shows the noise, which then sets the step for single coordinates.
     """
-    for_signs, for_coordinates = jax.random.split(key)
-    centre, n = widen(points.nearby), len(gradient)
-    flat = (gradient * points.scale).reshape(n, -1).astype(centre.dtype)
+    for_signs, for_coordinates = jax.random.split(jax.random.fold_in(subject.key, 2))
+    centre, n = widen(points.batches[1]), len(gradient)
+    flat = (gradient * points.scale).reshape(n, -1)
     guesses = jax.random.rademacher(for_signs, flat.shape, flat.dtype)
     signs = jnp.where(abs(flat) > 0, jnp.sign(flat), guesses)
-    chosen = jnp.tile(_choose_coordinates(for_coordinates, gradient[: n // 2], coordinates), (2, 1))
-    change, output_size = _loss_change(goal, loss, widen(outputs), points)
-
-    def read(move: Array) -> Array:
-        move = jnp.clip(move.reshape(centre.shape) * points.scale, -points.room, points.room)
-        ends = jnp.stack([centre + move, centre - move]).astype(points.nearby.dtype)
-        up, down = jax.lax.map(lambda x: change(widen(predict(x))), ends)
-        chord = ((widen(ends[0]) - widen(ends[1])) / points.scale).reshape(n, -1)
-        span = abs(chord).sum(1)  # As it is after rounding. Zero makes the slopes NaN.
-        rises = jnp.stack([(flat * chord).sum(1), up - down, abs(up + down)])
-        return jnp.concatenate([rises / span, span[None]]).astype(flat.dtype)
+    chosen = _choose_coordinates(for_coordinates, gradient[: n // 2], coordinates)
+    change = _loss_change(subject, outputs, take_rows(points.aims, 1))
 
     def probe(table: Array, turn: Array) -> tuple[Array, None]:
         # Both kinds of probe share one loop, so that the model is compiled once for them.
-        step = _along_sign(table)[-1]
-        one = step[:, None] * (jnp.arange(flat.shape[1]) == chosen[:, turn - len(STEPS), None])
-        move = jnp.where(turn < len(STEPS), jnp.asarray(STEPS)[turn] * signs, one)
-        return table.at[turn].set(read(move)), None
+        one = jax.nn.one_hot(jnp.tile(chosen[:, turn - len(STEPS)], 2), flat.shape[1], dtype=bool)
+        step = _along_sign(table)[-1][:, None]
+        move = jnp.where(turn < len(STEPS), jnp.asarray(STEPS)[turn] * signs, step * one)
+        move = jnp.clip(move.reshape(centre.shape) * points.scale, -points.room, points.room)
+        ends = jnp.stack([centre + move, centre - move]).astype(points.batches.dtype)
+        up, down = jax.lax.map(lambda x: change(subject.predict_smoothly(x)), ends)
+        chord = ((widen(ends[0]) - widen(ends[1])) / points.scale).reshape(n, -1)
+        span = abs(chord).sum(1)  # As it is after rounding. Zero makes the slopes NaN.
+        slopes = jnp.stack([(flat * chord).sum(1), up - down, abs(up + down)]) / span
+        return table.at[turn].set(jnp.vstack([slopes, span]).astype(table.dtype)), None
 
     turns = jnp.arange(len(STEPS) + coordinates)
-    # Made from the gradient, so that under shard_map it varies over the same axes.
-    empty = jnp.broadcast_to(0 * flat[:, 0], (len(turns), 4, n))
-    table, _ = jax.lax.scan(probe, empty, turns)
-
-    *along_sign, noise, step = _along_sign(table)
+    # The empty table is made from the gradient, to vary over the same axes under shard_map.
+    table, _ = jax.lax.scan(probe, jnp.broadcast_to(0 * flat[:, 0], (len(turns), 4, n)), turns)
+    along_sign, noise, step = _along_sign(table)
     claimed, measured, bend, span = table[len(STEPS) :].transpose(1, 2, 0)
-    doubt = bend + jnp.nanmedian(bend, 1, keepdims=True) + noise[:, None] / span
-    # A loss that stands still is excused by rounding, but not by a coarse staircase elsewhere.
-    rounding = _COARSEST_ROUNDING * (abs(claimed) + output_size[:, None] / span)
-    doubt = jnp.where((measured == 0) & (bend == 0), jnp.minimum(doubt, rounding), doubt)
-    slopes = map(jnp.column_stack, zip(along_sign, (claimed, measured, doubt), strict=True))
-    return Slopes(*slopes, chosen, step, noise)  # type: ignore[call-arg]
+    doubt = bend + jnp.where(measured == 0, noise[:, None] / span, 0)  # Rounding may hide a step.
+    found = jnp.dstack([along_sign, jnp.stack([claimed, measured, doubt])])
+    claimed, measured, doubt = found.reshape(3, 2, n // 2, -1)
+    return Slopes(claimed, measured, doubt, chosen, step, noise)
 
 
-def _along_sign(table: Array) -> tuple[Array, Array, Array, Array, Array]:
-    """Each point's slopes and doubt at its best step, its noise, and its step for a coordinate.
+def _along_sign(table: Array) -> tuple[Array, Array, Array]:
+    """Each point's two slopes and doubt at its best step, its noise, and its coordinates' step.
 
     The best step agrees best with its neighbours, so a wrong gradient cannot pick one that flatters
     it. Smaller steps would measure the same slope, were it not for noise.
     """
     claimed, measured, bend, span = table[: len(STEPS)].swapaxes(0, 1)
-    gap = measured - claimed
+    gap, at = measured - claimed, jnp.arange(table.shape[2])
     jumps = jnp.pad(abs(jnp.diff(gap, axis=0)), ((1, 1), (0, 0)), "edge")
     doubt = (jumps[1:] + jumps[:-1] + bend) / 2
-    best = jnp.nan_to_num(doubt / abs(measured), nan=jnp.inf).at[0].set(jnp.inf).argmin(0)
-    claimed, measured, doubt, true_gap = (
-        jnp.take_along_axis(a, best[None], 0)[0] for a in (claimed, measured, doubt, gap)
-    )
-    residuals = jnp.nan_to_num(jnp.maximum(abs(gap - true_gap), bend) * span)
-    noise = jnp.max(jnp.where(jnp.arange(len(STEPS))[:, None] < best, residuals, 0), 0)
-    step = jnp.nan_to_num(_SIGNAL_TO_NOISE * noise / abs(measured), nan=1)
-    return claimed, measured, doubt, noise, jnp.clip(step, *_COORDINATE_STEPS)
+    best = 1 + jnp.nan_to_num(doubt / abs(measured), nan=jnp.inf)[1:].argmin(0)
+    residuals = jnp.nan_to_num(jnp.maximum(abs(gap - gap[best, at]), bend / 2) * span)
+    noise = jnp.where(jnp.arange(len(STEPS))[:, None] < best, residuals, 0).max(0)
+    step = jnp.nan_to_num(_SIGNAL_TO_NOISE * noise / abs(measured[best, at]), nan=1)
+    slopes = jnp.stack([claimed, measured, doubt])[:, best, at]
+    return slopes, noise, jnp.clip(step, *_COORDINATE_STEPS)
 
 
-def _loss_change(
-    goal: Rule, loss: Loss, outputs: Array, points: Points
-) -> tuple[Callable[[Array], Array], Array]:
-    """How the loss moves when the outputs do, and its move if each output grew by its own size."""
-
-    def losses(outputs: Array) -> Array:
-        return row_losses(goal, loss, outputs, points.nearby_aim)
-
-    def total(terms: Array) -> Array:
-        return jnp.where(jnp.isfinite(outputs), terms, 0).reshape(len(terms), -1).sum(1)
-
-    if loss not in BUILT_IN.values():
-        before = losses(outputs)
-        return lambda moved: losses(moved) - before, abs(before) + total(abs(outputs))
+def _loss_change(subject: Subject, outputs: Array, aim: Aim) -> Callable[[Array], Array]:
+    """How the loss moves when the outputs do."""
+    if subject.loss not in BUILT_IN.values():
+        return lambda moved: subject.losses(moved, aim) - subject.losses(outputs, aim)
     # A built-in loss is not under test, and its tangent adds no curvature or rounding of its own.
-    weights = jax.grad(lambda outputs: losses(outputs).sum())(outputs)
-    return lambda moved: total(weights * (moved - outputs)), total(abs(weights * outputs))
+    weights = jax.grad(lambda outputs: subject.losses(outputs, aim).sum())(outputs)
+    return lambda moved: jnp.where(weights == 0, 0, weights * (moved - outputs)).sum(1)
 
 
 def _choose_coordinates(key: PRNGKeyArray, gradient: Array, count: int) -> Array:
@@ -142,8 +112,8 @@ def _choose_coordinates(key: PRNGKeyArray, gradient: Array, count: int) -> Array
     members = _by_channel_and_region(shape)[starts[:, None] + np.arange(-(-size // cells))]
     members = members.reshape(count, rows, -1).swapaxes(0, 1)
     entries = gradient.reshape(rows, size)[np.arange(rows)[:, None, None], members]
-    weighted: Any = (np.arange(rows)[:, None] + np.arange(count)) % 2
-    logits = 2 * per_row(weighted, entries) * jnp.log(abs(entries) + jnp.finfo(entries.dtype).tiny)
+    power = 2 * ((np.arange(rows)[:, None] + np.arange(count)) % 2)[..., None]
+    logits = jnp.log(abs(entries) + jnp.finfo(entries.dtype).tiny) * power
     return jnp.take_along_axis(members, jax.random.categorical(key, logits)[..., None], 2)[..., 0]
 
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import as_key, count, widen
+from jaxrobust.arrays import as_key, count, take_rows, widen
+from jaxrobust.checks.gradient.sharding import replicated
+from jaxrobust.checks.gradient.subject import Subject
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule, read_goal, row_losses
+from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import Loss, cross_entropy, read_loss
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.transforms.differences import central_differences
@@ -23,12 +25,6 @@ class GradientErrors(NamedTuple):
     claimed: Float[Array, "rows probes"]
     measured: Float[Array, "rows probes"]
     relative_error: Float[Array, "rows probes"]
-
-
-def relative_error(claimed: Any, measured: Any, typical: Any, xp: Any = jnp) -> Any:
-    """The difference, over the larger of the two and of a typical entry of the gradient."""
-    size = xp.maximum(xp.maximum(abs(claimed), abs(measured)), typical)
-    return abs(claimed - measured) / xp.where(size > 0, size, 1)
 
 
 def gradient_errors(
@@ -48,31 +44,17 @@ def gradient_errors(
     It tries one step and retests nothing, so kinks and rounding show as errors. `check_gradient`
     tells those from faults. It costs `2 * coordinates` forward passes and one gradient a row.
 
-    Args:
-        model: The model. A stochastic one has the same draws on both sides.
-        x: The points to compare at.
-        y: Their labels.
-        key: Chooses the coordinates.
-        loss_gradient: A traceable `loss_gradient(x, y)` to test, in place of the model's own.
-        loss: A per-example loss, by default cross-entropy.
-        goal: As in `run`.
-        coordinates: How many to sample on each row.
-        step: By default the cube root of the dtype's precision, times the largest input.
+    The arguments are `check_gradient`'s, but `loss_gradient(x, y)` must be traceable. `step` is by
+    default the cube root of the dtype's precision, times the largest input.
     """
-    model, rule, x = require_model(model), read_goal(goal), jnp.asarray(read_inputs(x))
-    aim, chosen = rule.aim(y, len(x)), rule.choose_loss(read_loss(loss), cross_entropy)
-    sampling, noise = jax.random.split(as_key(key))
-    keys = jax.random.split(noise, len(x))
-
-    def losses(points: Array) -> Array:
-        outputs = model.predict_rows(points, keys)
-        rule.check_outputs(outputs)
-        return row_losses(rule, chosen, outputs, aim)
-
-    with jax.default_matmul_precision("highest"):
-        if loss_gradient is None:
-            gradient = jax.grad(lambda points: jnp.sum(losses(points)))(x)
-        else:
+    model, rule, x = require_model(model), read_goal(goal), replicated(jnp.asarray(read_inputs(x)))
+    aim = jax.tree.map(replicated, rule.aim(y, len(x)))
+    sampling, draws = jax.random.split(as_key(key))
+    subject = Subject.of(model, rule, rule.choose_loss(read_loss(loss), cross_entropy), draws, x)
+    if loss_gradient is None:
+        gradient = subject.gradients(*take_rows((x, aim), None))[0][0]
+    else:
+        with jax.default_matmul_precision("highest"):
             gradient = loss_gradient(x, aim.y)
     if gradient.shape != x.shape:
         raise InputError(f"The gradient has shape {gradient.shape}, but x has {x.shape}.")
@@ -83,6 +65,12 @@ def gradient_errors(
     shape = len(x), int(count(coordinates, "coordinates"))
     sampled = jax.random.randint(sampling, shape, 0, flat.shape[1])
     claimed = jnp.take_along_axis(flat, sampled, axis=1)
+
+    def losses(points: Array) -> Array:
+        return subject.losses(subject.predict(points), aim)
+
     measured = central_differences(losses, x, sampled, step)
     typical = jnp.sqrt(jnp.mean(flat**2, axis=1, keepdims=True))
-    return GradientErrors(sampled, claimed, measured, relative_error(claimed, measured, typical))
+    size = jnp.maximum(jnp.maximum(abs(claimed), abs(measured)), typical)
+    error = abs(claimed - measured) / jnp.where(size > 0, size, 1)
+    return GradientErrors(sampled, claimed, measured, error)

@@ -1,86 +1,81 @@
 """Choosing the points at which the gradient is checked."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import per_row, take_rows, widen
-from jaxrobust.checks.gradient.sharding import gather_rows, replicated
-from jaxrobust.objectives.goals import Aim, Rule, row_losses
-from jaxrobust.objectives.losses import Loss
+from jaxrobust.checks.gradient.sharding import replicated, whole
+from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.objectives.goals import Aim
 
 _CANDIDATES = 32
 _SATURATED = 1e-4  # The most that a saturated loss moves when the top logit rises by one.
 _NEARBY = 0.02  # How far each feature is moved off its input, as a fraction of its scale.
 
 
-class Points(NamedTuple):
-    """Some inputs, each twice over, and a point near each.
+class Inputs(NamedTuple):
+    """The rows that were chosen, and how the model does on them."""
 
-    Real inputs sit on ties and clipping bounds, where the loss has no derivative. Near them it has.
+    rows: Int[Array, " inputs"]
+    usable: Bool[Array, " inputs"]
+    correct: Bool[Array, " inputs"]
+    saturated: Bool[Array, " inputs"]
+
+
+class Points(NamedTuple):
+    """Two points near each input, which may itself sit on a tie or a bound and have no derivative.
+
+    `batches` holds the inputs, these points, them again, and the first of them among other rows.
     """
 
-    rows: Int[Array, " points"]
-    usable: Bool[Array, " points"]
-    correct: Bool[Array, " points"]
-    saturated: Bool[Array, " points"]
-    x: Float[Array, "points *features"]
-    aim: Aim
-    nearby: Float[Array, "points *features"]
-    nearby_aim: Aim
-    room: Float[Array, "points *features"]  # From `nearby` to the nearer bound.
+    inputs: Inputs
+    batches: Float[Array, "4 points *features"]
+    aims: Aim
+    room: Float[Array, "points *features"]  # From each point to the nearer bound.
     scale: Float[Array, "..."]  # The unit of every step and slope.
-    outputs: Float[Array, "candidates ..."]
+    scored: Float[Array, "candidates ..."]
 
 
+@eqx.filter_jit
 def choose_points(
-    predict: Callable[[Array], Array],
-    goal: Rule,
-    loss: Loss,
-    x: Array,
-    aim: Aim,
-    *,
-    key: PRNGKeyArray,
-    bounds: tuple[Any, Any],
-    usable: Array | None = None,
-    inputs: int,
+    subject: Subject, x: Array, aim: Aim, bounds: Any, usable: Array | None, inputs: int
 ) -> Points:
     """Score a sample of the rows, and take right and wrong ones whose loss has not saturated."""
-    for_rows, for_offsets = jax.random.split(key)
-    usable = jnp.ones(len(x), bool) if usable is None else replicated(jnp.asarray(usable))
-    batch = 2 * inputs
+    for_rows, for_offsets = jax.random.split(subject.key)
+    usable = jnp.ones(len(x), bool) if usable is None else replicated(usable)
+    batch, scale = 2 * inputs, _scale(x, usable)
     slots = jnp.arange(-(-min(len(x), _CANDIDATES) // batch) * batch)
     rows = jnp.argsort(jax.random.uniform(for_rows, (len(x),)) - usable)[slots % len(x)]
-    sample, aim = gather_rows((x, aim), rows)
-    outputs = jax.lax.map(predict, sample.reshape(-1, batch, *x.shape[1:]))
-    outputs = widen(outputs.reshape(len(rows), *outputs.shape[2:]))
-    goal.check_outputs(outputs)
+    x, aim = jax.tree.map(lambda leaf: leaf.at[rows].get(out_sharding=whole(leaf)), (x, aim))
+    outputs = jnp.concatenate(jax.lax.map(subject.predict, x.reshape(-1, batch, *x.shape[1:])))
 
-    losses = row_losses(goal, loss, outputs, aim)
-    valid = usable[rows] & (slots < len(x)) & jnp.isfinite(losses)
-    correct, saturated, nearby_aim = jnp.ones_like(valid), jnp.zeros_like(valid), aim
-    if goal.classifies:
-        logits = goal.logits(outputs)
-        correct = logits.argmax(1) == aim.y
-        top = logits.max(1, keepdims=True)
+    losses = subject.losses(outputs, aim)
+    valid = usable[rows] & (slots < len(usable)) & jnp.isfinite(losses)
+    correct, saturated, compared = jnp.ones_like(valid), jnp.zeros_like(valid), aim
+    if subject.goal.classifies:
+        logits = subject.goal.logits(outputs)
+        correct, top = logits.argmax(1) == aim.y, logits.max(1, keepdims=True)
         raised = outputs + (outputs == top) * jnp.maximum(1, 1e-3 * abs(top))
-        saturated = abs(row_losses(goal, loss, raised, aim) - losses) < _SATURATED
+        saturated = abs(subject.losses(raised, aim) - losses) < _SATURATED
         if aim.target is None:  # Even a sound float32 softmax loses a saturated label's term.
             others = jnp.where(jnp.arange(logits.shape[1]) == aim.y[:, None], -jnp.inf, logits)
-            nearby_aim = aim._replace(y=jnp.where(saturated, others.argmax(1), aim.y))
+            compared = aim._replace(y=jnp.where(saturated, others.argmax(1), aim.y))
 
-    picks = jnp.tile(_pick(valid, correct, saturated, inputs), 2)
-    low, high = (jnp.asarray(bound, widen(sample).dtype) for bound in bounds)
-    chosen, scale = widen(sample[picks]), _scale(x, usable)
-    inward = jnp.where((chosen < (chosen.min() + chosen.max()) / 2) | (chosen <= low), 1, -1)
-    offset = _NEARBY * scale * jax.random.uniform(for_offsets, chosen.shape, scale.dtype, 0.5, 1.5)
-    nearby = jnp.clip(chosen + inward * offset, low, high).astype(x.dtype)
-    room = jnp.maximum(jnp.minimum(nearby - low, high - nearby), 0)
-    picked = take_rows((rows, valid, correct, saturated, sample, aim), picks)
-    return Points(*picked, nearby, take_rows(nearby_aim, picks), room, scale, outputs)
+    picks = _pick(valid, correct, saturated, inputs)
+    x, aim, compared = take_rows((x, aim, compared), jnp.tile(picks, 2))
+    low, high = (jnp.asarray(bound, scale.dtype) for bound in bounds)
+    inward = jnp.where((x < (x.min() + x.max()) / 2) | (x <= low), _NEARBY, -_NEARBY)
+    offset = inward * scale * jax.random.uniform(for_offsets, x.shape, scale.dtype, 0.5, 1.5)
+    near = jnp.clip(x + offset, low, high).astype(x.dtype)
+    batches = jnp.stack([x, near, near, ((near[::-1] + near.min(0)) / 2).at[0].set(near[0])])
+    aims = jax.tree.map(lambda own, other: jnp.stack([own, other, other, other]), aim, compared)
+    room = jnp.maximum(jnp.minimum(near - low, high - near), 0)
+    chosen = take_rows(Inputs(rows, valid, correct, saturated), picks)
+    return Points(chosen, batches, aims, room, scale, outputs)
 
 
 def _pick(valid: Array, correct: Array, saturated: Array, inputs: int) -> Array:

@@ -1,22 +1,16 @@
-"""The check's few rows are too few to shard, which an Explicit mesh has to be told."""
-
-from typing import Any
+"""The check's rows are too few to shard, which an Explicit mesh has to be told."""
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 
-def replicated(tree: PyTree) -> PyTree:
-    """The same arrays, whole on every device."""
-    return jax.tree.map(lambda a: jax.reshard(a, to) if (to := _whole(a)) else a, tree)
-
-
-def gather_rows(tree: PyTree, rows: Array) -> PyTree:
-    """Some rows of every leaf, whole on every device. No other row moves."""
-    return jax.tree.map(lambda a: jax.numpy.asarray(a).at[rows].get(out_sharding=_whole(a)), tree)
-
-
-def _whole(array: Any) -> NamedSharding | None:
+def whole(array: Array) -> NamedSharding | None:
+    """The sharding that gives every device all of an array, if its type says that it is split."""
     sharding = jax.typeof(array).sharding
     return NamedSharding(sharding.mesh, PartitionSpec()) if any(sharding.spec) else None
+
+
+def replicated(array: Array) -> Array:
+    """The array, whole on every device."""
+    return jax.reshard(array, whole(array)) if whole(array) else array

@@ -1,41 +1,28 @@
 """`check_gradient`: the check by itself, for a gradient that may come from outside JAX."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.gradient.causes import Cause
-from jaxrobust.checks.gradient.differences import measure_slopes
-from jaxrobust.checks.gradient.measurement import (
-    GradientEvidence,
-    gradient_batches,
-    measure_gradient,
-    own_gradient,
-    predictor,
-    summarise,
-)
-from jaxrobust.checks.gradient.points import Points, choose_points
-from jaxrobust.checks.gradient.sharding import gather_rows
-from jaxrobust.checks.gradient.verdict import failure, gradient_verdict
+from jaxrobust.checks.gradient.causes import failure
+from jaxrobust.checks.gradient.measurement import GradientEvidence, compare
+from jaxrobust.checks.gradient.points import choose_points
+from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.checks.gradient.verdict import gradient_verdict
 from jaxrobust.errors import InputError
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Aim, Rule, read_goal
-from jaxrobust.objectives.losses import BUILT_IN, Loss, cross_entropy, loss_name, read_loss
+from jaxrobust.objectives.goals import Rule, read_goal
+from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.threats.linf import Linf
-from jaxrobust.transforms.survey import survey
 
 
 def check_gradient(
@@ -89,149 +76,70 @@ def check_gradient(
     if is_traced((model, batch, aim, key)):
         raise InputError("check_gradient runs on the host. Under jit, use jrb.gradient_errors.")
     inputs, coordinates = int(count(inputs, "inputs", 2)), int(count(coordinates, "coordinates"))
-    chosen, rule = rule.choose_loss(read_loss(loss), cross_entropy), rule.shared()
-    if loss_gradient is None and goal is None and chosen is cross_entropy:
-        loss_gradient = own_loss_gradient(model)
-    problem = _Problem(Captured([*model.functions(), rule, chosen]), model, rule, chosen, key)
-    options = {"bounds": (box.lower, box.upper), "inputs": inputs}
-    try:
-        if loss_gradient is None:
-            _require_host_shape(model, batch, inputs)
-            evidence = problem.measure(batch, aim, coordinates=coordinates, **options)
-        elif stages := survey(model, batch).bpda_stages:
-            finding = f"The gradient differs by design, at {stages} declared BPDA stage(s)."
-            return Check("gradient", Verdict.SKIPPED, finding, evidence={"bpda_stages": stages})
-        else:
-            evidence = _measure_given(problem, loss_gradient, batch, aim, coordinates, options)
-    except _ShapeError as error:
-        spent = {"loss": loss_name(chosen), "forwards": 2 * inputs, "backwards": 2 * inputs}
-        return failure(error.args[0], spent)
-    rule.check_labels(aim, evidence.classes)
-    if not evidence.usable.any():
-        raise InputError(
-            "The loss is NaN or infinite on every row tried, so there is nothing to differentiate. "
-            "Check the weights and the scale of x."
-        )
+    chosen, given = rule.choose_loss(read_loss(loss), cross_entropy), loss_gradient
+    if given is None and goal is None and chosen is cross_entropy:
+        given = own_loss_gradient(model)
+    subject = Subject.of(model, rule.shared(), chosen, key, batch)
+    points = choose_points(subject, batch, aim, (box.lower, box.upper), None, inputs)
+    rule.check_labels(aim, rule.logits(points.scored).shape[-1])
+    if not points.inputs.usable.any():
+        raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
+    if given and (stages := subject.bpda_stages):
+        finding = f"The gradient differs by design, at {stages} declared BPDA stage(s)."
+        return Check("gradient", Verdict.SKIPPED, finding, evidence={"bpda_stages": stages})
+
+    batches, aims = jax.device_get((points.batches, points.aims))
+    if given:
+        found = [_call(given, subject, *take_rows((batches, aims.y), i)) for i in range(4)]
+    else:
+        found = _sample_on_host(model, batches[0])
+    if found and found[0].shape != batches[0].shape:
+        spent = {"forwards": len(points.scored), "backwards": 2 * inputs * len(found)}
+        return _misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
+    evidence = compare(subject, points, coordinates, np.stack(found) if given else None)
     check = gradient_verdict(evidence)
-    if check.cause == "scale" and "factor" in check.evidence:
-        half = jax.device_get(gather_rows((batch, aim), evidence.rows))
-        given = loss_gradient and _given_gradient(problem, loss_gradient, *half)
-        return _or_batch_mean(check, evidence, given if loss_gradient else problem.gradient(*half))
-    return check
+    if check.cause != "scale" or "factor" not in check.evidence:
+        return check
+    x, aim = take_rows((batches, aims), np.s_[0, :inputs])
+    if given:
+        return _or_batch_mean(check, evidence, _call(given, subject, x, aim.y))
+    return _or_batch_mean(check, evidence, subject.gradients(*take_rows((x, aim), None))[0])
 
 
-class _Problem(eqx.Module):
-    """The parts of the measurement, compiled. `captured` keeps them from using stale weights."""
-
-    captured: Captured = eqx.field(static=True)
-    model: Model
-    goal: Rule
-    loss: Loss = eqx.field(static=True)
-    key: PRNGKeyArray
-
-    @eqx.filter_jit
-    def measure(self, x: Any, aim: Aim, **options: Any) -> GradientEvidence:
-        return measure_gradient(self.model, self.goal, self.loss, x, aim, key=self.key, **options)
-
-    @eqx.filter_jit
-    def gradient(self, x: Any, aim: Aim) -> Any:
-        return own_gradient(predictor(self.model, self.key), self.goal, self.loss, x, aim)[0]
-
-    @eqx.filter_jit
-    def points(self, x: Any, aim: Aim, **options: Any) -> tuple[Points, Any]:
-        predict = predictor(self.model, self.key)
-        points = choose_points(predict, self.goal, self.loss, x, aim, key=self.key, **options)
-        return points, gradient_batches(points)
-
-    @eqx.filter_jit
-    def evidence(self, points: Points, gradients: Any, coordinates: int) -> GradientEvidence:
-        predict, goal, loss = predictor(self.model, self.key), self.goal, self.loss
-        at = points, predict(points.nearby), gradients[1]
-        slopes = measure_slopes(predict, goal, loss, *at, key=self.key, coordinates=coordinates)
-        found = summarise(goal, loss, points, gradients, slopes)
-        return replace(found, forwards=found.forwards + len(points.nearby))
-
-
-class _ShapeError(Exception):
-    """Carries the `Cause` for a gradient whose shape is not its input's."""
-
-
-def _measure_given(
-    problem: _Problem, given: Callable[..., Any], x: Any, aim: Aim, coordinates: int, options: Any
-) -> GradientEvidence:
-    """`measure_gradient`, with the gradients taken on the host between its two compiled halves."""
-    problem = replace(problem, loss=_traceable(problem.loss))
-    points, batches = problem.points(x, aim, **options)
-    problem.goal.check_labels(aim, problem.goal.logits(points.outputs).shape[-1])
-    batches = jax.device_get(batches)
-    gradients = [_given_gradient(problem, given, *take_rows(batches, i)) for i in range(4)]
-    return problem.evidence(points, np.stack(gradients), coordinates)
-
-
-def _given_gradient(problem: _Problem, given: Callable[..., Any], x: Any, aim: Aim) -> np.ndarray:
-    if not problem.model.stochastic:
-        found = as_array(given(x.copy(), aim.y), "the result of loss_gradient")
-    elif len(inspect.signature(given).parameters) < 3:
+def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) -> Any:
+    """The user's gradient. It may use JAX itself, so it cannot be a callback."""
+    if not subject.model.stochastic:
+        return as_array(given(x.copy(), y), "the result of loss_gradient")
+    if len(inspect.signature(given).parameters) < 3:
         raise InputError(
             "The model is stochastic, so the gradient needs the same draws as the predictions. "
             "Let loss_gradient take the model's key too, as loss_gradient(x, y, key)."
         )
-    else:
-        rows = (take_rows((x, aim.y), slice(i, i + 1)) for i in range(len(x)))
-        found = np.concatenate([given(*row, problem.key) for row in rows])
-    _require_shape(found, x)
-    return np.asarray(found, jnp.promote_types(x.dtype, np.float32))
+    rows = (take_rows((x, y), slice(i, i + 1)) for i in range(len(x)))
+    return np.concatenate([given(*row, subject.key) for row in rows])
 
 
-def _traceable(loss: Loss) -> Loss:
-    """A given gradient's loss is never differentiated, so it may be written in NumPy."""
-
-    @functools.wraps(loss, updated=())
-    def traced(outputs: Any, y: Any) -> Any:
-        try:
-            return loss(outputs, y)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            result = jax.ShapeDtypeStruct((len(outputs),), outputs.dtype)
-            return jax.pure_callback(on_host, result, outputs, y)
-
-    def on_host(outputs: Any, y: Any) -> np.ndarray:
-        return np.asarray(loss(np.asarray(outputs, np.float64), jax.device_get(y)), outputs.dtype)
-
-    return loss if loss in BUILT_IN.values() else traced
-
-
-def _require_host_shape(model: Model, x: Any, inputs: int) -> None:
+def _sample_on_host(model: Model, x: np.ndarray) -> list[np.ndarray]:
     """Inside a callback a wrong shape could only raise, so the first look is taken outside."""
-    function = model.function.value
-    if isinstance(function, HostFunction) and function.vjp is not None:
-        sample = np.array(gather_rows(x, jnp.arange(2 * inputs) % len(x)))
-        _require_shape(function.sample_gradient(sample), sample)
+    host = model.function.value
+    return [host.sample_gradient(x)] if isinstance(host, HostFunction) and host.vjp else []
 
 
-def _require_shape(gradient: Any, x: np.ndarray) -> None:
-    if gradient.shape != x.shape:
-        finding = f"The gradient has shape {gradient.shape}, for an input of shape {x.shape}."
-        fix = "Differentiate with respect to the input as given, before any resize or reshape."
-        if sorted(gradient.shape) == sorted(x.shape):
-            fix = "Transpose it back to the input's layout."
-        shapes = {"gradient_shape": list(gradient.shape), "input_shape": list(x.shape)}
-        raise _ShapeError(Cause("shape", finding, fix, shapes))
+def _misshapen(found: tuple[int, ...], wanted: tuple[int, ...], **figures: Any) -> Check:
+    finding = f"The gradient has shape {found}, for an input of shape {wanted}."
+    fix = "Differentiate with respect to the input as given, before any resize or transpose."
+    figures |= {"gradient_shape": list(found), "input_shape": list(wanted)}
+    return failure("shape", finding, fix, **figures)
 
 
 def _or_batch_mean(check: Check, evidence: GradientEvidence, in_half_the_batch: Any) -> Check:
     """A constant factor is a mean over the batch if it doubles when the batch is halved."""
-    n, factor = len(in_half_the_batch), check.evidence["factor"]
-    figures = check.evidence | {
-        name: check.evidence[name] + n for name in ("forwards", "backwards")
-    }
-    size, before = float(abs(in_half_the_batch).mean()), float(evidence.size.mean())
-    if abs(size - 2 * before) > 0.1 * before:
+    n, factor = len(evidence.size), check.evidence["factor"]
+    before, after = float(evidence.size.mean()), float(abs(in_half_the_batch).mean())
+    figures = check.evidence | {key: check.evidence[key] + n for key in ("forwards", "backwards")}
+    if abs(after - 2 * before) > 0.1 * before:
         return replace(check, evidence=figures)
-    factors = [factor, factor * size / before]
-    finding = (
-        f"The gradient is {factor:.3g} times the true one in a batch of {2 * n}, and "
-        f"{factors[1]:.3g} times in a batch of {n}: the loss is a mean over the batch."
-    )
+    finding = f"The gradient doubles from a batch of {2 * n} to one of {n}: the loss is a mean."
     fix = 'Sum the loss over the batch, as with CrossEntropyLoss(reduction="sum").'
-    sizes = {"batch_sizes": [2 * n, n], "factors": factors}
-    return failure(Cause("batch_mean", finding, fix, sizes), figures)
+    figures |= {"batch_sizes": [2 * n, n], "factors": [factor, factor * after / before]}
+    return failure("batch_mean", finding, fix, **figures)

@@ -1,0 +1,71 @@
+"""The model and loss that are checked, called in one way throughout."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import AnyArray, widen
+from jaxrobust.checks.gradient.sharding import replicated
+from jaxrobust.models.captured import Captured
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import Aim, Rule, row_losses
+from jaxrobust.objectives.losses import Loss
+from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.transforms.bpda import through_surrogates
+from jaxrobust.transforms.survey import survey
+
+
+class Subject(eqx.Module):
+    """A model whose draws are fixed by `key`, and its loss. `captured` keys the compile cache."""
+
+    model: Model
+    goal: Rule
+    loss: Loss = eqx.field(static=True)
+    key: PRNGKeyArray
+    captured: Captured = eqx.field(static=True)
+    bpda_stages: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: AnyArray) -> Self:
+        """The subject, for inputs like `x`."""
+        captured = Captured([*model.functions(), goal, loss])
+        return cls(model, goal, loss, key, captured, survey(model, x).bpda_stages)
+
+    @eqx.filter_jit
+    def predict(self, x: Array) -> Array:
+        """The outputs. Every batch has one shape, so the model is traced once."""
+        with jax.default_matmul_precision("highest"):
+            outputs = self.model.predict_rows(x, jnp.broadcast_to(self.key, len(x)))
+        self.goal.check_outputs(outputs)
+        return replicated(widen(outputs))
+
+    def predict_smoothly(self, x: Array) -> Array:
+        """The outputs that the gradient should belong to: those of any BPDA stage's surrogate."""
+        return through_surrogates(self.predict)(x) if self.bpda_stages else self.predict(x)
+
+    @eqx.filter_jit
+    def losses(self, outputs: Array, aim: Aim) -> Array:
+        """The loss of each row. That of a gradient from outside JAX may be written in NumPy."""
+
+        def on_host(*both: Any) -> Array:
+            return self.goal.objective(self.loss, *jax.device_get(both)).astype(both[0].dtype)
+
+        try:
+            return row_losses(self.goal, self.loss, outputs, aim)
+        except jax.errors.JAXTypeError:
+            result = jax.ShapeDtypeStruct((len(outputs),), outputs.dtype)
+            return jax.pure_callback(on_host, result, outputs, aim)
+
+    @eqx.filter_jit
+    def gradients(self, x: Array, aim: Aim, smooth: bool = False) -> tuple[Array, Array]:
+        """The gradients and the outputs, for a stack of batches."""
+
+        def total(x: Array, aim: Aim) -> tuple[Array, Array]:
+            outputs = self.predict_smoothly(x) if smooth else self.predict(x)
+            return self.losses(outputs, aim).sum(), outputs
+
+        with explained_differentiation():
+            return jax.lax.map(lambda batch: jax.grad(total, has_aux=True)(*batch), (x, aim))
