@@ -4,6 +4,7 @@ import pytest
 
 import jaxrobust as jrb
 from tests.models import KEY, cnn, convnet
+from tests.rounding import BFLOAT16, TF32, rounded_cnn
 
 MODEL, X, Y = cnn(rows=64)
 WEIGHTS = MODEL.weights
@@ -57,3 +58,37 @@ def test_evaluate_stops_on_a_failure_that_the_gradient_check_cannot_see():
     assert report.checks["fidelity"].verdict == "fail"
     assert not report.reportable
     assert (report.attacks, report.cost.backwards) == ((), 0)
+
+
+@pytest.mark.parametrize("form", [*FORMS, "labels"])
+@pytest.mark.parametrize("bits", [TF32, BFLOAT16])
+def test_a_wrapper_whose_matmuls_round_passes(bits, form):
+    answer = FORMS.get(form, lambda z: z.argmax(1))
+    assert jrb.check_fidelity(rounded_cnn(bits), lambda x: answer(MODEL(x)), X).verdict == "pass"
+
+
+@pytest.mark.parametrize("bits", [TF32, BFLOAT16])
+def test_a_deployed_system_whose_matmuls_round_passes_unless_a_tolerance_forbids(bits):
+    assert jrb.check_fidelity(MODEL, rounded_cnn(bits), X).verdict == "pass"
+    assert jrb.check_fidelity(MODEL, rounded_cnn(bits), X, tolerance=1e-4).verdict == "fail"
+
+
+@pytest.mark.parametrize("name", DEPLOYED)
+def test_tf32_hides_no_different_system(name):
+    assert jrb.check_fidelity(rounded_cnn(TF32), DEPLOYED[name], X).verdict == "fail"
+
+
+def test_a_small_gap_that_no_noise_explains_fails():
+    check = jrb.check_fidelity(MODEL, lambda x: 1.003 * MODEL(x), X)
+    assert (check.verdict, check.evidence["tolerance"]) == ("fail", 1e-3)
+
+
+def test_the_noise_of_quantised_activations_excuses_nothing():
+    assert jrb.check_fidelity(MODEL, lambda x: MODEL(np.round(63 * x) / 63), X).verdict == "fail"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_clear_case_asks_the_deployed_system_once_a_row(factor):
+    asked = []
+    jrb.check_fidelity(MODEL, lambda x: asked.append(len(x)) or factor * MODEL(x), X)
+    assert sum(asked) == len(X)

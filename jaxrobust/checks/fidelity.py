@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 from scipy import special
@@ -17,11 +18,17 @@ from jaxrobust.threats.inputs import read_inputs
 
 Answers = Literal["logits", "probabilities", "labels"]
 
+_LEAST_TOLERANCE = 1e-3
+_NOISE_MULTIPLE = 6  # From a typical row's noise to the worst row's gap, rounded weights included.
+_MOST_TOLERANCE = 0.2  # Noise that would call for more is not rounding.
+_MOST_FOR_DEPLOYED = 0.015  # A quantised export is noisy too, and has to fail.
+_JITTER = 2.0**-9
 _UNSEEN_DISAGREEMENT = 0.05
 _SMALLEST_PROBABILITY = 1e-6
 _CAUSES = (
     "Compare the checkpoint, any quantisation, the resize and the normalisation on the two sides. "
-    "A number for this wrapper says nothing about the deployed system."
+    "A number for this wrapper says nothing about the deployed system. If that runs in half "
+    "precision, and you accept the gap, pass it to check_fidelity as tolerance=."
 )
 
 
@@ -31,13 +38,14 @@ def check_fidelity(
     x: ArrayLike,
     *,
     output: Answers | None = None,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     batch: int = 64,
 ) -> Check:
     """Compare the wrapper's clean predictions with the deployed system's, on the same inputs.
 
     An old checkpoint, a quantised export, a missing resize and a double normalisation all pass the
-    gradient check, and fail this one. It costs one forward pass of each for each row.
+    gradient check, and fail this one. It costs one forward pass of each for each row. If they
+    differ and no `tolerance` is given, measuring the noise costs up to two more batches of each.
 
     Args:
         model: The wrapper that is attacked.
@@ -46,7 +54,7 @@ def check_fidelity(
         output: What `deployed` returns. By default it is read from the answers: integers are
             labels, rows that sum to 1 are probabilities, and anything else is logits.
         tolerance: How far a row's logits may differ, up to a shift, as a fraction of the typical
-            spread of a row's logits. Raise it for a system that runs in half precision.
+            spread of a row's logits. The default is 0.001, or more if rounding noise calls for it.
         batch: The rows in each call.
 
     Example:
@@ -56,7 +64,8 @@ def check_fidelity(
         <Verdict.FAIL: 'fail'>
     """
     model, inputs = require_model(model), np.asarray(read_inputs(x))
-    limit, size = float(setting(tolerance, "tolerance")), int(count(batch, "batch"))
+    limit = _LEAST_TOLERANCE if tolerance is None else float(setting(tolerance, "tolerance"))
+    size = int(count(batch, "batch"))
     if output not in (None, *get_args(Answers)):
         raise InputError(f"output must be one of {get_args(Answers)}: got {output!r}.")
     if not callable(deployed):
@@ -67,20 +76,47 @@ def check_fidelity(
         return skipped("fidelity", "The model is stochastic. Compare both with the noise off.")
     parts = [inputs[start : start + size] for start in range(0, len(inputs), size)]
     forward = jax.jit(lambda model, x: model(x))  # Traced afresh, so no weights are stale.
-    ours = np.concatenate([np.asarray(forward(model, part), np.float64) for part in parts])
-    theirs = np.concatenate([_answers(deployed, part) for part in parts])
 
-    kind = output or _kind(theirs)
-    if kind == "labels":
-        return _compare_labels(ours, theirs.reshape(len(ours), -1)[:, 0], limit)
-    theirs = theirs.astype(np.float64)
-    if theirs.size == len(theirs) and ours.shape[1:] == (2,):
-        score = theirs.reshape(-1, 1)
-        theirs = np.hstack([1 - score if kind == "probabilities" else 0 * score, score])
-    if theirs.shape != ours.shape:
-        finding = f"The wrapper gives shape {ours.shape}, and the deployed system {theirs.shape}."
+    def predict(x: np.ndarray) -> np.ndarray:
+        return np.asarray(forward(model, x), np.float64)
+
+    ours = np.concatenate([predict(part) for part in parts])
+    theirs = np.concatenate([_answers(deployed, part) for part in parts])
+    kind, spread, first = output or _kind(theirs), _spread(ours), slice(size)
+    if kind != "labels" and (shape := _scores(theirs, ours, kind).shape) != ours.shape:
+        finding = f"The wrapper gives shape {ours.shape}, and the deployed system {shape}."
         return Check("fidelity", Verdict.FAIL, finding, _CAUSES)
-    return _compare_scores(ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1), kind, limit)
+    check = _compare(ours, theirs, kind, limit)
+    if check.verdict != Verdict.FAIL or tolerance is not None:
+        return check
+
+    line = _jittered(parts[0])
+    our_line = [ours[first], *map(predict, line)]
+    limit = max(limit, _excused(our_line, spread))
+    check = _compare(ours, theirs, kind, limit)
+    # The deployed system may charge for queries, so it is asked again only if that could help.
+    if not limit < check.evidence.get("largest_error", np.inf) <= _MOST_FOR_DEPLOYED:
+        return check
+    their_line = [theirs[first], *(_answers(deployed, x) for x in line)]
+    gaps = [_gaps(*pair, kind) for pair in zip(our_line, their_line, strict=True)]
+    limit = max(limit, min(_excused(gaps, spread), _MOST_FOR_DEPLOYED))
+    return _compare(ours, theirs, kind, limit)
+
+
+def _jittered(x: np.ndarray) -> list[np.ndarray]:
+    """Two equal steps from `x` towards its mean: enough to round differently, too short to bend."""
+    wide = x.astype(np.float64)
+    reach = max(_JITTER, float(jnp.finfo(x.dtype).eps)) * np.random.default_rng(0).random(x.shape)
+    inward = wide.mean(0 if x.ndim == 2 else None) - wide
+    near = (wide + np.clip(inward / 2, -reach * abs(wide), reach * abs(wide))).astype(x.dtype)
+    return [near, (2 * near.astype(np.float64) - wide).astype(x.dtype)]
+
+
+def _excused(line: list[np.ndarray], spread: float) -> float:
+    """The tolerance that noise calls for. It is all that bends three close points on a line."""
+    bend = _difference(_difference(line[2], line[1]), _difference(line[1], line[0]))
+    tolerance = _NOISE_MULTIPLE * float(np.median(_errors(bend, spread)))
+    return tolerance if tolerance <= _MOST_TOLERANCE else 0
 
 
 def _answers(deployed: Callable[[np.ndarray], Any], x: np.ndarray) -> np.ndarray:
@@ -103,30 +139,54 @@ def _kind(answers: np.ndarray) -> Answers:
     return "probabilities" if sums_to_one and (answers >= 0).all() else "logits"
 
 
-def _compare_scores(ours: np.ndarray, theirs: np.ndarray, kind: Answers, limit: float) -> Check:
-    changed = int(np.sum(ours.argmax(1) != theirs.argmax(1)))
-    spread = _spread(ours)
-    if kind == "probabilities":  # A float32 probability near 0 or 1 has lost its digits.
-        ours, theirs = (
-            np.log(p + _SMALLEST_PROBABILITY) for p in (special.softmax(ours, 1), theirs)
-        )
-        floor = np.minimum(ours, theirs) < np.log(1e3 * _SMALLEST_PROBABILITY)
-        gaps = np.where(floor, 1e3 * (np.exp(ours) - np.exp(theirs)), ours - theirs)
-    else:
-        with np.errstate(invalid="ignore"):
-            gaps = np.where(ours == theirs, 0, ours - theirs)
-    errors = np.ptp(gaps, axis=1) if ours.shape[1] > 1 else np.abs(gaps[:, 0])
-    errors = np.nan_to_num(errors / spread, nan=np.inf, posinf=np.inf)
+def _scores(answers: np.ndarray, ours: np.ndarray, kind: Answers) -> np.ndarray:
+    """The answers in float64, with one score a row made into two if the wrapper has two classes."""
+    scores = answers.astype(np.float64)
+    if scores.size != len(scores) or ours.shape[1:] != (2,):
+        return scores
+    scores = scores.reshape(-1, 1)
+    return np.hstack([1 - scores if kind == "probabilities" else 0 * scores, scores])
+
+
+def _difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.where(a == b, 0, a - b).reshape(len(a), -1)
+
+
+def _gaps(ours: np.ndarray, answers: np.ndarray, kind: Answers) -> np.ndarray:
+    """The wrapper's logits less the deployed system's."""
+    ours, theirs = (a.reshape(len(ours), -1) for a in (ours, _scores(answers, ours, kind)))
+    if kind != "probabilities":
+        return _difference(ours, theirs)
+    # A float32 probability near 0 or 1 has lost its digits.
+    ours, theirs = (np.log(p + _SMALLEST_PROBABILITY) for p in (special.softmax(ours, 1), theirs))
+    floor = np.minimum(ours, theirs) < np.log(1e3 * _SMALLEST_PROBABILITY)
+    return np.where(floor, 1e3 * (np.exp(ours) - np.exp(theirs)), ours - theirs)
+
+
+def _errors(gaps: np.ndarray, spread: float) -> np.ndarray:
+    """Each row's gap, up to a shift, as a fraction of the logits' spread."""
+    errors = np.ptp(gaps, axis=1) if gaps.shape[1] > 1 else np.abs(gaps[:, 0])
+    return np.nan_to_num(errors / spread, nan=np.inf, posinf=np.inf)
+
+
+def _compare(ours: np.ndarray, theirs: np.ndarray, kind: Answers, limit: float) -> Check:
+    if kind == "labels":
+        return _compare_labels(ours, theirs.reshape(len(ours), -1)[:, 0], limit)
+    labels = [a.reshape(len(a), -1).argmax(1) for a in (ours, _scores(theirs, ours, kind))]
+    changed = int(np.sum(labels[0] != labels[1]))
+    errors = _errors(_gaps(ours, theirs, kind), _spread(ours))
     differing = int(np.sum(errors > limit))
     evidence = {
         "rows": len(ours),
         "differing_rows": differing,
         "changed_labels": changed,
         "largest_error": float(errors.max()),
+        "tolerance": limit,
     }
     finding = (
         f"The {kind} differ on {differing} of {len(ours)} rows, and the label on {changed}. The "
-        f"largest gap is {errors.max():.1e} of the logits' spread, where {limit:g} is allowed."
+        f"largest gap is {errors.max():.1e} of the logits' spread, where {limit:.2g} is allowed."
     )
     verdict = Verdict.FAIL if differing else Verdict.PASS
     return Check("fidelity", verdict, finding, _CAUSES * bool(differing), evidence)
@@ -136,7 +196,7 @@ def _compare_labels(ours: np.ndarray, labels: np.ndarray, limit: float) -> Check
     n = len(ours)
     theirs = np.where(np.arange(ours.shape[1]) == labels[:, None], ours, -np.inf).max(1)
     changed = int(np.sum(~(ours.max(1) - theirs <= limit * _spread(ours))))
-    evidence = {"rows": n, "changed_labels": changed}
+    evidence = {"rows": n, "changed_labels": changed, "tolerance": limit}
     finding = f"The label differs on {changed} of {n} rows, near ties aside."
     if changed:
         return Check("fidelity", Verdict.FAIL, finding, _CAUSES, evidence)
@@ -148,6 +208,6 @@ def _compare_labels(ours: np.ndarray, labels: np.ndarray, limit: float) -> Check
 
 
 def _spread(outputs: np.ndarray) -> float:
-    finite = np.where(np.isfinite(outputs), outputs, 0)
+    finite = np.where(np.isfinite(outputs), outputs, 0).reshape(len(outputs), -1)
     spread = np.ptp(finite, axis=1) if finite.shape[1] > 1 else np.abs(finite[:, 0])
     return float(np.median(spread)) or 1.0
