@@ -1,23 +1,29 @@
 """What each part of the standard preset buys, on rows that played no part in choosing it."""
 
-from unittest import mock
+from dataclasses import replace
 
 import jax
-from jaxrobust.api.presets import PRESETS
 
 import jaxrobust as jrb
 from benchmarks import common
 from benchmarks.checkpoints import CHECKPOINTS
+from jaxrobust.stages import PRESETS, Stage
 
 CHECKPOINT, ROWS, KEYS = CHECKPOINTS["mnist_madry_tiny"], slice(5000, 6000), range(2)
 STANDARD = PRESETS["standard"]
+
+
+def without(*names: str) -> list[Stage]:
+    return [stage for stage in STANDARD if not stage.name.startswith(names)]
+
+
 SEARCHES = {
     "`standard`": (STANDARD, True),
     "No smoothing": (STANDARD, False),
-    "One target, not nine": (STANDARD._replace(targets=1), True),
-    "No race after the look at each target": (STANDARD._replace(rounds=()), True),
-    "No restarts from corners": (STANDARD._replace(rounds=STANDARD.rounds[:2]), True),
-    "No black-box stage": (STANDARD._replace(black_box_share=0), True),
+    "One target, not nine": ([STANDARD[0], replace(STANDARD[1], targets=1), *STANDARD[2:]], True),
+    "No race after the look at each target": (without("round"), True),
+    "No restarts from corners": (without("round 4"), True),
+    "No black-box stage": (without("black box"), True),
     "`quick`": (PRESETS["quick"], True),
 }
 
@@ -29,13 +35,10 @@ def main() -> None:
     common.print_hardware()
     common.print_header("Search", "Survivors, 2 keys", "Passes")
     for label, (preset, adapt) in SEARCHES.items():
-        with mock.patch.dict(PRESETS, standard=preset):
-            reports = [
-                jrb.evaluate(
-                    model, threat, x, y, key=jax.random.key(seed), checks=False, adapt=adapt
-                )
-                for seed in KEYS
-            ]
+        options = {"preset": preset, "checks": False, "adapt": adapt}
+        reports = [
+            jrb.evaluate(model, threat, x, y, key=jax.random.key(seed), **options) for seed in KEYS
+        ]
         survivors, cost = ", ".join(str(r.counts.n_survivors) for r in reports), reports[0].cost
         common.print_row([label, survivors, f"{cost.forwards + cost.backwards:,}"])
 

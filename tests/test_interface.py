@@ -7,7 +7,7 @@ import jaxrobust as jrb
 from jaxrobust import attacks
 
 PUBLIC = """
-evaluate minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer load
+evaluate measure Measurement minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer load
 verify
 from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox from_numpy Model
 Detector Oracle QueryPolicy

@@ -114,6 +114,16 @@ def test_the_huge_budget_allows_one_survivor_in_a_hundred(survivors, available, 
     assert few_survive(1 - flips_at(*survivors), 0.01, first(available), False).verdict() == verdict
 
 
+def test_a_chance_violation_passes_only_on_rows_that_the_search_flipped():
+    def verdict(weak_only, searched):
+        weak, known = flips_at(9, *weak_only), flips_at(*searched) > 0
+        return no_weaker(flips_at(9), weak, first(200), False, known).verdict()
+
+    assert verdict([0], searched=[0]) == "pass"
+    assert verdict([0, 1], searched=[0]) == "inconclusive"
+    assert verdict(range(5), searched=range(5)) == "fail"
+
+
 def test_the_paired_bound_keeps_its_level():
     draws = stats.multinomial(1000, [0.02, 0.01, 0.97]).rvs(4000, random_state=0)
     wrongly_passed = np.mean([excess_is_below(more, fewer, 1000, 0.01) for more, fewer, _ in draws])

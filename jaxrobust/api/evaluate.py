@@ -119,7 +119,12 @@ def evaluate(
     features = features and require_model(features, "features")
     plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
     where = Where(devices, tile, fast_gradient)
-    options = {"key": key, "goal": rule, "search_model": search_model, "row_ids": row_ids}
+    options: dict[str, Any] = {
+        "key": key,
+        "goal": rule,
+        "search_model": search_model,
+        "row_ids": row_ids,
+    }
     problem = read_evaluation(
         plan, system, threat, x, y, features, draws=draws, where=where, **options
     )
@@ -133,9 +138,7 @@ def evaluate(
             fields |= {"randomness": None, "detection": None}
         else:
             later, fields = _search(session, plan)
-            found += later + [
-                _binarization(session, features, plan) for _ in range(plan.is_checked)
-            ]
+            found += [*later, _binarization(session, features, plan)] if plan.is_checked else later
             budget = budget_in_words(plan.name, least_steps(problem, session.state, plan.stages))
         targeted = isinstance(goal, Targeted)
         return session.report(EvaluationReport, found, budget, targeted=targeted, **fields)
@@ -174,9 +177,8 @@ def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
     x = session.problem.rows.x
     x = x[np.random.default_rng(0).permutation(len(x))[:_FIDELITY_ROWS]]
     session.charge(Cost(len(x)))
-    if not isinstance(deployed, Oracle):
-        return check_fidelity(model, deployed, x)
-    return check_fidelity(model, deployed.fn, x, output=deployed.interface.output)
+    declared: Any = {"output": deployed.interface.output} if isinstance(deployed, Oracle) else {}
+    return check_fidelity(model, deployed.fn if declared else deployed, x, **declared)
 
 
 def _binarization(session: Session, features: Model | None, plan: Plan) -> Check:

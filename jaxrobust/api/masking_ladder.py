@@ -47,7 +47,8 @@ def masking_ladder(
         `"transfer"` and `"huge budget"`, and which were right to begin with, under
         `"clean_correct"`.
     """
-    rule, flips = read_goal(goal), {}
+    rule = read_goal(goal)
+    flips: dict[str, Any] = {}
     for number, (attack, room, source) in enumerate(
         ladder_runs(threat, rule, eot_samples, surrogate)
     ):

@@ -65,7 +65,12 @@ def measure(
     """
     plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
     where = Where(devices, tile, fast_gradient)
-    options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
+    options: dict[str, Any] = {
+        "key": key,
+        "goal": goal,
+        "search_model": search_model,
+        "row_ids": row_ids,
+    }
     problem = read_evaluation(plan, model, threat, x, y, draws=draws, where=where, **options)
     by_row, others = problem.apply(_measure, plan)
     return Measurement(
@@ -86,7 +91,7 @@ def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, An
     problem = replace(problem, eot_samples=samples)
     state, records = run_stages(problem, state, problem.key_for(Purpose.SEARCH), plan.stages)
     first, later = [gradient_check(problem, plan.stages), FastGradient()], plan.checks_for(problem)
-    evidence = []
+    evidence: list[tuple[SanityCheck, Any]] = []
     for checks in (first, later) * plan.is_checked:
         state, found = run_checks(problem, state, checks)
         evidence += zip(checks, found, strict=True)

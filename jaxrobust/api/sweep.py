@@ -88,11 +88,11 @@ def sweep(
     with open_session(problem, settings, folder, progress) as session:
         trials = Trials(space, session)
         trials.run(range(len(space.attacks)), np.flatnonzero(session.state.clean.correct), together)
-        wider = [np.any(room.eps > threat.eps) for room in space.threats]
+        wider = np.array([np.any(room.eps > threat.eps) for room in space.threats])
         costs = {record.name: Cost.of(record.effort).passes for record in session.records}
-        best = np.lexsort(([costs[name] for name in trials.names], -trials.flipped.sum(1), wider))[
-            0
-        ]
+        best = np.lexsort(
+            (np.array([costs[name] for name in trials.names]), -trials.flipped.sum(1), wider)
+        )[0]
         return trials.report(best, f"{len(space.attacks)} settings of {attack.name}")
 
 

@@ -129,7 +129,7 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
     size, parts = max(_BLOCK_BYTES // job.x[0].nbytes, 1), []
     for ids in np.split(np.arange(n), range(size, n, size)):
         y, targets = take_rows(job.aim, ids)
-        options = {
+        options: dict[str, Any] = {
             "key": key,
             "goal": job.goal.with_targets(targets),
             "until": "budget",

@@ -56,7 +56,7 @@ def verify(
     options = {"key": key, "goal": goal, "row_ids": inputs.row_ids}
     draws = made.draws if made.draws > 1 else _FEWEST_DRAWS
     session = Session(read_problem(model, threat, inputs.x, inputs.y, draws=draws, **options))
-    clean, judged = session.state.clean, replay(session, stored.x_adv).judged
+    clean, judged = session.state.clean, replay(session, np.asarray(stored.x_adv)).judged
     success = clean.correct & judged.met
 
     unchecked = (stored.status == Status.CUT_SHORT) & ~stored.clean_correct

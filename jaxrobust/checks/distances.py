@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.statistics import lower_bound
 
@@ -10,7 +11,7 @@ _BY_CHANCE = 0.04
 """The share of the rows that may lie so near a boundary with nothing amiss."""
 
 
-def check_near_zero(distances: np.ndarray, x: np.ndarray) -> Check:
+def check_near_zero(distances: AnyArray, x: np.ndarray) -> Check:
     """Near zero is under a hundredth of the upper quartile, or 1/20,000 of the inputs' range."""
     if not (n := len(distances)):
         return Check("near_zero", Verdict.PASS, "No row was flipped, so none was at no cost.")

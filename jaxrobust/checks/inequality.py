@@ -38,18 +38,24 @@ class Sample(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """The counts at the first size of sample that settled an inequality, or else at the last."""
+    """The counts at the first size of sample that settled an inequality, or else at the last.
+
+    A violation is `harmless` if it lies only on rows that the main search had flipped. That passes
+    once all rows have been tried, and have not shown it to be more than chance.
+    """
 
     counts: dict[str, Array]
     violated: Bool[Array, ""]
     significant: Bool[Array, ""]
     negligible: Bool[Array, ""]
+    harmless: Any = False
 
     def verdict(self) -> Verdict:
         """A violation never passes for lack of power."""
         if self.violated and self.significant:
             return Verdict.FAIL
-        return Verdict.INCONCLUSIVE if self.violated and not self.negligible else Verdict.PASS
+        excused = self.negligible or self.harmless
+        return Verdict.INCONCLUSIVE if self.violated and not excused else Verdict.PASS
 
     def check(self, name: str, finding: str, advice: str = MASKED) -> Check:
         """The check, with the counts filled into `finding`."""
@@ -61,17 +67,22 @@ class Decision(NamedTuple):
         finding = f"Of {{rows}} rows, {strong} flipped {{strong_flips}}, and {weak} {{weak_flips}}."
         if self.violated:
             finding += f" {{only_weak}} fell to {weak} alone."
-            finding += " The gap is shown to be under 1 point." * (self.verdict() == Verdict.PASS)
+        if self.violated and self.verdict() == Verdict.PASS:
+            small = " The gap is shown to be under 1 point."
+            finding += small if self.negligible else " The search had flipped those too."
         return self.check(name, finding, advice)
 
 
-def no_weaker(strong: Failures, weak: Failures, sample: Sample, strict: Any) -> Decision:
+def no_weaker(
+    strong: Failures, weak: Failures, sample: Sample, strict: Any, searched: Any = np.False_
+) -> Decision:
     """Test that `strong` flips at least as many rows as `weak`, by an exact sign test."""
     a, b, gap = strong > 0.5, weak > 0.5, weak - strong
     majority = jnp.asarray(convincing_counts(np.arange(len(a) + 1), 0.5))
 
     def look(rows: Array, n: Array) -> Decision:
-        against = jnp.sum(rows & b & ~a & (gap > _CLEAR_GAP))
+        missed = rows & b & ~a & (gap > _CLEAR_GAP)
+        against = jnp.sum(missed)
         towards = jnp.sum(rows & a & ~b & (gap < -_CLEAR_GAP))
         flips = {"strong_flips": jnp.sum(rows & a), "weak_flips": jnp.sum(rows & b)}
         return Decision(
@@ -79,6 +90,7 @@ def no_weaker(strong: Failures, weak: Failures, sample: Sample, strict: Any) -> 
             violated=against > towards,
             significant=strict | (against >= majority[against + towards]),
             negligible=excess_is_below(against, towards, n, NEGLIGIBLE),
+            harmless=~jnp.any(missed & ~searched),
         )
 
     return _enlarge(look, sample)

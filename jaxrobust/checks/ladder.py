@@ -147,7 +147,8 @@ def _decide(given: Any, sample: Sample, runs: list[Outcome]) -> tuple[list[Array
     sizes[Search.HUGE_BUDGET] = applies["huge_budget"] * huge.counts["rows"]
     for name, (strong, weak) in _COMPARISONS.items():
         if weak < len(runs):
-            decisions[name] = no_weaker(runs[strong].failure, runs[weak].failure, sample, strict)
+            pair = runs[strong].failure, runs[weak].failure
+            decisions[name] = no_weaker(*pair, sample, strict, searched)
             rows = applies.get(name, True) * decisions[name].counts["rows"]
             sizes[strong], sizes[weak] = (jnp.maximum(sizes[run], rows) for run in (strong, weak))
 

@@ -62,14 +62,12 @@ class Gradient(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Each device measures rows of its own, so that none has to move."""
         problem.driver.announce("checking the gradient")
-        place, evidence = draw_sample(problem, state).place, []
+        rows, evidence = (state.clean.valid, draw_sample(problem, state).place), []
         for loss in self.losses:
             task = problem.task(model=problem.guide, search_model=None, loss=loss, key=key)
-            found, passes = problem.launch(_gradient, task, rows=(state.clean.valid, place))
-            state, evidence = (
-                problem.driver.compute(State.charged, state, passes),
-                [*evidence, found],
-            )
+            found, passes = problem.launch(_gradient, task, rows=rows)
+            state = problem.driver.compute(State.charged, state, passes)
+            evidence.append(found)
         return state, evidence
 
     def verdicts(self, evidence: Any) -> list[Check]:
@@ -84,7 +82,12 @@ class Gradient(SanityCheck):
 def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, Array]) -> Any:
     (task,), (rows, valid, place) = shared, batch
     bounds = task.threat.lower, task.threat.upper
-    options = {"key": task.key, "bounds": bounds, "usable": valid, "widen_half": True}
+    options: dict[str, Any] = {
+        "key": task.key,
+        "bounds": bounds,
+        "usable": valid,
+        "widen_half": True,
+    }
     found = measure_gradient(task.model, task.goal, task.loss, rows.x, rows.aim, **options)
     found = replace(found, rows=rows.ids[found.rows])
     passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())

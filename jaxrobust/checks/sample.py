@@ -132,5 +132,5 @@ def _note(
     effort = jax.tree.map(
         lambda sum_, a, b: sum_ + a - b, outcome.effort, after.effort, before.effort
     )
-    new = found.tried, judged.failure * judged.feasible, heights(goal, judged, aim)
-    return after, Outcome(*where_rows(found.tried, new, outcome[:3]), effort)
+    new = Outcome(found.tried, judged.failure * judged.feasible, heights(goal, judged, aim), effort)
+    return after, where_rows(found.tried, new, outcome)._replace(effort=effort)

@@ -94,7 +94,7 @@ class Found(NamedTuple):
 class _Slots(NamedTuple):
     row: Int[Array, " slots"]  # One past the last row if the slot is empty.
     running: Bool[Array, " slots"]
-    index: Int[Array, " slots"]
+    step: Int[Array, " slots"]
     streak: Int[Array, " slots"]
     keys: PRNGKeyArray
     data: Rows
@@ -174,8 +174,8 @@ class _Pool:
     def tile(self, slots: _Slots) -> Tile:
         """The points that the model is to score."""
         points = submitted(self.attack, self.task.threat, slots.state.x, slots.data.x)
-        temperature = self.attack.temperature(slots.state, slots.index)
-        return Tile(points, slots.data, slots.tie_margin, slots.index, slots.keys, temperature)
+        temperature = self.attack.temperature(slots.state, slots.step)
+        return Tile(points, slots.data, slots.tie_margin, slots.step, slots.keys, temperature)
 
     def needs_exchange(self, slots: _Slots, queue: _Queue) -> Array:
         """Whether some slot has a result to hand in, or could take a job."""
@@ -211,7 +211,7 @@ class _Pool:
             tile = self.tile(slots)
             scores = scorer(tile)
             if history is not None:
-                at = slots.row, slots.best.job // self.columns, slots.index
+                at = slots.row, slots.best.job // self.columns, slots.step
                 history = history.at[at].set(scores.loss.astype(history.dtype), mode="drop")
             return self._step(slots, tile.points, scores), history, steps + 1
 
@@ -247,7 +247,7 @@ class _Pool:
         return _Slots(
             row=row,
             running=row < self.n,
-            index=0 * row,
+            step=0 * row,
             streak=0 * row,
             keys=for_model,
             data=data,
@@ -270,18 +270,18 @@ class _Pool:
             streak = jnp.where(scores.failure == 1, streak + draws, 0)
             won &= streak >= _STREAK
             if attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
-                allowed &= slots.index >= attack.steps * 3 // 4
+                allowed &= slots.step >= attack.steps * 3 // 4
         rank = Rank.of(won.astype(jnp.float32), won, loss, distance, attack.minimises)
         # A later point wins a tie, so the search still moves where the loss has saturated.
         better = ~best.rank.beats(rank) & (won | (allowed & (loss > -jnp.inf)))
         x, rank = where_rows(better, (points, rank), (best.x, best.rank))
         events = jnp.stack([jnp.ones_like(won), scores.zero, scores.non_finite], axis=1)
         best = Best(x, rank, best.job, best.tally + events.astype(jnp.int32), closest)
-        probe = Probe(slots.index, loss, scores.gradient, met)
+        probe = Probe(slots.step, loss, scores.gradient, met)
         state = jax.vmap(attack.step, (0, 0, None, 0))(slots.state, probe, threat, origin)
         return slots._replace(
-            running=slots.running & ~self.is_hit(best) & (slots.index < attack.steps),
-            index=slots.index + 1,
+            running=slots.running & ~self.is_hit(best) & (slots.step < attack.steps),
+            step=slots.step + 1,
             streak=streak,
             state=cast_floats(state, origin.dtype),
             best=best,

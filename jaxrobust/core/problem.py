@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
 from jaxrobust.errors import InputError
@@ -42,13 +42,13 @@ class Rows(NamedTuple):
     """What each row has of its own, as a pytree that moves as one.
 
     Attributes:
-        x: The clean inputs.
+        x: The clean inputs. On the host, all these are NumPy arrays.
         aim: Labels and targets.
         ids: What each row's random draws are derived from.
         real: False for the padding that gives each device as many rows.
     """
 
-    x: Float[Array, "rows *features"]
+    x: Any
     aim: Aim
     ids: Int[Array, " rows"]
     real: Bool[Array, " rows"]

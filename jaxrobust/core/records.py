@@ -24,7 +24,7 @@ class Cost:
     @classmethod
     def of(cls, effort: Effort) -> "Cost":
         """The sum over the rows."""
-        return cls(*np.sum(effort.passes, axis=0, dtype=np.int64).tolist())
+        return cls(*map(int, np.asarray(effort.passes, np.int64).sum(0)))
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.forwards + other.forwards, self.backwards + other.backwards)

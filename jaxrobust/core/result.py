@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.core.judge import Judgement
 
 
@@ -59,7 +60,7 @@ _MESSAGES = {
 }
 
 
-def first_that_applies(endings: Mapping[Status, Any], xp: Any) -> Int[Array, " rows"]:
+def first_that_applies(endings: Mapping[Status, Any], xp: Any) -> Any:
     """For each row, the first status whose flag is set, or else `SURVIVED`."""
     status = np.int32(Status.SURVIVED)
     for ending, applies in reversed(list(endings.items())):
@@ -89,24 +90,24 @@ class AttackResult(eqx.Module):
             that met the goal, within the threat or not. Infinite if there was none.
     """
 
-    x_adv: Float[Array, "rows *features"]
-    clean_correct: Bool[Array, " rows"]
-    success: Bool[Array, " rows"]
-    distance: Float[Array, " rows"]
-    status: Int[Array, " rows"]
-    loss: Float[Array, " rows"]
-    points: Int[Array, " rows"]
-    zero_gradients: Int[Array, " rows"]
-    non_finite: Int[Array, " rows"]
-    failure_probability: Float[Array, " rows"] | None = None
-    history: Float[Array, "rows restarts points"] | None = None
-    closest: Float[Array, " rows"] | None = None
+    x_adv: Float[AnyArray, "rows *features"]
+    clean_correct: Bool[AnyArray, " rows"]
+    success: Bool[AnyArray, " rows"]
+    distance: Float[AnyArray, " rows"]
+    status: Int[AnyArray, " rows"]
+    loss: Float[AnyArray, " rows"]
+    points: Int[AnyArray, " rows"]
+    zero_gradients: Int[AnyArray, " rows"]
+    non_finite: Int[AnyArray, " rows"]
+    failure_probability: Float[AnyArray, " rows"] | None = None
+    history: Float[AnyArray, "rows restarts points"] | None = None
+    closest: Float[AnyArray, " rows"] | None = None
 
     @classmethod
     def of(
         cls,
         clean: Judgement,
-        points: Array,
+        points: AnyArray,
         final: Judgement,
         *,
         claimed: Array,

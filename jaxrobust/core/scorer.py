@@ -31,9 +31,9 @@ class Tile(NamedTuple):
     points: Float[Array, "slots *features"]
     rows: Rows
     tie_margin: Float[Array, " slots"]
-    index: Int[Array, " slots"]
+    step: Int[Array, " slots"]
     keys: PRNGKeyArray
-    temperature: Float[Array, " slots"] | None = None
+    temperature: Any = None
 
 
 class Scores(NamedTuple):
@@ -61,7 +61,7 @@ def _realise_no_further(threat: Threat, point: Array, clean: Array) -> Array:
     return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
 
 
-def passes_per_point(task: Task, attack: Attack) -> tuple[Array | int, Array | int]:
+def passes_per_point(task: Task, attack: Attack) -> tuple[Any, Any]:
     """The forward and backward passes that scoring one point takes."""
     if not attack.uses_gradient:
         return 1, 0
@@ -82,7 +82,7 @@ def make_scorer(
         def fresh(key: PRNGKeyArray, index: Array) -> PRNGKeyArray:
             return jax.random.fold_in(jax.random.fold_in(key, index), draw)
 
-        keys = jax.vmap(fresh)(tile.keys, tile.index) if model.stochastic else None
+        keys = jax.vmap(fresh)(tile.keys, tile.step) if model.stochastic else None
         temperature = tile.temperature if model is guide else None
         outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
         met = task.goal.met(outputs, rows.aim, _MARGIN_FACTOR * tile.tie_margin)

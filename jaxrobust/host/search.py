@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def checked_search(
         trial: The short attack that they are tried with.
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
-    gradient_checks = check and (lambda guide: _gradient_checks(session, guide, stages))
+    gradient_checks = None if check is None else partial(_gradient_checks, session, stages)
     adapter = Adapter(session, adapt, trial, gradient_checks)
     gradient = adapter.prepare()
     search(adapter)
@@ -54,7 +55,7 @@ def checked_search(
     return [model, *gradient, *fast, *later], adapter
 
 
-def _gradient_checks(session: Session, guide: Model, stages: Sequence[Stage]) -> list[Check]:
+def _gradient_checks(session: Session, stages: Sequence[Stage], guide: Model) -> list[Check]:
     problem, outputs = session.problem, session.state.clean.outputs
     if not (outputs < np.inf).all():
         return [skipped("gradient", "The model check failed.", required=True)]

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.objectives.goals import Aim, Flags, Rule
 from jaxrobust.objectives.losses import Loss, Losses
 
@@ -20,7 +21,7 @@ class Evade(Rule):
 
     goal: Rule
     threshold: Array
-    weight: Array
+    weight: AnyArray
 
     @property
     def steerable(self) -> bool:
