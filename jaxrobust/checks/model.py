@@ -89,7 +89,7 @@ def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, A
         "widen_half": True,
     }
     found = measure_gradient(task.model, task.goal, task.loss, rows.x, rows.aim, **options)
-    found = replace(found, rows=rows.ids[found.rows])
+    found = eqx.tree_at(lambda found: found.inputs.rows, found, rows.ids[found.inputs.rows])
     passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
     return take_rows((found, place.min()), None), passes
 

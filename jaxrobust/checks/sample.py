@@ -84,7 +84,7 @@ def run_as_needed(
 
     A pass at most doubles the sample, so a clear answer stops it early and the loop is bounded.
     """
-    driver, names, n = problem.driver, list(runs), len(state.points)
+    driver, names = problem.driver, list(runs)
     look = functools.partial(_look, decide, given, draw_sample(problem, state))
 
     def one_run(before: State, item: Any) -> tuple[State, Outcome]:
@@ -100,14 +100,8 @@ def run_as_needed(
         items = list(zip(numbers, runs.values(), look(outcomes, size)[0], outcomes, strict=True))
         return *for_each(one_run, state, items, lambda i: driver.announce(names[i])), size + size
 
-    counts = np.zeros(n, np.int32)
-    blank: Any = counts > 0, np.zeros(n, np.float32), np.zeros((n, 2), np.float32)
-    effort: Any = counts, counts, counts, np.zeros((n, 2), np.int32)
-    start = (
-        state,
-        [driver.put(Outcome(*blank, Effort(*effort)))] * len(runs),
-        np.int32(FIRST_SAMPLE),
-    )
+    blank = driver.compute(_no_outcome, state.effort)
+    start = state, [blank] * len(runs), np.int32(FIRST_SAMPLE)
     state, outcomes, size = repeat(lambda carry: look(*carry[1:])[1], one_pass, start)
     records = [
         Record.of(problem, name, run.attack, outcome.effort)
@@ -123,6 +117,11 @@ def _look(
     needed, evidence = decide(given, sample, outcomes)
     missing = jnp.stack(needed) & ~jnp.stack([outcome.done for outcome in outcomes])
     return list(missing & sample.first(size)), missing.any(), evidence
+
+
+def _no_outcome(effort: Effort) -> Outcome:
+    zeros, none = jnp.zeros((len(effort.flips), 2), jnp.float32), jax.tree.map(jnp.zeros_like, effort)
+    return Outcome(none.flips > 0, zeros[:, 0], zeros, none)
 
 
 def _note(
