@@ -33,6 +33,7 @@ from jaxrobust.checks.gradient import check_gradient, gradient_errors
 from jaxrobust.checks.ladder import masking_ladder
 from jaxrobust.core import AttackResult, Status, run, use_cpu_cores
 from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.importers.onnx.model import from_onnx
 from jaxrobust.models import (
     Model,
     from_art,
@@ -122,6 +123,7 @@ __all__ = [
     "from_linen",
     "from_nnx",
     "from_numpy",
+    "from_onnx",
     "from_torch",
     "gradient_errors",
     "load",

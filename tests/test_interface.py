@@ -10,7 +10,7 @@ PUBLIC = """
 evaluate minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer load
 verify
 from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox from_numpy Model
-Detector Oracle QueryPolicy
+from_onnx Detector Oracle QueryPolicy
 Threat Linf L2 L1 L0
 Targeted Goal cross_entropy log_odds margin dlr
 run FGSM PGD APGD MIM FMN DDN SigmaZero RadiusSearch Square NES SPSA CoordinateDifferences

@@ -1,0 +1,1 @@
+"""ONNX files as pure JAX models."""
