@@ -12,6 +12,7 @@ nav:
   - minimum.md
   - queries.md
   - attacks.md
+  - onnx.md
   - scale.md
   - reports.md
   - migrating.md

@@ -4,6 +4,7 @@ import collections
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from jaxrobust.importers.onnx.reader import read_graph
 LISTED = sorted([*OPERATORS, "Constant"])
 # The cases of what the manual says is refused, and what the refusal must say.
 REFUSED = {
-    "training_dropout|batchnorm.*training_mode": "training mode",
+    "training_dropout": "training mode",
     "maxpool_with_argmax": "outputs .* are not supported",
     "resize_tf_crop_and_resize": "tf_crop_and_resize",
 }
@@ -57,6 +58,8 @@ def arrays(values):
 def translate(case):
     """The case's graph and its weights, with every input stored as an initializer."""
     proto = load_proto(case.model.SerializeToString())
+    # A case has the opset of its operator's last change, which for a few is older than we read.
+    proto.opset_import[0].version = max(proto.opset_import[0].version, 7)
     for value, array in zip(proto.graph.input, arrays(case.data_sets[0][0]), strict=True):
         proto.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
     return read_graph(proto, [value.name for value in proto.graph.output])
@@ -68,6 +71,12 @@ def expected_outputs(case):
         session = onnxruntime.InferenceSession(case.model.SerializeToString())
         return session.run(None, {"x": inputs[0]})
     return arrays(outputs)
+
+
+def test_the_manual_lists_these_operators():
+    page = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \w+ \| (.+) \|$", page.partition("## Operators")[2], re.MULTILINE)
+    assert sorted(", ".join(rows[1:]).split(", ")) == LISTED
 
 
 @pytest.mark.parametrize("name", LISTED)

@@ -9,14 +9,11 @@ from jaxrobust.errors import InputError
 if TYPE_CHECKING:
     import onnx
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-_OLDEST_OPSET = 7
-"""The oldest that the operators are written for. Before it, broadcasting was not NumPy's."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def load_proto(source: Any) -> "onnx.ModelProto":
-    """Read a path or bytes, or take a proto. The result has no functions, nor too old an opset."""
+    """Read a path or bytes, or take a proto, and inline the functions that it defines."""
     try:
         import onnx
     except ImportError as error:
@@ -32,28 +29,7 @@ def load_proto(source: Any) -> "onnx.ModelProto":
         raise InputError(
             f"from_onnx needs a path, bytes or an onnx.ModelProto: got a {type(source).__name__}."
         )
-    proto = _inlined(proto) if proto.functions else proto
-    return _upgraded(proto) if opset_of(proto) < _OLDEST_OPSET else proto
-
-
-def opset_of(proto: "onnx.ModelProto") -> int:
-    """The version of the standard operators that a model uses."""
-    versions = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
-    return max(versions, default=_OLDEST_OPSET)
-
-
-def _upgraded(proto: "onnx.ModelProto") -> "onnx.ModelProto":
-    from onnx import checker, shape_inference, version_converter
-
-    failures = checker.ValidationError, shape_inference.InferenceError, RuntimeError, ValueError
-    try:
-        checker.check_model(proto)
-        return version_converter.convert_version(proto, _OLDEST_OPSET)
-    except (version_converter.ConvertError, *failures) as error:
-        raise InputError(
-            f"The model uses opset {opset_of(proto)}, and onnx cannot upgrade it to "
-            f"{_OLDEST_OPSET}: {error}"
-        ) from error
+    return _inlined(proto) if proto.functions else proto
 
 
 def _inlined(proto: "onnx.ModelProto") -> "onnx.ModelProto":

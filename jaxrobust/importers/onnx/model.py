@@ -92,14 +92,14 @@ class OnnxNetwork:
         """What the graph takes: a batch of rows, or one row if the file has no batch axis."""
         if self.shape is None:
             return (1, *row)
-        if self.shape and _fits(row, self.shape[1:]):
+        if self.shape and fits(row, self.shape[1:]):
             return (self.shape[0] or 1, *row)
-        if _fits(row, self.shape):
+        if fits(row, self.shape):
             return row
         advice = "Reshape x to match."
-        if _fits((*row[-1:], *row[:-1]), self.shape[1:]):
-            advice = "It takes channels first: use np.moveaxis(x, -1, 1), or --channels-first."
-        elif _fits((*row[1:], *row[:1]), self.shape[1:]):
+        if fits((*row[-1:], *row[:-1]), self.shape[1:]):
+            advice = "It takes channels first: use np.moveaxis(x, -1, 1)."
+        elif fits((*row[1:], *row[:1]), self.shape[1:]):
             advice = "It takes channels last: use np.moveaxis(x, 1, -1)."
         raise InputError(
             f"Each row of x has shape {row}, but the ONNX model's input {self.input!r} has shape "
@@ -113,7 +113,8 @@ class OnnxNetwork:
         return x.astype(self.dtype)
 
 
-def _fits(shape: tuple[int, ...], declared: Shape) -> bool:
+def fits(shape: tuple[int, ...], declared: Shape) -> bool:
+    """Whether a shape is one of those that a declaration allows."""
     return len(shape) == len(declared) and all(
         wanted in (None, size) for size, wanted in zip(shape, declared, strict=True)
     )

@@ -8,13 +8,15 @@ import numpy as np
 
 from jaxrobust.errors import InputError
 from jaxrobust.importers.onnx.dtypes import dtype_of, narrowed
-from jaxrobust.importers.onnx.files import STANDARD_DOMAINS, opset_of
 from jaxrobust.importers.onnx.graph import Constant, Graph, Node
 from jaxrobust.importers.onnx.operators import look_up
 
 if TYPE_CHECKING:
     import onnx
 
+_OLDEST_OPSET = 7
+"""onnxruntime's oldest too. Before it, broadcasting was not NumPy's."""
+_STANDARD = ("", "ai.onnx")
 _SHAPE_READERS = ("Shape", "Size")
 
 
@@ -28,7 +30,7 @@ def read_graph(
     proto: "onnx.ModelProto", outputs: Sequence[str]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The program that computes `outputs`, and its weights by name."""
-    opset, inputs = opset_of(proto), {value.name for value in true_inputs(proto)}
+    opset, inputs = _opset(proto), {value.name for value in true_inputs(proto)}
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     needed = _needed(proto.graph.node, outputs, inputs | stored.keys())
     literals = {node.output[0]: _literal(node) for node in needed if _name(node) == "Constant"}
@@ -43,6 +45,16 @@ def read_graph(
     constants = tuple((name, Constant.of(tensors[name])) for name in tensors if name in fixed)
     weights = {name: value for name, value in tensors.items() if name not in fixed}
     return Graph(nodes, tuple(outputs), constants, frozenset(static)), weights
+
+
+def _opset(proto: "onnx.ModelProto") -> int:
+    versions = [entry.version for entry in proto.opset_import if entry.domain in _STANDARD]
+    if (opset := max(versions, default=_OLDEST_OPSET)) < _OLDEST_OPSET:
+        raise InputError(
+            f"The model uses opset {opset}, and the oldest that is supported is {_OLDEST_OPSET}. "
+            "Export it again, with a later one."
+        )
+    return opset
 
 
 def _needed(
@@ -158,7 +170,7 @@ def _array(tensor: "onnx.TensorProto") -> np.ndarray:
 
 
 def _name(node: "onnx.NodeProto") -> str:
-    return str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def _label(node: "onnx.NodeProto") -> str:

@@ -1,4 +1,4 @@
-"""Matrix products, normalisation and dropout, all as at inference."""
+"""Matrix products, normalisation and dropout."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,6 @@ from jaxtyping import Array
 from jaxrobust.arrays import widen
 from jaxrobust.errors import InputError
 from jaxrobust.importers.onnx.operators.table import operator
-
-_TRAINING = "it is in training mode. Export the model in evaluation mode"
 
 
 @operator("MatMul")
@@ -46,7 +44,7 @@ def _dropout(
     x: Array, ratio: Array | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Array, Array]:
     if training_mode:
-        raise InputError(_TRAINING)
+        raise InputError("it is in training mode. Export the model in evaluation mode")
     return x, jnp.ones(x.shape, bool)
 
 
@@ -62,13 +60,19 @@ def _batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Array:
-    """Without `spatial`, in opsets 7 and 8, the statistics have a whole example's shape."""
+) -> tuple[Array, ...]:
+    """Weight standardisation, as in an NFNet, is exported in training mode even for inference."""
     if training_mode:
-        raise InputError(_TRAINING)
+        axes = (0, *range(2, x.ndim)) if spatial else (0,)
+        own = jnp.mean(x, axes), jnp.var(x, axes)
+        return (
+            _batch_normalization(x, scale, bias, *own, epsilon=epsilon)[0],
+            momentum * mean + (1 - momentum) * own[0],
+            momentum * variance + (1 - momentum) * own[1],
+        )
     gain = scale * lax.rsqrt(variance + epsilon)
     centred = x - per_channel(mean, x)
-    return (centred * per_channel(gain, x) + per_channel(bias, x)).astype(x.dtype)
+    return ((centred * per_channel(gain, x) + per_channel(bias, x)).astype(x.dtype),)
 
 
 @operator("InstanceNormalization")
