@@ -1,5 +1,6 @@
 """Tests and doctests run on two CPU devices, so that sharding is always exercised."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 
@@ -11,6 +12,9 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+if importlib.util.find_spec("torch") is None:
+    collect_ignore = ["jaxrobust/importers/pytorch"]
 
 
 @pytest.fixture(autouse=True, scope="module")

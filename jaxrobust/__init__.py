@@ -33,17 +33,16 @@ from jaxrobust.checks.gradient import check_gradient, gradient_errors
 from jaxrobust.checks.ladder import masking_ladder
 from jaxrobust.core import AttackResult, Status, run, use_cpu_cores
 from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.importers.bpda import bpda
 from jaxrobust.importers.onnx.model import from_onnx
+from jaxrobust.importers.wrappers import from_art, from_foolbox, from_torch
 from jaxrobust.models import (
     Model,
-    from_art,
     from_equinox,
-    from_foolbox,
     from_function,
     from_linen,
     from_nnx,
     from_numpy,
-    from_torch,
 )
 from jaxrobust.objectives import Goal, Targeted, cross_entropy, dlr, log_odds, margin
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
@@ -57,7 +56,7 @@ from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
-from jaxrobust.transforms import bpda, central_differences, eot
+from jaxrobust.transforms import central_differences, eot
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
 __all__ = [

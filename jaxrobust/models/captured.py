@@ -20,6 +20,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrobust.models.model import Model, Translation
+
 _MOST_OBJECTS = 50_000
 _LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OWN_PATH = str(Path(__file__).parents[1])
@@ -59,7 +61,7 @@ def definition(function: Any, seen: frozenset[int] = frozenset()) -> list[Any]:
         return [type(function).__name__, Captured([function]).values]
     if function.__code__.co_filename.startswith((*_LIBRARY_PATHS, _OWN_PATH)):
         return [function.__qualname__, Captured([function]).values]
-    helpers = [definition(value, seen) for value in _named_values(function) if callable(value)]
+    helpers = [definition(value, seen) for value in named_values(function) if callable(value)]
     return [_instructions(function.__code__), Captured([function]).values, helpers]
 
 
@@ -72,7 +74,7 @@ def _instructions(code: types.CodeType) -> list[Any]:
 def _identify(value: Any) -> Any:
     if isinstance(value, np.ndarray):  # It can change in place.
         return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    return id(value) if isinstance(value, jax.Array) else repr(value)
+    return id(value) if isinstance(value, jax.Array | Translation) else repr(value)
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -86,17 +88,22 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
             seen.add(id(item))
             if item.dtype != object:
                 yield item
+        elif isinstance(item, Translation):  # It never changes: `current` makes another.
+            yield item
         elif len(queue) < _MOST_OBJECTS:
             seen.add(id(item))
-            if isinstance(item, types.FunctionType):
-                named = list(_named_values(item))
+            if isinstance(item, Model) and isinstance(item.function.value, Translation):
+                model = item.current()
+                queue += [model.function.value, model.weights]
+            elif isinstance(item, types.FunctionType):
+                named = list(named_values(item))
                 yield from (value for value in named if isinstance(value, int | str))
                 queue += [*named, item.__defaults__, item.__kwdefaults__]
             elif not (hasattr(type(item), "lower") and callable(item)):  # jit has its own cache.
                 queue += gc.get_referents(item)
 
 
-def _named_values(function: types.FunctionType) -> Iterator[Any]:
+def named_values(function: types.FunctionType) -> Iterator[Any]:
     """What a function reads from outside itself, through the user's modules and classes too."""
     code = function.__code__
     names, written = _names(code)
@@ -108,11 +115,12 @@ def _named_values(function: types.FunctionType) -> Iterator[Any]:
         values += [function.__globals__.get(name) for name in names]
     for value in values:
         yield value
-        if isinstance(value, type | types.ModuleType) and _is_users(value):
+        if isinstance(value, type | types.ModuleType) and is_users(value):
             yield from (vars(value).get(name) for name in names)
 
 
-def _is_users(owner: type | types.ModuleType) -> bool:
+def is_users(owner: type | types.ModuleType) -> bool:
+    """Whether a class or a module is defined outside the installed libraries."""
     module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
     return not (getattr(module, "__file__", None) or "").startswith(_LIBRARY_PATHS)
 

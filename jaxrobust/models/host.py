@@ -1,96 +1,81 @@
-"""Models that run outside JAX, reached through a host callback."""
+"""Models that are NumPy functions."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import AnyArray, as_array
+from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
+from jaxrobust.models.bridge import Arrays, BatchFunction, Pullback, seeded
 from jaxrobust.models.model import Model, Output
 
-Predict = Callable[[np.ndarray], Any]
-Pullback = Callable[[np.ndarray, np.ndarray], Any]
+Function = Callable[..., Any]
 
 _NEGLIGIBLE_SHARE = 1e-3
 """The share of a cotangent's weight, on its smallest classes, that is not worth further calls."""
 
 
-class HostFunction:
-    """A NumPy function with a derivative, as one that JAX can trace, vmap and differentiate."""
+class HostFunction(BatchFunction):
+    """What `from_numpy` was given. `vjp` is `None` if there is no gradient of either kind."""
 
     def __init__(
-        self, predict: Predict, vjp: Pullback | None, loss_gradient: Pullback | None, name: str
+        self,
+        predict: Function,
+        vjp: Function | None,
+        loss_gradient: Function | None,
+        output: Output,
+        stochastic: bool,
     ) -> None:
-        self.predict, self.vjp, self.loss_gradient = predict, vjp, loss_gradient
-        self.__name__ = name
-        self._examples: dict[Any, AnyArray] = {}
+        name = getattr(predict, "__name__", "predict")
+        super().__init__(self._run, name, "It is called on the host, as a NumPy function.")
+        self.predict, self.loss_gradient, self.stochastic = predict, loss_gradient, stochastic
+        self.vjp = vjp or loss_gradient
+        self._given_vjp, self._output = vjp, output
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
         """Predict for a batch."""
-        rank = x.ndim - 1
-        example = self._example(x)
-        result = jax.ShapeDtypeStruct((len(x), *example.shape[1:]), example.dtype)
-
-        @jax.custom_vjp
-        def call(x: Array) -> Array:
-            return _callback(self.predict, result, rank, x)
-
-        def backward(x: Array, cotangent: Array) -> tuple[Array]:
-            if self.vjp is None:
-                raise InputError(
-                    "This model has no gradient. Give from_numpy a vjp or a loss_gradient, or "
-                    "attack it through queries, with jrb.Square or jrb.evaluate_queries."
-                )
-            return (
-                _callback(self.vjp, jax.ShapeDtypeStruct(x.shape, x.dtype), rank, x, cotangent),
-            )
-
-        call.defvjp(lambda x: (call(x), x), backward)
-        return call(x)
+        outputs = super().__call__(x, key)
+        return _without_derivative(outputs) if self.vjp is None else outputs
 
     def sample_gradient(self, x: Any) -> np.ndarray:
         """One result of the user's gradient function, in whatever shape it comes."""
+        seed = 0 if self.stochastic else None
         if self.loss_gradient is not None:
-            found = self.loss_gradient(x.copy(), np.zeros(len(x), int))
+            found = _call(self.loss_gradient, seed, x, np.zeros(len(x), int))
         else:
-            example = self._example(x)
             assert self.vjp is not None
-            found = self.vjp(x.copy(), np.ones((len(x), *example.shape[1:]), example.dtype))
+            result = self.result(x, self.stochastic)
+            found = _call(self.vjp, seed, x, np.ones(result.shape, result.dtype))
         return np.asarray(as_array(found, "the gradient"))
 
-    def _example(self, x: Array) -> AnyArray:
-        """The outputs for two blank rows, which tell their shape and dtype."""
-        signature = x.shape[1:], x.dtype
-        if signature not in self._examples:
-            outputs = as_array(self.predict(np.zeros((2, *x.shape[1:]), x.dtype)), "the output")
-            if outputs.shape[:1] != (2,):
-                raise InputError(f"The model returned shape {outputs.shape} for a batch of 2.")
-            self._examples[signature] = outputs.astype(jax.dtypes.canonicalize_dtype(outputs.dtype))
-        return self._examples[signature]
+    def _run(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[list[Any], Pullback]:
+        (x,) = inputs
+        outputs = np.array(as_array(_call(self.predict, seed, x), "the output"))
 
+        def loss_gradient(y: np.ndarray) -> Any:
+            assert self.loss_gradient is not None
+            return _call(self.loss_gradient, seed, x, y)
 
-def _callback(function: Callable[..., Any], result: Any, rank: int, *arguments: Array) -> Array:
-    def on_host(x: Any, *others: Any) -> np.ndarray:
-        # Under vmap there are several leading axes, and the model gets them as one batch.
-        leading = x.shape[: x.ndim - rank]
-        flat = [np.array(a).reshape(-1, *a.shape[len(leading) :]) for a in (x, *others)]
-        found = np.asarray(as_array(function(*flat), "the model's result"), result.dtype)
-        if found.shape != (expected := (len(flat[0]), *result.shape[1:])):
-            raise InputError(f"The model gave shape {found.shape}, where {expected} was expected.")
-        return found.reshape(*leading, *result.shape[1:])
+        def pullback(cotangents: Arrays) -> Sequence[Any]:
+            if self._given_vjp is not None:
+                return [_call(self._given_vjp, seed, x, *cotangents)]
+            probabilities = outputs if self._output == "probabilities" else None
+            return [_vjp_from_cross_entropy(loss_gradient, x, cotangents[0], probabilities)]
 
-    return jax.pure_callback(on_host, result, *arguments, vmap_method="broadcast_all")
+        return [outputs], pullback
 
 
 def from_numpy(
-    predict: Predict,
+    predict: Function,
     *,
-    vjp: Pullback | None = None,
-    loss_gradient: Pullback | None = None,
+    vjp: Function | None = None,
+    loss_gradient: Function | None = None,
     output: Output = "logits",
+    stochastic: bool = False,
 ) -> Model:
     """Wrap a function of a NumPy batch, with a gradient if you have one.
 
@@ -105,19 +90,21 @@ def from_numpy(
             class indices `y`. Without `vjp`, other losses are built from one call of it for each
             class that they involve, which works for any loss that ignores a shift of the logits.
         output: As in `from_function`.
+        stochastic: Whether the model is random. Each row is then a call of its own. A function
+            with one more required argument gets a `np.random.Generator` there, and the global
+            generators of NumPy and Python are seeded too. A gradient gets its prediction's seed.
     """
     if not all(fn is None or callable(fn) for fn in (vjp, loss_gradient)) or not callable(predict):
         raise InputError("predict, vjp and loss_gradient must be functions.")
-    if vjp is None and loss_gradient is not None:
-        vjp = _vjp_from_cross_entropy(predict, loss_gradient, output)
-    function = HostFunction(predict, vjp, loss_gradient, getattr(predict, "__name__", "predict"))
-    return Model(function, output=output, on_host=True)
+    function = HostFunction(predict, vjp, loss_gradient, output, stochastic)
+    return Model(function, stochastic=stochastic, output=output, on_host=True)
 
 
-def own_loss_gradient(model: Model) -> Pullback | None:
-    """The cross-entropy gradient that a wrapper came with, if it has one."""
+def own_loss_gradient(model: Model) -> Function | None:
+    """The cross-entropy gradient that a deterministic wrapper came with, if it has one."""
     function = model.function.value
-    return function.loss_gradient if isinstance(function, HostFunction) else None
+    usable = isinstance(function, HostFunction) and not model.stochastic
+    return function.loss_gradient if usable else None
 
 
 def has_gradient(model: Model) -> bool:
@@ -126,26 +113,58 @@ def has_gradient(model: Model) -> bool:
     return not isinstance(function, HostFunction) or function.vjp is not None
 
 
-def _vjp_from_cross_entropy(predict: Predict, loss_gradient: Pullback, output: Output) -> Pullback:
+def _call(function: Function, seed: int | None, x: np.ndarray, *others: np.ndarray) -> Any:
+    """Call one of the user's functions. With the same seed, each of them makes the same draws."""
+    arguments: list[Any] = [x.copy(), *others]
+    if seed is not None and _needs_more_than(function, arguments):
+        arguments.append(np.random.default_rng(seed))
+    with seeded(seed):
+        return function(*arguments)
+
+
+def _needs_more_than(function: Function, arguments: Sequence[Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return True
+    except ValueError:  # A built-in function may have no signature.
+        pass
+    return False
+
+
+@jax.custom_vjp
+def _without_derivative(outputs: Array) -> Array:
+    return outputs
+
+
+def _refuse(*_: Any) -> Any:
+    raise InputError(
+        "This model has no gradient. Give from_numpy a vjp or a loss_gradient, or "
+        "attack it through queries, with jrb.Square or jrb.evaluate_queries."
+    )
+
+
+_without_derivative.defvjp(lambda outputs: (outputs, None), _refuse)
+
+
+def _vjp_from_cross_entropy(
+    loss_gradient: Function, x: np.ndarray, cotangent: np.ndarray, probabilities: np.ndarray | None
+) -> np.ndarray:
     """If c sums to zero, c . logits is minus the sum of c[k] times the cross-entropy of k."""
-
-    def vjp(x: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
-        weights = cotangent.reshape(len(x), -1).astype(np.float64)
-        if output == "probabilities":
-            p = np.asarray(as_array(predict(x), "the output")).reshape(len(x), -1)
-            weights = weights * (p if p.shape[1] > 1 else p * (1 - p))
-        if weights.shape[1] == 1:
-            weights = np.concatenate([-weights, weights], axis=1)
-        total, rows = np.zeros(x.shape), np.arange(len(x))
-        left = np.abs(weights).sum(1)
-        floor = _NEGLIGIBLE_SHARE * left
-        for classes in np.argsort(-np.abs(weights), axis=1).T:
-            weight = np.where(left > floor, weights[rows, classes], 0)
-            if not weight.any():
-                break
-            left -= np.abs(weight)
-            term = np.asarray(as_array(loss_gradient(x.copy(), classes), "the gradient"))
-            total -= weight.reshape((-1,) + (1,) * (x.ndim - 1)) * term
-        return total
-
-    return vjp
+    weights = cotangent.reshape(len(x), -1).astype(np.float64)
+    if probabilities is not None:
+        p = probabilities.reshape(len(x), -1)
+        weights = weights * (p if p.shape[1] > 1 else p * (1 - p))
+    if weights.shape[1] == 1:
+        weights = np.concatenate([-weights, weights], axis=1)
+    total, rows = np.zeros(x.shape), np.arange(len(x))
+    left = np.abs(weights).sum(1)
+    floor = _NEGLIGIBLE_SHARE * left
+    for classes in np.argsort(-np.abs(weights), axis=1).T:
+        weight = np.where(left > floor, weights[rows, classes], 0)
+        if not weight.any():
+            break
+        left -= np.abs(weight)
+        term = np.asarray(as_array(loss_gradient(classes), "the gradient"))
+        total -= weight.reshape((-1,) + (1,) * (x.ndim - 1)) * term
+    return total

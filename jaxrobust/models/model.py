@@ -1,5 +1,6 @@
 """The model pytree: a function that is static, and weights that are traced."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -38,6 +39,22 @@ def _comparable(leaf: Any) -> Any:
     except TypeError:
         return id(leaf)
     return type(leaf), leaf
+
+
+class Translation(abc.ABC):
+    """The function of a model that was translated from an object that can still change."""
+
+    @abc.abstractmethod
+    def __call__(self, *arguments: Any) -> Any:
+        """Called as any model's function is."""
+
+    @abc.abstractmethod
+    def current(self, model: "Model", x: Any) -> "Model":
+        """`model`, which has this function, brought up to date. See `Model.current`."""
+
+    @abc.abstractmethod
+    def original(self) -> "Model":
+        """A model that calls the object itself, on the host."""
 
 
 class Model(eqx.Module):
@@ -89,8 +106,37 @@ class Model(eqx.Module):
         """What the wrapped function returns."""
         if self.stochastic and key is None:
             raise InputError("This model is stochastic, so call it as model(x, key).")
-        params = [] if self.settings is None else [eqx.combine(self.weights, self.settings.value)]
-        return self.function.value(*params, x, *([key] if self.stochastic else []))
+        model = self.current() if isinstance(self.function.value, Translation) else self
+        params = [] if model.settings is None else [model._params()]
+        return model.function.value(*params, x, *([key] if self.stochastic else []))
+
+    def current(self, x: Any = None) -> "Model":
+        """The model with the weights that a wrapped PyTorch module has now, or else itself.
+
+        Every entry point calls this, and so does a direct call of the model. Call it yourself
+        before you pass a model to your own jitted function.
+
+        Args:
+            x: A batch, or just its shape and dtype. With it the module is translated at once, so
+                `on_host` and `note` are final. Without it, that waits for the first call.
+        """
+        if isinstance(function := self.function.value, Translation):
+            return function.current(self, x)
+        return self._with_parts(lambda part: part.current())
+
+    @property
+    def original(self) -> "Model | None":
+        """For a translated model, one that calls the module itself, on the host."""
+        if isinstance(function := self.function.value, Translation):
+            return function.original()
+        model = self._with_parts(lambda part: part.original or part)
+        return None if model is self else model
+
+    @property
+    def note(self) -> str:
+        """Whether it was translated or is called on the host, and why. Empty for a JAX model."""
+        notes = [getattr(self.function.value, "note", ""), *(part.note for part in self._parts())]
+        return " ".join(dict.fromkeys(filter(None, notes)))
 
     def functions(self) -> list[Any]:
         """What gets traced with the model, and so may bake in the arrays that it closes over."""
@@ -110,6 +156,32 @@ class Model(eqx.Module):
             return jax.vmap(one)((x, keys))
         except NotImplementedError:  # Such as a callback that was given no vmap_method.
             return jax.lax.map(one, (x, keys))
+
+    def _params(self) -> PyTree:
+        return None if self.settings is None else eqx.combine(self.weights, self.settings.value)
+
+    def _parts(self) -> list["Model"]:
+        """The models among its parameters."""
+        return list(filter(_is_model, jax.tree.leaves(self._params(), is_leaf=_is_model)))
+
+    def _with_parts(self, change: Callable[["Model"], "Model"]) -> "Model":
+        """The model with each of its parts changed, or itself if none of them is."""
+        leaves, structure = jax.tree.flatten(self._params(), is_leaf=_is_model)
+        changed = [change(leaf) if _is_model(leaf) else leaf for leaf in leaves]
+        if all(new is old for new, old in zip(changed, leaves, strict=True)):
+            return self
+        return Model(
+            self.function.value,
+            jax.tree.unflatten(structure, changed),
+            stochastic=self.stochastic,
+            output=self.output,
+            on_host=self.on_host or any(part.on_host for part in filter(_is_model, changed)),
+            nearby_points=self.nearby_points,
+        )
+
+
+def _is_model(node: Any) -> bool:
+    return isinstance(node, Model)
 
 
 def from_function(
@@ -144,14 +216,14 @@ def from_function(
     return Model(fn, params, stochastic=stochastic, output=output)
 
 
-def require_model(model: Any, name: str = "model") -> Model:
-    """Refuse anything that is not wrapped, since its calling convention would be a guess."""
+def require_model(model: Any, name: str = "model", x: Any = None) -> Model:
+    """`model.current(x)`. What is not wrapped is refused: how to call it would be a guess."""
     if not isinstance(model, Model):
         raise InputError(
             f"{name} is a {type(model).__name__}. Wrap it first, with jrb.from_function, "
             "from_nnx, from_linen, from_equinox, from_torch or from_numpy."
         )
-    return model
+    return model.current(x)
 
 
 def _to_logits(outputs: Any, kind: Output, rows: int) -> Array:

@@ -1,0 +1,83 @@
+"""A module as a function from one batch to one tensor, the same on the host and in translation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxrobust.arrays import as_array
+from jaxrobust.errors import InputError
+from jaxrobust.importers.pytorch.contents import Contents
+
+
+class Classifier:
+    """Casts and normalises the input, calls the module, and picks the logits from its output."""
+
+    def __init__(self, module: Any, mean: Any, std: Any) -> None:
+        if isinstance(module, type) or not callable(module):
+            found = f"the class {module.__name__}" if callable(module) else type(module).__name__
+            raise InputError(
+                f"from_torch needs a torch.nn.Module, or a function of a tensor: got {found}. "
+                "If that is a checkpoint, build the module and call load_state_dict first."
+            )
+        self.module = module
+        self.name = getattr(module, "__name__", type(module).__name__)
+        self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
+        if self._std is not None and (self._std <= 0).any():
+            raise InputError(f"std must be positive: got {std}.")
+
+    def contents(self) -> Contents:
+        """All that the module reaches now."""
+        return Contents(self.module)
+
+    def __call__(self, x: torch.Tensor, module: Callable[..., Any] | None = None) -> torch.Tensor:
+        """The scores for a batch. `module` may stand in for the one that was wrapped."""
+        own = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
+        dtype = next((weight.dtype for weight in own if weight.is_floating_point()), x.dtype)
+        if self._mean is not None or self._std is not None:
+            x = x.to(torch.promote_types(torch.promote_types(x.dtype, dtype), torch.float32))
+        if self._mean is not None:
+            x = x - _per_channel(self._mean, "mean", x)
+        if self._std is not None:
+            x = x / _per_channel(self._std, "std", x)
+        scores = _logits((self.module if module is None else module)(x.to(dtype)))
+        return scores.float() if scores.dtype == torch.bfloat16 else scores
+
+
+def _statistic(value: Any, name: str) -> np.ndarray | None:
+    if value is None:
+        return None
+    array = np.array(as_array(value, name), np.float64)
+    if not (array.size and np.isfinite(array).all()):
+        raise InputError(f"{name} must be finite numbers, one for each channel: got {value}.")
+    return array
+
+
+def _per_channel(values: np.ndarray, name: str, x: torch.Tensor) -> torch.Tensor:
+    shape = (-1, *(1,) * (x.ndim - 2)) if values.ndim == 1 else values.shape
+    tensor = torch.tensor(values.reshape(shape), dtype=x.dtype, device=x.device)
+    sizes = zip(tensor.shape[::-1], (1, *x.shape[1:])[::-1], strict=False)
+    if tensor.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+        raise InputError(
+            f"{name} has shape {values.shape}, but an example has shape {tuple(x.shape[1:])}. "
+            "Give one number for each channel, and put the channels first."
+        )
+    return tensor
+
+
+def _logits(outputs: Any) -> torch.Tensor:
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        scores = outputs["logits"]
+    elif isinstance(outputs, tuple | list) and outputs and not hasattr(outputs, "logits"):
+        scores = outputs[0]
+    else:
+        scores = getattr(outputs, "logits", outputs)
+    if not isinstance(scores, torch.Tensor):
+        fields = f" of {list(outputs)}" if isinstance(outputs, Mapping) else ""
+        raise InputError(
+            f"The module returned a {type(outputs).__name__}{fields}. Its scores must be a tensor, "
+            "an attribute or key named logits, or the first of a tuple. Load the model with its "
+            "classification head, or wrap it in a function that picks out the scores."
+        )
+    return scores

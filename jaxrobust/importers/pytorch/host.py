@@ -1,0 +1,105 @@
+"""PyTorch code, called on the host with its own autograd."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.importers.pytorch import surrogates
+from jaxrobust.importers.pytorch.classifier import Classifier
+from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.importers.pytorch.generators import Generators
+from jaxrobust.importers.pytorch.tensors import is_inexact, to_numpy, to_torch
+from jaxrobust.models.bridge import Arrays, BatchFunction, Pullback
+from jaxrobust.transforms.bpda import declared_bpda
+
+
+class TorchRun:
+    """A function of tensors as the `Run` that a `Bridge` takes.
+
+    Args:
+        function: Takes tensors, and gives a list of them.
+        owner: What holds its weights. It runs on their device, in evaluation mode.
+        live: For each input, whether its gradient is wanted.
+    """
+
+    def __init__(
+        self, function: Callable[..., Sequence[torch.Tensor]], owner: Any, live: Sequence[bool]
+    ) -> None:
+        self._function, self._owner, self._live = function, owner, live
+        self._needs_autograd = False
+
+    def __call__(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
+        """The outputs, and a pullback that holds their autograd graph if `keep` is true."""
+        contents = Contents(self._owner)
+        with contents.for_inference():
+            try:
+                points, outputs = self._forward(
+                    contents, inputs, seed, keep or self._needs_autograd
+                )
+            except RuntimeError as error:
+                if keep or self._needs_autograd or "require grad" not in str(error):
+                    raise
+                self._needs_autograd = True  # It takes a gradient, and expects autograd to be on.
+                points, outputs = self._forward(contents, inputs, seed, True)
+
+        def pullback(cotangents: Arrays) -> list[np.ndarray | None]:
+            with contents.for_inference(), Generators(contents).seeded(seed):
+                return _gradients(points, outputs, cotangents)
+
+        return list(map(to_numpy, outputs)), pullback
+
+    def _forward(
+        self, contents: Contents, inputs: Arrays, seed: int | None, autograd: bool
+    ) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
+        device = next((weight.device for weight in contents.weights.values()), "cpu")
+        points = [to_torch(array).to(device) for array in inputs]
+        with torch.set_grad_enabled(autograd), Generators(contents).seeded(seed):
+            for point in itertools.compress(points, self._live):
+                point.requires_grad_(autograd and is_inexact(point))
+            given = [point.clone() for point in points]  # A leaf refuses to be changed in place.
+            with contents.differentiable():
+                return points, self._function(*given)
+
+
+def _gradients(
+    points: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], cotangents: Arrays
+) -> list[np.ndarray | None]:
+    pairs = [(y, c) for y, c in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    wanted = [point for point in points if point.requires_grad]
+    if not (pairs and wanted):
+        return [None] * len(points)
+    # JAX's cotangent of a complex number is the conjugate of PyTorch's.
+    pulls = [to_torch(c).to(y).conj() for y, c in pairs]
+    found = iter(torch.autograd.grad([y for y, _ in pairs], wanted, pulls, allow_unused=True))
+    gradients = [next(found) if point.requires_grad else None for point in points]
+    return [None if gradient is None else to_numpy(gradient.conj()) for gradient in gradients]
+
+
+class HostModule(BatchFunction):
+    """The function of a model that calls a whole module on the host."""
+
+    def __init__(self, classifier: Classifier, note: str) -> None:
+        super().__init__(self._run, classifier.name, note)
+        self._torch = TorchRun(lambda x: [classifier(x)], classifier.module, [True])
+        self._declares_surrogates = False
+
+    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        """Predict for a batch."""
+        result = self.result(x, key is not None)
+        if not self._declares_surrogates:
+            return self.bridge([result], [x], key)[0]
+        # This is zero until the gradient check replaces each declared stage with its surrogate.
+        replaced = declared_bpda(jnp.zeros(len(x)), jnp.ones(len(x)))
+        return self.bridge([result], [x, replaced], key)[0]
+
+    def _run(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
+        x, *replaced = inputs
+        with surrogates.watched(replace=bool(np.any(replaced))) as watch:
+            outputs, pullback = self._torch([x], seed, keep)
+        self._declares_surrogates |= watch.stages > 0
+        return outputs, lambda cotangents: [*pullback(cotangents), *[None] * len(replaced)]

@@ -1,0 +1,94 @@
+"""One forward pass of a module, recorded for one shape of batch."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import torch
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.errors import InputError
+from jaxrobust.importers.pytorch import surrogates
+from jaxrobust.importers.pytorch.classifier import Classifier
+from jaxrobust.importers.pytorch.fallback import Fallback, as_untranslatable, draws_without_key
+from jaxrobust.importers.pytorch.generators import Generators
+from jaxrobust.importers.pytorch.graph import Graph
+from jaxrobust.importers.pytorch.lines import UntranslatableError, line_of_definition
+from jaxrobust.importers.pytorch.recorder import Recorder
+from jaxrobust.importers.pytorch.steps import HostStep
+from jaxrobust.importers.pytorch.tensors import is_inexact, leaves, torch_dtype
+
+
+class Recording:
+    """Records when it is made, and leaves the module as it was.
+
+    Attributes:
+        apply: `apply(weights, x, key)` replays it in JAX.
+        host_steps: Why each of its steps on the host is there.
+        bakes_weights: Whether it holds for the present weights alone.
+
+    Raises:
+        UntranslatableError: If most of the module would have to run on the host.
+    """
+
+    def __init__(self, classifier: Classifier, x: Any, stochastic: bool) -> None:
+        contents = classifier.contents()
+        if any(map(torch.nn.parameter.is_lazy, contents.loose)):
+            line = line_of_definition(classifier.module)
+            raise UntranslatableError("a lazy layer has not been initialised", line)
+        recorder = Recorder(contents.weights)
+        fallback = Fallback(recorder, contents, stochastic)
+        with (
+            contents.for_inference(),
+            contents.preserved(),
+            Generators(contents).seeded(0),
+            surrogates.watched(call=fallback.attempt),
+            torch.enable_grad(),
+            _without_onednn(),
+        ):
+            fallback.guard_layers()
+            try:
+                self._record(recorder, classifier, fallback, x)
+            except InputError:
+                raise
+            except Exception as error:  # As in `Fallback.attempt`.
+                raise as_untranslatable(error) from error.__cause__
+        steps = self._graph.all_steps()
+        if not stochastic and (step := next((step for step in steps if step.draws), None)):
+            raise draws_without_key(step.line)
+        hosts = [host for step in steps for host in leaves(HostStep, step.args)]
+        self.host_steps = list(dict.fromkeys(host.reason for host in hosts))
+        self.bakes_weights, self._weights = recorder.bakes_weights, recorder.weights
+        self.apply = jax.jit(self._replay)
+
+    def __repr__(self) -> str:
+        """The same for two recordings that compute the same."""
+        return f"Recording({self._graph}, {self._weights})"
+
+    def _record(
+        self, recorder: Recorder, classifier: Classifier, fallback: Fallback, x: Any
+    ) -> None:
+        point = recorder.blank(x.shape, torch_dtype(x.dtype))
+        self._input = recorder.memory.read(recorder.slot(point))
+        with recorder.paused():  # The input needs a history, which a leaf has not.
+            point = point.requires_grad_(is_inexact(point)).clone()
+        recorder.hold(point, self._input)
+        recorder.memory.live.add(self._input)
+        module = classifier.module
+        if not isinstance(module, torch.nn.Module):
+            module = functools.partial(fallback.attempt, module)
+        with recorder.active():
+            output = recorder.operand(classifier(point, module))
+            recorder.derivatives.record_backwards(output, recorder)
+        self._graph = Graph(recorder.memory.steps, [output])
+
+    def _replay(self, weights: Mapping[str, Array], x: Array, key: PRNGKeyArray | None) -> Array:
+        given = {value: weights[name] for value, name in self._weights.items()}
+        return self._graph.run(given | {self._input: x}, key)[0]
+
+
+def _without_onednn() -> contextlib.AbstractContextManager[None]:
+    """An LSTM would otherwise be one opaque operation. `None` leaves a flag alone."""
+    return torch.backends.mkldnn.flags(False, None, None, None)

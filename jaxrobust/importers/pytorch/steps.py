@@ -1,0 +1,56 @@
+"""One step of a translated model that runs on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from jaxtyping import Array
+
+from jaxrobust.importers.pytorch.graph import Call
+from jaxrobust.importers.pytorch.host import TorchRun
+from jaxrobust.models.bridge import Bridge
+
+
+class HostStep:
+    """A function of tensors within a graph.
+
+    Args:
+        function: Takes tensors, and gives a list of them.
+        owner: What holds its weights, if it has any.
+        inputs: Its inputs as they were recorded. JAX may hold them in fewer bits.
+        live: For each input, whether a derivative passes through the step to it.
+        reason: Why it was not translated, and where.
+        identity: Tells it from a step that would compute something else.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[torch.Tensor]],
+        owner: Any,
+        inputs: Sequence[torch.Tensor],
+        live: Sequence[bool],
+        reason: str,
+        identity: str,
+    ) -> None:
+        dtypes = [tensor.dtype for tensor in inputs]
+
+        def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+            return function(*(t.to(dtype) for t, dtype in zip(tensors, dtypes, strict=True)))
+
+        self.reason, self._identity, self._differentiable = reason, identity, any(live)
+        self._bridge = Bridge(TorchRun(call, owner, live), by_rows=False)
+
+    def __repr__(self) -> str:
+        return f"HostStep({self.reason}, {self._identity}, {self._differentiable})"
+
+    @staticmethod
+    def rule(call: Call, step: "HostStep", *inputs: Array) -> list[Array | None]:
+        """The rule of a graph's step whose first argument is a `HostStep`."""
+        results = [spec for spec in call.results if spec is not None]
+        key = None if call.model_key is None else call.key
+        if step._differentiable:
+            found = iter(step._bridge(results, inputs, key))
+        else:  # A bare callback, which a repair can give a surrogate.
+            found = iter(step._bridge.predict(results, jax.lax.stop_gradient(inputs), key))
+        return [None if spec is None else next(found) for spec in call.results]

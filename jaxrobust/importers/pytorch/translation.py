@@ -1,0 +1,167 @@
+"""A module as a model: translated where that is possible, and kept up to date."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import as_array
+from jaxrobust.errors import InputError
+from jaxrobust.importers.pytorch.classifier import Classifier
+from jaxrobust.importers.pytorch.host import HostModule
+from jaxrobust.importers.pytorch.lines import UntranslatableError
+from jaxrobust.importers.pytorch.recording import Recording
+from jaxrobust.importers.pytorch.tensors import Spec, jax_dtype
+from jaxrobust.importers.pytorch.weights import Weights
+from jaxrobust.models.model import Model, Output, Translation
+
+
+@dataclass(eq=False)
+class Wrapped:
+    """What `from_torch` was given, and the latest translation of it.
+
+    Attributes:
+        insists: Whether to raise, where a part would otherwise run on the host.
+    """
+
+    classifier: Classifier
+    output: Output
+    stochastic: bool
+    insists: bool
+    weights: Weights = field(default_factory=Weights)
+    _latest: "TranslatedModule | None" = None
+    _seen: tuple[Any, int] = (None, 0)
+    _on_host: dict[str, Model] = field(default_factory=dict)
+
+    def on_host(self, reason: str) -> Model:
+        """The model that calls the module itself."""
+        if reason not in self._on_host:
+            note = f"The PyTorch module is called on the host, because {reason}."
+            self._on_host[reason] = self._model(HostModule(self.classifier, note), on_host=True)
+        return self._on_host[reason]
+
+    def translated(self, *, on_device: bool) -> Model:
+        """The model with the module's present weights.
+
+        It keeps its function, and so its compiled programs, unless the module now computes
+        something else, as it may after a layer or a setting was replaced.
+        """
+        contents = self.classifier.contents()
+        weights = self.weights.read(contents.weights, on_device=on_device)
+        fingerprint, latest = contents.fingerprint(), self._latest
+        changed = fingerprint != self._seen[0] or (
+            latest is not None and latest.bakes_weights and self.weights.version != self._seen[1]
+        )
+        if latest is None or (changed and not latest.still_holds()):
+            self._latest = TranslatedModule(self)
+        self._seen = fingerprint, self.weights.version
+        return self._model(self._latest, weights)
+
+    def _model(self, *arguments: Any, on_host: bool = False) -> Model:
+        return Model(*arguments, stochastic=self.stochastic, output=self.output, on_host=on_host)
+
+
+class TranslatedModule(Translation):
+    """The function of a translated model. It records the module for each new shape of batch."""
+
+    def __init__(self, wrapped: Wrapped) -> None:
+        self._wrapped, self.__name__ = wrapped, wrapped.classifier.name
+        self._recordings: dict[Spec, Recording] = {}
+        self._obstacles: dict[Spec, str] = {}
+
+    def __repr__(self) -> str:
+        return f"TranslatedModule({self.__name__})"
+
+    def __call__(
+        self, weights: Mapping[str, Array], x: Array, key: PRNGKeyArray | None = None
+    ) -> Array:
+        """Predict for a batch."""
+        x = jnp.asarray(as_array(x, "x"))
+        if (recording := self._recording(weights, x)) is None:
+            return self._wrapped.on_host(self._obstacles[_spec(x)]).raw(x, key)
+        return recording.apply(weights, x, key)
+
+    def current(self, model: Model, x: Any) -> Model:
+        """See `Model.current`. Weights that the caller has traced or replaced stay."""
+        if self._wrapped.weights.gave(model.weights):
+            model = self._wrapped.translated(on_device=True)
+        function = model.function.value
+        if x is not None and function._recording(model.weights, x) is None:
+            return self._wrapped.on_host(function._obstacles[_spec(x)])
+        return model
+
+    def original(self) -> Model:
+        """The model that calls the module itself."""
+        return self._wrapped.on_host("it is the reference for its translation")
+
+    @property
+    def note(self) -> str:
+        """What became of the module, on the shapes of batch that it has met."""
+        if self._obstacles:
+            return self._wrapped.on_host(next(iter(self._obstacles.values()))).note
+        if not self._recordings:
+            return (
+                "The PyTorch module will be translated into JAX, if it can be, when first called."
+            )
+        reasons = dict.fromkeys(r for each in self._recordings.values() for r in each.host_steps)
+        if not reasons:
+            return "The PyTorch module was translated into JAX."
+        steps = "one step that runs" if len(reasons) == 1 else f"{len(reasons)} steps that run"
+        return (
+            f"The PyTorch module was translated into JAX, except for {steps} on the host, "
+            f"because {'; '.join(reasons)}."
+        )
+
+    @property
+    def bakes_weights(self) -> bool:
+        """Whether other weights could be recorded as other steps."""
+        return any(recording.bakes_weights for recording in self._recordings.values())
+
+    def still_holds(self) -> bool:
+        """Whether the module gives the steps, or meets the obstacle, that it did before."""
+        before: dict[Spec, Any] = self._obstacles | self._recordings
+        if (spec := next(iter(before), None)) is None:
+            return True
+        try:
+            now = Recording(self._wrapped.classifier, spec, self._wrapped.stochastic)
+        except UntranslatableError as error:
+            return str(error) == before[spec]
+        return repr(now) == repr(before[spec])
+
+    def _recording(self, weights: Mapping[str, Any], x: Any) -> Recording | None:
+        spec, wrapped = _spec(x), self._wrapped
+        if spec not in self._recordings and spec not in self._obstacles:
+            try:
+                recording = Recording(wrapped.classifier, spec, wrapped.stochastic)
+                key = jax.eval_shape(jax.random.key, 0) if wrapped.stochastic else None
+                recording.apply.eval_shape(jax.tree.map(_spec, weights), spec, key)
+            except UntranslatableError as error:
+                self._give_up(spec, str(error))
+            else:
+                if wrapped.insists and recording.host_steps:
+                    raise _refusal(recording.host_steps[0])
+                self._recordings[spec] = recording
+        return self._recordings.get(spec)
+
+    def _give_up(self, spec: Spec, reason: str) -> None:
+        # If it fails on real tensors too, as with a wrong layout, this raises its own error.
+        self._wrapped.on_host(reason).function.value.result(spec, self._wrapped.stochastic)
+        if self._wrapped.insists:
+            raise _refusal(reason)
+        self._obstacles[spec] = reason
+
+
+def _spec(x: Any) -> Spec:
+    dtype = jax_dtype(x.dtype) if isinstance(x, torch.Tensor) else x.dtype
+    return Spec(tuple(x.shape), jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        f"The module cannot be translated into JAX, because {reason}. "
+        "With compile=None, what cannot be translated runs on the host."
+    )

@@ -1,0 +1,182 @@
+"""Code that runs outside JAX, as a function that JAX can trace, vmap and differentiate."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrobust.arrays import as_array
+from jaxrobust.errors import InputError
+from jaxrobust.models.callback import callback
+
+Arrays = list[np.ndarray]
+Pullback = Callable[[Arrays], Sequence[Any]]
+"""Gives each input's cotangent, or `None` for zero, from those of the outputs."""
+Run = Callable[[Arrays, int | None, bool], tuple[Sequence[Any], Pullback]]
+"""`run(inputs, seed, keep)` gives the outputs, and a pullback that works once if `keep` is true."""
+
+_NO_SEED = -1
+_KEPT_PASSES = 4
+"""JAX may drop a backward pass, so only this many forward passes wait for theirs."""
+
+
+class Bridge:
+    """Calls `run` from within a JAX program.
+
+    A gradient costs one forward pass: its pullback waits on the host, under a ticket that JAX
+    hands to the backward pass. If JAX repeats that pass, the forward one is run again.
+
+    Args:
+        run: The code to call.
+        by_rows: Whether the first axis of every array is a batch of independent rows. Then `vmap`
+            makes one large batch, unless its parts have seeds of their own.
+    """
+
+    def __init__(self, run: Run, *, by_rows: bool) -> None:
+        self._run, self._by_rows = run, by_rows
+        self._waiting: dict[int, tuple[tuple[int, ...], list[Pullback]]] = {}
+        self._tickets = itertools.count()
+
+    def predict(
+        self, results: Sequence[Any], inputs: Sequence[Array], key: PRNGKeyArray | None
+    ) -> list[Array]:
+        """The outputs, shaped like `results`, for inputs that are not being differentiated."""
+
+        def on_host(seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
+            calls = self._calls(seeds, arrays)
+            return _joined([self._run(*call, False)[0] for call in calls], results, seeds)
+
+        return callback(on_host, results, _seed(key), *inputs)
+
+    def __call__(
+        self, results: Sequence[Any], inputs: Sequence[Array], key: PRNGKeyArray | None
+    ) -> list[Array]:
+        """The same outputs, with a reverse-mode derivative."""
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
+
+        def forward_on_host(seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
+            passes = [self._run(*call, True) for call in self._calls(seeds, arrays)]
+            ticket = next(self._tickets) % 2**31
+            self._waiting[ticket] = seeds.shape, [pullback for _, pullback in passes]
+            self._waiting.pop(ticket - _KEPT_PASSES, None)
+            outputs = _joined([outputs for outputs, _ in passes], results, seeds)
+            return [np.full(seeds.shape, ticket, np.int32), *outputs]
+
+        def backward_on_host(tickets: np.ndarray, seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
+            count, calls = len(inputs), self._calls(seeds, arrays)
+            pullbacks: Iterable[Pullback]
+            shape, pullbacks = self._waiting.pop(int(tickets.flat[0]), (None, []))
+            if shape != tickets.shape or np.ptp(tickets):  # Repeated, or vmapped on its own.
+                pullbacks = (self._run(given[:count], seed, True)[1] for given, seed in calls)
+            found = [
+                _filled(pullback(given[count:]), given[:count])
+                for pullback, (given, _) in zip(pullbacks, calls, strict=True)
+            ]
+            return _joined(found, shapes, seeds)
+
+        def forward(inputs: list[Array], key: PRNGKeyArray | None) -> tuple[list[Array], Any]:
+            seed, ticket = _seed(key), jax.ShapeDtypeStruct((), np.int32)
+            ticket, *outputs = callback(forward_on_host, [ticket, *results], seed, *inputs)
+            return outputs, (ticket, seed, *inputs)
+
+        def backward(kept: Any, cotangents: list[Array]) -> tuple[list[Array | None], None]:
+            pulls = [
+                pull if _is_float(result) else jnp.zeros(result.shape, result.dtype)
+                for pull, result in zip(cotangents, results, strict=True)
+            ]
+            found = callback(backward_on_host, shapes, *kept, *pulls)
+            return [array if _is_float(array) else None for array in found], None
+
+        call = jax.custom_vjp(lambda inputs, key: self.predict(results, inputs, key))
+        call.defvjp(forward, backward)
+        return call(list(inputs), key)
+
+    def _calls(
+        self, seeds: np.ndarray, arrays: Sequence[np.ndarray]
+    ) -> list[tuple[Arrays, int | None]]:
+        """The inputs and seed of each call. `seeds` has just the axes that `vmap` added."""
+        if self._by_rows and (seeds == _NO_SEED).all():
+            return [([np.array(a).reshape(-1, *a.shape[seeds.ndim + 1 :]) for a in arrays], None)]
+        return [
+            ([np.array(a[at]) for a in arrays], None if seeds[at] == _NO_SEED else int(seeds[at]))
+            for at in np.ndindex(seeds.shape)
+        ]
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seed the global generators of Python and NumPy, and give them their states back."""
+    if seed is None:
+        yield
+        return
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+
+
+def _seed(key: PRNGKeyArray | None) -> Array:
+    if key is None:
+        return jnp.int32(_NO_SEED)
+    return (jax.random.bits(key, (), jnp.uint32) >> 1).astype(jnp.int32)
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _filled(cotangents: Sequence[Any], inputs: Arrays) -> list[Any]:
+    return [np.zeros_like(x) if c is None else c for c, x in zip(cotangents, inputs, strict=True)]
+
+
+def _joined(calls: Sequence[Sequence[Any]], results: Sequence[Any], seeds: np.ndarray) -> Arrays:
+    """Each result, from its part in every call, with the axes that `vmap` added."""
+    joined = []
+    for result, parts in zip(results, zip(*calls, strict=True), strict=True):
+        arrays = [np.asarray(as_array(part, "the model's result"), result.dtype) for part in parts]
+        shares = seeds.size // len(calls)
+        expected = result.shape if shares == 1 else (shares * result.shape[0], *result.shape[1:])
+        if wrong := [array.shape for array in arrays if array.shape != expected]:
+            raise InputError(f"The model gave shape {wrong[0]}, where {expected} was expected.")
+        joined.append(np.stack(arrays).reshape((*seeds.shape, *result.shape)))
+    return joined
+
+
+class BatchFunction:
+    """A model's function, from one batch to one array, behind a `Bridge`.
+
+    It is called once on two blank rows, to learn the shape and dtype of its output.
+    """
+
+    def __init__(self, run: Run, name: str, note: str) -> None:
+        self.run, self.__name__, self.note = run, name, note
+        self.bridge = Bridge(run, by_rows=True)
+        self._examples: dict[Any, Any] = {}
+
+    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        """Predict for a batch."""
+        return self.bridge([self.result(x, key is not None)], [x], key)[0]
+
+    def result(self, x: Any, stochastic: bool) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of the output for a batch."""
+        if (signature := (x.shape[1:], x.dtype)) not in self._examples:
+            blank = np.zeros((2, *x.shape[1:]), x.dtype)
+            outputs = as_array(
+                self.run([blank], 0 if stochastic else None, False)[0][0], "the output"
+            )
+            if outputs.shape[:1] != (2,):
+                raise InputError(f"The model returned shape {outputs.shape} for a batch of 2.")
+            self._examples[signature] = outputs
+        example = self._examples[signature]
+        dtype = jax.dtypes.canonicalize_dtype(example.dtype)
+        return jax.ShapeDtypeStruct((x.shape[0], *example.shape[1:]), dtype)
