@@ -36,16 +36,16 @@ from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.host.detector import Detector
 from jaxrobust.host.measurement import Measurement
+from jaxrobust.importers.bpda import bpda
+from jaxrobust.importers.onnx.model import from_onnx
+from jaxrobust.importers.wrappers import from_art, from_foolbox, from_torch
 from jaxrobust.models import (
     Model,
-    from_art,
     from_equinox,
-    from_foolbox,
     from_function,
     from_linen,
     from_nnx,
     from_numpy,
-    from_torch,
 )
 from jaxrobust.objectives import Goal, Targeted, cross_entropy, dlr, log_odds, margin
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
@@ -60,7 +60,7 @@ from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import use_cpu_cores
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
-from jaxrobust.transforms import bpda, central_differences, eot
+from jaxrobust.transforms import central_differences, eot
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
 __all__ = [
@@ -127,6 +127,7 @@ __all__ = [
     "from_linen",
     "from_nnx",
     "from_numpy",
+    "from_onnx",
     "from_torch",
     "gradient_errors",
     "load",
