@@ -1,5 +1,6 @@
 """Small helpers for arrays that may be concrete or traced, and for pytrees of rows."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +17,7 @@ T = TypeVar("T")
 AnyArray = jax.Array | np.ndarray
 
 _LONGEST_DOT = 1024
+_THREEFRY = "threefry2x32"
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -72,13 +74,22 @@ def count(value: Any, name: str, low: int = 1) -> AnyArray:
 
 
 def as_key(key: Any) -> PRNGKeyArray:
-    """Accept a typed key or a legacy `PRNGKey`."""
+    """Accept a typed key or a legacy `PRNGKey`, and give a Threefry key.
+
+    Under `vmap`, the `rbg` keys that are usual on a TPU draw for all rows from the first's key.
+    """
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not shape:
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        key = jax.random.wrap_key_data(key, impl=_THREEFRY if shape == (2,) else "rbg")
+    if (
+        not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key))
+        or key.ndim
+    ):
+        raise InputError(f"key must be one JAX random key, such as jax.random.key(0): got {key!r}.")
+    if str(jax.random.key_impl(key)) == _THREEFRY:
         return key
-    if dtype == np.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
-    raise InputError(f"key must be one JAX random key, such as jax.random.key(0): got {key!r}.")
+    words = jax.random.key_data(key)
+    return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY))
 
 
 def widen(x: ArrayLike) -> Array:

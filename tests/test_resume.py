@@ -3,6 +3,7 @@
 import errno
 import functools
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -94,6 +95,22 @@ def test_another_run_is_refused_with_what_changed(tmp_path):
     for name, change in CHANGES.items():
         with pytest.raises(jrb.InputError, match=rf"What changed: {name}\."):
             jrb.evaluate(**(options | change))
+
+
+def test_a_white_box_folder_of_journal_version_1_is_refused_and_left_as_it_is(tmp_path):
+    jrb.evaluate(**OPTIONS, checks=False, folder=tmp_path)
+    claim = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(claim | {"version": 1}))
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".lock"}
+
+    before = contents()
+    with pytest.raises(jrb.InputError, match="begun by an earlier jaxrobust"):
+        jrb.evaluate(**OPTIONS, checks=False, folder=tmp_path)
+    assert contents() == before
+    with open_journal(tmp_path, claim["run"]) as as_a_metered_run_does:
+        assert as_a_metered_run_does.peek().label == "clean"
 
 
 def test_weights_behind_a_callback_are_told_by_their_outputs(tmp_path):

@@ -24,10 +24,12 @@ from jaxrobust.reports.audit import AuditReport
 from jaxrobust.reports.minimum import OWN_PREDICTION
 from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
 from jaxrobust.threats.base import Threat
 
 
+@on_auto_axes
 def audit(
     model: Model,
     threat: Threat,

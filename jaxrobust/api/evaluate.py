@@ -23,12 +23,14 @@ from jaxrobust.host.detector import Detector, Evasion, guarded
 from jaxrobust.host.reporting import budget_in_words, least_steps, randomness_of
 from jaxrobust.host.search import checked_search
 from jaxrobust.host.session import Session, open_session
+from jaxrobust.host.translation import checked_translation
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import Rule, Targeted
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
 from jaxrobust.stages.presets import smooth
 from jaxrobust.stages.round import guided
@@ -39,6 +41,7 @@ _TRIAL_STEPS, _LONG_STEPS = 30, 100
 _FIDELITY_ROWS = 256
 
 
+@on_auto_axes
 def evaluate(
     model: Model,
     threat: Threat,
@@ -65,6 +68,7 @@ def evaluate(
     tile: int | None = None,
     fast_gradient: bool = True,
     progress: bool | None = None,
+    bfloat16_search: bool = False,
 ) -> EvaluationReport:
     """Score the clean set, attack the correct rows, verify each success, and check the search.
 
@@ -102,6 +106,8 @@ def evaluate(
         tile: As in `run`.
         fast_gradient: As in `run`.
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
+        bfloat16_search: Take the search's gradients in bfloat16, for speed on an accelerator.
+            Verdicts and checks stay at the deployed precision.
 
     Example:
         >>> import jax, jaxrobust as jrb
@@ -111,7 +117,8 @@ def evaluate(
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    x, y = read_data(x, y, needs_labels=goal is None)
+    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
+    model, translation, spent = checked_translation(model, x, key)
     system, rule = guarded(model, goal, detector)
     surrogate, search_model = (
         m and guarded(m, goal, detector)[0] for m in (surrogate, search_model)
@@ -126,11 +133,13 @@ def evaluate(
         "row_ids": row_ids,
     }
     problem = read_evaluation(
-        plan, system, threat, x, y, features, draws=draws, where=where, **options
+        plan, system, threat, x, y, features, bfloat16_search, draws=draws, where=where, **options
     )
     settings = {"protocol": "evaluate", "features": features, **vars(plan)}
+    settings["bfloat16_search"] = problem.bfloat16_search
     with open_session(problem, settings, folder, progress) as session:
-        found, budget = [_fidelity(session, model, deployed)], "none"
+        session.charge(spent)
+        found, budget = [_fidelity(session, model, deployed), *translation], "none"
         fields: dict[str, Any] = {"obstacles": (), "adaptations": ()}
         if found[0].verdict == Verdict.FAIL:
             session.detach()

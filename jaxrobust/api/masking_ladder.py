@@ -12,9 +12,11 @@ from jaxrobust.checks.ladder import NAMES, Search, ladder_runs
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import margin
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.base import Threat
 
 
+@on_auto_axes
 def masking_ladder(
     model: Model,
     threat: Threat,

@@ -21,11 +21,13 @@ from jaxrobust.host.reporting import least_steps
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
 from jaxrobust.stages.stage import Stage, run_stages
 from jaxrobust.threats.base import Threat
 
 
+@on_auto_axes
 def measure(
     model: Model,
     threat: Threat,
@@ -47,6 +49,7 @@ def measure(
     devices: Devices = None,
     tile: int | None = None,
     fast_gradient: bool = True,
+    bfloat16_search: bool = False,
 ) -> Measurement:
     """Attack and check as `evaluate` does, under `jit`, `vmap` and sharding, with no callback.
 
@@ -71,7 +74,9 @@ def measure(
         "search_model": search_model,
         "row_ids": row_ids,
     }
-    problem = read_evaluation(plan, model, threat, x, y, draws=draws, where=where, **options)
+    problem = read_evaluation(
+        plan, model, threat, x, y, None, bfloat16_search, draws=draws, where=where, **options
+    )
     by_row, others = problem.apply(_measure, plan)
     return Measurement(
         **by_row,

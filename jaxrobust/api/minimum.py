@@ -22,11 +22,13 @@ from jaxrobust.host.batches import read_data
 from jaxrobust.host.preflight import refuse_misfits
 from jaxrobust.host.search import checked_search
 from jaxrobust.host.session import Session, Step, open_session
+from jaxrobust.host.translation import checked_translation
 from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
 from jaxrobust.stages.presets import describe, read_attacks, read_stages
@@ -38,6 +40,7 @@ _NARROWING = Narrowing(4, 4), MANY_STAGES[1]
 _TRIAL_STEPS = 100
 
 
+@on_auto_axes
 def minimum_perturbation(
     model: Model,
     threat: Threat,
@@ -99,7 +102,8 @@ def minimum_perturbation(
     if attacks is not None:
         attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
     stages = read_stages(preset, attacks, minimum_presets(threat))
-    x, y = read_data(x, y, needs_labels=False)
+    x, y = read_data(x, y, needs_labels=False, folder=folder)
+    model, translation, checking = checked_translation(model, x, key)
     labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
     where = Where(devices, tile, fast_gradient, _NARROWING)
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
@@ -109,7 +113,7 @@ def minimum_perturbation(
     refuse_misfits(problem, stages)
     settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}
     with open_session(problem, settings, folder, progress) as session:
-        session.charge(spent)
+        session.charge(spent + checking)
         found, adapter = checked_search(
             session,
             stages,
@@ -123,7 +127,7 @@ def minimum_perturbation(
         names = dict.fromkeys(attack.name for attack in attacks_in(problem, stages))
         return session.report(
             MinimumPerturbationReport,
-            found,
+            [*translation, *found],
             f"{describe(preset, attacks)}, with {', '.join(names)}, and eps as the cap",
             OWN_PREDICTION * (y is None),
             obstacles=adapter.obstacles,

@@ -75,6 +75,7 @@ def read_evaluation(
     x: Any,
     y: Any,
     features: Model | None = None,
+    bfloat16_search: bool = False,
     **options: Any,
 ) -> Problem:
     """`read_problem`, fitted to the plan."""
@@ -85,6 +86,7 @@ def read_evaluation(
     if problem.model.stochastic or problem.guide.stochastic:
         samples = _TRIAL_SAMPLES if plan.eot_samples is None else plan.eot_samples
         problem = replace(problem, eot_samples=samples)
-    problem = replace(problem, smooth=plan.adapt and can_be_smoothed(problem.guide, problem.rows.x))
+    smooth = plan.adapt and can_be_smoothed(problem.guide, problem.rows.x)
+    problem = replace(problem, smooth=smooth, bfloat16_search=bool(bfloat16_search))
     refuse_misfits(problem, plan.stages, plan.surrogate)
     return problem

@@ -19,6 +19,7 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Interface, Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
 from jaxrobust.storage.journal import open_journal
 from jaxrobust.threats import L2, Linf, Threat
@@ -26,6 +27,7 @@ from jaxrobust.threats import L2, Linf, Threat
 _COARSE_DECIMALS = 1
 
 
+@on_auto_axes
 def evaluate_queries(
     oracle: Oracle,
     threat: Threat,

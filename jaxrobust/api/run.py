@@ -17,16 +17,20 @@ from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host.preflight import require_fit
+from jaxrobust.host.session import on_host
+from jaxrobust.host.translation import confirmed
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, likeliest_targets
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
 from jaxrobust.threats.base import Threat
 
 Until = Literal["success", "budget"]
 
 
+@on_auto_axes
 def run(
     attack: Attack,
     model: Model,
@@ -99,13 +103,17 @@ def run(
     )
     require_fit(problem, attack)
     result, _ = problem.apply(_attack_and_verify, Orders(attack, np.asarray(until == "success")))
-    return result if under_transformation() else _placed_like(x, problem, result)
+    if under_transformation():
+        return result
+    if problem.model.original is not None:
+        result = confirmed(on_host(problem), problem.model, jax.device_get(result))[0]
+    return _placed_like(x, problem, result)
 
 
 def _attack_and_verify(problem: Problem, orders: Orders) -> tuple[AttackResult, None]:
     state, compute = begin(problem), problem.driver.compute
     if not under_transformation() and refuse_faults(problem, state)[1]:
-        warnings.warn(SOFTMAX_MESSAGE, stacklevel=5)
+        warnings.warn(SOFTMAX_MESSAGE, stacklevel=6)
     jobs = compute(_jobs, state, problem.rows.aim.y, orders)
     found = problem.launch(run_pool, problem.task(), orders, rows=(jobs,))
     return compute(_result, state, found, judge(problem, found.best.x, state.tie_margin)), None
@@ -114,9 +122,9 @@ def _attack_and_verify(problem: Problem, orders: Orders) -> tuple[AttackResult, 
 def _jobs(state: State, y: Array, orders: Orders) -> Jobs:
     wanted = (state.clean.valid & (state.clean.correct | ~orders.retire))[:, None]
     if not orders.attack.rivals:
-        return Jobs(wanted, None, state.tie_margin)
+        return Jobs(wanted, None, state.search_margin)
     targets = likeliest_targets(state.clean.outputs, y, orders.attack.rivals)
-    return Jobs(wanted.repeat(targets.shape[1], axis=1), targets, state.tie_margin)
+    return Jobs(wanted.repeat(targets.shape[1], axis=1), targets, state.search_margin)
 
 
 def _result(state: State, found: Found, final: Judgement) -> AttackResult:

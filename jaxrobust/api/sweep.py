@@ -18,6 +18,7 @@ from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Narrowing, Where
 from jaxrobust.runtime.tiles import choose_tiling, memory_of
 from jaxrobust.threats.base import Threat
@@ -25,6 +26,7 @@ from jaxrobust.threats.base import Threat
 _NARROWING = Narrowing(1, 64), Narrowing(1, 64)
 
 
+@on_auto_axes
 def sweep(
     attack: Attack,
     grid: Mapping[str, Sequence[Any]],
@@ -79,7 +81,7 @@ def sweep(
         [1, 2]
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    x, y = read_data(x, y, needs_labels=goal is None)
+    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
     problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
     space = Grid(attack, grid, threat)

@@ -25,6 +25,7 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import CandidateProposer
 from jaxrobust.reports.queries import TransferReport
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.storage.journal import open_journal
 from jaxrobust.storage.tensors import Arrays
 from jaxrobust.threats.base import Threat
@@ -43,6 +44,7 @@ class _Recipe(NamedTuple):
     attack: MIM
 
 
+@on_auto_axes
 def evaluate_transfer(
     oracle: Oracle,
     surrogates: Sequence[Model] | Model,

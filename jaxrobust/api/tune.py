@@ -20,6 +20,7 @@ from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.threats.base import Threat
 
@@ -39,6 +40,7 @@ _NARROWING = Narrowing(2**31, 4), MANY_STAGES[1]
 """The first rounds have only a few rows, however many there are."""
 
 
+@on_auto_axes
 def tune(
     model: Model,
     threat: Threat,
@@ -85,7 +87,7 @@ def tune(
         progress: As in `evaluate`.
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    x, y = read_data(x, y, needs_labels=goal is None)
+    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
     problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
     if attack is None:

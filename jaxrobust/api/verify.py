@@ -19,11 +19,13 @@ from jaxrobust.objectives.goals import Misclassify, Rule, Targeted
 from jaxrobust.reports.document import printable
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.base import Threat
 
 _FEWEST_DRAWS = 64
 
 
+@on_auto_axes
 def verify(
     report: Report | str | Path,
     model: Model,

@@ -120,7 +120,10 @@ def _look(
 
 
 def _no_outcome(effort: Effort) -> Outcome:
-    zeros, none = jnp.zeros((len(effort.flips), 2), jnp.float32), jax.tree.map(jnp.zeros_like, effort)
+    zeros, none = (
+        jnp.zeros((len(effort.flips), 2), jnp.float32),
+        jax.tree.map(jnp.zeros_like, effort),
+    )
     return Outcome(none.flips > 0, zeros[:, 0], zeros, none)
 
 

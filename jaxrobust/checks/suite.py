@@ -10,6 +10,7 @@ import numpy as np
 from jaxrobust.checks.black_box import BlackBox
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.convergence import Convergence
+from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.checks.ladder import MaskingLadder
 from jaxrobust.checks.model import Gradient
 from jaxrobust.checks.randomness import Eot
@@ -52,7 +53,8 @@ def search_checks(problem: Problem, strict: bool, surrogate: Model | None) -> li
 def run_checks(
     problem: Problem, state: State, checks: Sequence[SanityCheck]
 ) -> tuple[State, list[Any]]:
-    """Measure each in turn. Whatever they flip counts in the result."""
+    """Measure each in turn, at the deployed precision. Whatever they flip counts in the result."""
+    problem = replace(problem, bfloat16_search=False, widest=FIRST_SAMPLE // 2)
     state = problem.driver.compute(_mark_searched, state)
     key, evidence = problem.key_for(Purpose.CHECKS), []
     for number, check in enumerate(checks):

@@ -1,6 +1,7 @@
 """What is attacked: a model, a threat, a goal and some rows. None of it changes in a search."""
 
 import enum
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +21,8 @@ from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.program.interpreter import interpret_without_gradient
 from jaxrobust.runtime.driver import Driver
-from jaxrobust.runtime.placement import Where, choose_placement, with_auto_axes
+from jaxrobust.runtime.meshes import with_auto_axes
+from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
@@ -99,6 +101,8 @@ class Problem(Task):
         draws: The fresh draws behind each verdict.
         smooth: Whether the presets may soften the model's derivatives.
         nearest: Whether, of two successes, the nearer is kept.
+        bfloat16_search: Whether gradient attacks run in bfloat16. Verdicts never do.
+        widest: The most rows in an accelerator's tile, for work that is known to have few jobs.
         driver: Launches the programs.
     """
 
@@ -109,6 +113,8 @@ class Problem(Task):
     draws: int = eqx.field(static=True, default=1)
     smooth: bool = eqx.field(static=True, default=False)
     nearest: bool = eqx.field(static=True, default=False)
+    bfloat16_search: bool = eqx.field(static=True, default=False)
+    widest: int = eqx.field(static=True, default=sys.maxsize)
     driver: Driver = eqx.field(static=True, kw_only=True)
 
     @property
@@ -133,7 +139,9 @@ class Problem(Task):
     def launch(self, program: Callable[..., T], task: Task, *shared: Any, rows: Any = ()) -> T:
         """Run `program(backend, (task, *shared), (self.rows, *rows))` on each shard."""
         captured = Captured(task.functions())
-        return self.driver.launch(program, captured, (task, *shared), (self.rows, *rows))
+        return self.driver.launch(
+            program, captured, (task, *shared), (self.rows, *rows), self.widest
+        )
 
     def apply(self, fn: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, Any]:
         """Call `fn(problem, *args)`, with the rows padded and shared out, and no gradient.
@@ -170,8 +178,9 @@ def read_problem(
 ) -> Problem:
     """Check the user's arguments, as far as can be done without running the model."""
     model, rule = require_model(model), read_goal(goal)
-    search_model = None if search_model is None else require_model(search_model, "search_model")
     x = read_inputs(x, require_threat(threat))
+    model = model.current(x)
+    search_model = None if search_model is None else require_model(search_model, "search_model", x)
     real: Any = np.ones(len(x), bool)
     models = [search_model or model, model, *other_models]
     return Problem(

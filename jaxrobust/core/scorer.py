@@ -21,9 +21,6 @@ from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.fast import fast_on_cpu
 from jaxrobust.transforms.smoothing import smoothed
 
-_MARGIN_FACTOR = 4
-"""A search asks for a wider margin than the verdict does, since its arithmetic differs a little."""
-
 
 class Tile(NamedTuple):
     """A point for each slot: its row, its place in its restart, and that restart's key."""
@@ -85,7 +82,7 @@ def make_scorer(
         keys = jax.vmap(fresh)(tile.keys, tile.step) if model.stochastic else None
         temperature = tile.temperature if model is guide else None
         outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
-        met = task.goal.met(outputs, rows.aim, _MARGIN_FACTOR * tile.tie_margin)
+        met = task.goal.met(outputs, rows.aim, tile.tie_margin)
         return row_losses(task.goal, task.loss, outputs, rows.aim), met
 
     def one_draw(tile: Tile, draw: Array) -> tuple[Array, Array, Array]:

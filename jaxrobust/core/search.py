@@ -15,39 +15,45 @@ from jaxrobust.core.judge import Draws, Judgement, judge
 from jaxrobust.core.pool import Found, Jobs, Orders, run_pool
 from jaxrobust.core.problem import Problem, Task
 from jaxrobust.core.result import AttackResult
+from jaxrobust.core.rounding import rounding_margins
 from jaxrobust.core.state import Effort, Findings, Race, State
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import TIE_MARGIN, Rule, likeliest_targets, magnitude
 from jaxrobust.objectives.losses import log_odds, margin
-from jaxrobust.program.compat import under_transformation
 from jaxrobust.threats.base import Threat
+from jaxrobust.transforms.precision import in_bfloat16
 
 MOST_TARGETS = 19
 """The most classes that a stage can steer one row towards."""
+SEARCH_FACTOR = 4
+"""A search asks for a wider margin than the verdict does, since its arithmetic differs a little."""
 
 
 def begin(problem: Problem) -> State:
     """Score the clean rows. Each is its own best point so far."""
     clean = judge(problem, problem.rows.x, np.zeros(len(problem.rows.x), np.float32))
-    state = problem.driver.compute(_first_state, problem.goal, problem.rows.x, clean)
+    rounding = rounding_margins(problem, clean)
+    state = problem.driver.compute(_first_state, problem.goal, problem.rows.x, clean, *rounding)
     return replace(state, stochastic=problem.model.stochastic, nearest=problem.nearest)
 
 
-def _first_state(goal: Rule, x: Array, clean: Judgement) -> State:
+def _first_state(goal: Rule, x: Array, clean: Judgement, rounding: Array, passes: Array) -> State:
     logits, zeros = goal.logits(clean.outputs), jnp.zeros(len(x), jnp.int32)
     shape = len(x), min(logits.shape[1] - 1, MOST_TARGETS) if goal.steerable else 1
     unused, no = jnp.full(shape, jnp.nan, jnp.float32), zeros > 0
     scores, moved = unused.at[:, 0].set(-jnp.inf), jnp.full(len(x), jnp.inf, jnp.float32)
+    least = TIE_MARGIN * magnitude(logits).astype(jnp.float32)
     return State(
         clean=clean,
-        tie_margin=TIE_MARGIN * magnitude(logits).astype(jnp.float32),
+        tie_margin=jnp.maximum(least, rounding[:, 0].max()),
+        search_margin=jnp.maximum(SEARCH_FACTOR * least, 2 * rounding.max()),
         points=x,
         best=clean,
         gradient_distance=jnp.full_like(clean.distance, jnp.inf),
         before_checks=no,
         claimed=no,
         tally=jnp.zeros((len(x), 3), jnp.int32),
-        effort=Effort(zeros, zeros, zeros, clean.passes),
+        effort=Effort(zeros, zeros, zeros, clean.passes + passes),
         race=Race(jnp.full(shape, -1, jnp.int32), scores, unused > 0, moved, no),
     )
 
@@ -88,11 +94,10 @@ def search(
     flags = within, orders.retire & attack.uses_gradient, model is None and goal is None
     if targets is None:
         rows, targets = _table(problem, state, task, attack, rows)
+    targets = targets if task.goal.steerable else None
 
     def call(wanted: Array) -> Findings:
-        jobs = Jobs(
-            wanted, targets if task.goal.steerable else None, state.tie_margin, state.points
-        )
+        jobs = Jobs(wanted, targets, state.search_margin, state.points)
         found: Found = problem.launch(run_pool, task, orders, rows=(jobs,))
         judged = score(problem, found.best.x, state.tie_margin, wanted.any(1), threat=threat)
         return problem.driver.compute(_findings, found, judged, wanted, jax.tree.map(_flag, flags))
@@ -195,24 +200,31 @@ def _task(
     task = problem.task(key=key, threat=threat, goal=goal, loss=loss)
     if not attack.uses_gradient:
         return replace(task, search_model=None)
-    if (guide := model or problem.repaired) is None:
+    guide = model or problem.repaired
+    if guide is not None and problem.logit_model is not None:
+        task = replace(task, search_model=guide, search_model_scores=True)
+    elif guide is not None:
+        task = replace(task, model=guide, search_model=None)
+    if not problem.bfloat16_search:
         return task
-    if problem.logit_model is not None:
-        return replace(task, search_model=guide, search_model_scores=True)
-    return replace(task, model=guide, search_model=None)
+    narrow = task.search_model and in_bfloat16(task.search_model)
+    return replace(task, model=in_bfloat16(task.model), search_model=narrow)
 
 
 def _table(problem: Problem, state: State, task: Task, attack: Attack, rows: Any) -> Any:
     """The attack's own targets, or else none in the scheduler's shape, to share its program."""
-    if not under_transformation():
-        rows = problem.driver.placement.fetch(rows)
     if attack.rivals:
         logits = task.goal.logits(state.clean.outputs)
         targets = likeliest_targets(logits, problem.rows.aim.y, attack.rivals)
         return rows[:, None] & np.ones(targets.shape[1], bool), targets
-    shape = state.race.targets.shape
-    none = np.full(shape, -1, np.int32) if task.loss in (log_odds, margin) else None
-    return rows[:, None] & (np.arange(shape[1]) == 0), none
+    wanted, none = problem.driver.compute(
+        _first_column, problem.driver.put(rows), state.race.targets
+    )
+    return wanted, none if task.loss in (log_odds, margin) else None
+
+
+def _first_column(rows: Array, table: Array) -> tuple[Array, Array]:
+    return rows[:, None] & (jnp.arange(table.shape[1]) == 0), jnp.full_like(table, -1)
 
 
 def _flag(value: Any) -> Any:

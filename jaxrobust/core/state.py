@@ -79,6 +79,7 @@ class State(eqx.Module):
     Attributes:
         clean: The verdict on the clean inputs.
         tie_margin: By how much a class must win.
+        search_margin: By how much it must win for a search to stop.
         points: Each row's best point so far.
         best: The verdict on it.
         gradient_distance: The least distance at which a gradient attack flipped the row.
@@ -91,6 +92,7 @@ class State(eqx.Module):
 
     clean: Judgement
     tie_margin: Float[Array, " rows"]
+    search_margin: Float[Array, " rows"]
     points: Float[Array, "rows *features"]
     best: Judgement
     gradient_distance: Float[Array, " rows"]

@@ -1,29 +1,47 @@
 """Data that comes as an iterable of batches, such as a PyTorch `DataLoader`."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
+from jaxrobust.storage import files
 
 
-def read_data(x: Any, y: Any, *, needs_labels: bool = True) -> tuple[Any, Any]:
-    """Join batches on the host. An array, a memory map or a tensor is left as it is."""
+def read_data(
+    x: Any, y: Any, *, needs_labels: bool = True, folder: str | Path | None = None
+) -> tuple[Any, Any]:
+    """Write batches to a scratch file as they come, and map it. Any array is left as it is."""
     if _is_batches(x, y):
-        batches = [_on_host(batch) for batch in x]
-        if not batches:
-            raise InputError("x gave no batches. An iterator can be read only once.")
-        if all(map(_is_pair, batches)):
-            if y is not None:
-                raise InputError("x gives (x, y) batches, so leave y out.")
-            batches, y = [batch[0] for batch in batches], _joined([b[1] for b in batches], "y")
-        elif _is_stream(y) or (
-            isinstance(y, list | tuple) and len(y) == len(batches) and np.ndim(y[0])
+        labels: list[np.ndarray] = []
+        heads: list[np.ndarray] = []
+        with files.scratch(folder) as file:
+            for batch in map(_on_host, x):
+                if _is_pair(batch):
+                    batch, label = batch
+                    labels.append(label)
+                if batch.dtype.kind == "f":
+                    batch = batch.astype(jax.dtypes.canonicalize_dtype(batch.dtype), copy=False)
+                heads.append(batch[:0].copy() if batch.ndim else batch)
+                _require_alike([heads[0], heads[-1]], "x", same_dtype=True)
+                file.write(batch.tobytes())
+            if not file.tell():
+                raise InputError("x gave no batches. An iterator can be read only once.")
+            file.flush()
+            x = np.memmap(file, heads[0].dtype, "r").reshape(-1, *heads[0].shape[1:])
+        if labels and y is not None:
+            raise InputError("x gives (x, y) batches, so leave y out.")
+        if _is_stream(y) or (
+            isinstance(y, list | tuple) and len(y) == len(heads) and np.ndim(y[0])
         ):
-            y = _joined([_on_host(batch) for batch in y], "y")
-        x = _joined(batches, "x")
+            labels = [_on_host(batch) for batch in y]
+        if labels:
+            _require_alike(labels, "y")
+            y = np.concatenate(labels)
     if y is None and needs_labels:
         raise InputError("y is missing. Pass the labels, or let x give (x, y) batches.")
     return x, y
@@ -62,11 +80,12 @@ def _is_batches(x: Any, y: Any) -> bool:
     return len(x) != len(y) == sum(map(len, x))
 
 
-def _joined(arrays: list[np.ndarray], name: str) -> np.ndarray:
+def _require_alike(arrays: list[np.ndarray], name: str, same_dtype: bool = False) -> None:
     if not all(array.ndim for array in arrays):
         raise InputError(
             f"{name} gives single rows, not batches. Batch them, as a DataLoader does."
         )
     if len(shapes := {array.shape[1:] for array in arrays}) > 1:
         raise InputError(f"The batches of {name} hold rows of different shapes: {sorted(shapes)}.")
-    return np.concatenate(arrays)
+    if same_dtype and len(dtypes := {str(array.dtype) for array in arrays}) > 1:
+        raise InputError(f"The batches of {name} have different dtypes: {sorted(dtypes)}.")

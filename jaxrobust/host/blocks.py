@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,10 +13,11 @@ from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
 from jaxrobust.stages.round import COHORT
+from jaxrobust.storage import files
 
 T = TypeVar("T")
 
-BLOCK_BYTES = 128 << 20
+BLOCK_BYTES = 64 << 20
 """About the most of `x` that one device holds. A search keeps several arrays of that size."""
 
 
@@ -27,13 +29,14 @@ class Blocks:
         size: The rows that each is padded to, so that all share their compiled programs.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, folder: str | Path | None) -> None:
         rows, shards = problem.rows, problem.driver.placement.shards
         self.indices = _split(np.asarray(rows.ids), shards * BLOCK_BYTES // rows.x[0].nbytes)
         self.size = -(-max(map(len, self.indices)) // shards) * shards
         self._placement, self._n = problem.driver.placement, len(rows.x)
         self._held: tuple[np.ndarray, Rows, State] | None = None
         self._stored: Any = None
+        self._folder = folder if len(self.indices) > 1 else None
         self._begun, self._current = np.zeros(self._n, bool), True
 
     def visit(
@@ -81,6 +84,11 @@ class Blocks:
         index, _, state = self._held
         if self._stored is None:
             self._stored = self.spread(jax.tree.map(_blank, state), index[:0])
+            if self._folder is not None:
+                like = self._stored.points
+                with files.scratch(self._folder) as file:
+                    mapped = np.memmap(file, like.dtype, "w+", shape=like.shape)
+                self._stored = replace(self._stored, points=np.asarray(mapped))
         parts = (state, self._stored)
         part, whole = parts if points else (replace(each, points=None) for each in parts)
         self.spread(self._placement.fetch(part), index, whole)

@@ -6,9 +6,10 @@ import numpy as np
 
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.checks.check import skipped
+from jaxrobust.core.judge import judge
+from jaxrobust.core.pool import Jobs, Orders, run_pool
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.result import AttackResult
-from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import State
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
@@ -33,13 +34,19 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
     problem.goal.check_labels(session.problem.rows.aim, clean.outputs.shape[-1])
 
     def step(problem: Problem, state: State) -> tuple[State, Any]:
-        return attack_rows(problem, state, attack, problem.key, state.clean.correct)
+        jobs = Jobs(state.clean.correct[:, None], None, state.search_margin)
+        found = problem.launch(run_pool, problem.task(), Orders(attack, np.True_), rows=(jobs,))
+        final = judge(problem, found.best.x, state.tie_margin, found.hit)
+        return state.charged(found.passes + final.passes), (found.best, found.hit, final)
 
-    found = session.map(step)
-    searched, confirmed = found.tally[:, 0].astype(np.int64), found.claimed
-    # A survivor's best point has been answered already, so its verdict here is overhead.
-    loss = np.where(found.tried, found.judged.loss, clean.loss)
-    final = found.judged._replace(fooled=found.judged.fooled & confirmed, loss=loss)
+    best, confirmed, final = session.map(step)
+    searched, seen = best.tally[:, 0].astype(np.int64), best.rank.value
+    # A survivor's best point has been answered already.
+    loss = np.where(confirmed, final.loss, np.where(np.isfinite(seen), seen, clean.loss))
+    counted = {"claimed": confirmed, "tally": best.tally, "closest": best.closest}
+    examples = AttackResult.of(
+        clean, best.x, final._replace(loss=loss), stochastic=False, **counted
+    )
     spent: dict[str, np.ndarray] = {purpose: np.zeros(n, np.int64) for purpose in PURPOSES}
     spent |= {
         "clean": np.ones(n, np.int64),
@@ -48,9 +55,7 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
     }
     overhead = session.cost.forwards - int(sum(column.sum() for column in spent.values()))
     return QueryRun(
-        AttackResult.of(
-            clean, found.points, final, claimed=confirmed, tally=found.tally, stochastic=False
-        ),
+        examples,
         Ledger(budget, spent, overhead, None),
         skipped("canaries", "A compiled model cannot change during the run."),
         "",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
@@ -19,7 +20,8 @@ from jaxrobust.core.state import Effort
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.reporting import budget_in_words, randomness_of, report_fields
-from jaxrobust.models.model import Model
+from jaxrobust.host.translation import confirmed
+from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, Targeted
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.runtime import hosts
@@ -56,22 +58,31 @@ class Measurement(eqx.Module):
         return take_rows(self, index)
 
     def report(self, model: Model | None = None) -> EvaluationReport:
-        """Draw the verdicts. With the model, the report has the fingerprint of its weights too."""
+        """Draw the verdicts.
+
+        Args:
+            model: The model that was measured. With it the report has the fingerprint of its
+                weights, and a translation's successes are confirmed on the module itself.
+        """
         if is_traced(self):
             raise InputError("report() runs on the host. Return the measurement from jit first.")
         if self.key.ndim:
             raise InputError(
                 f"These are {self.key.shape} measurements, from vmap. Take one, as in measured[0]."
             )
-        devices = sorted(self.examples.x_adv.devices(), key=lambda device: device.id)
+        devices = sorted(jnp.asarray(self.examples.status).devices(), key=lambda device: device.id)
         found = hosts.gather(self)
+        model = None if model is None else require_model(model, x=found.rows.x)
         rows, records = found.rows, [*found.records, *records_in(found.evidence)]
         budget = budget_in_words(self.search, found.least_steps)
         settings = {"protocol": "measure", "key": self.key, "search": budget}
         digests = provenance.fingerprint(model, found.threat, rows.x, rows.aim, settings)
+        examples, spent = (
+            (found.examples, Cost()) if model is None else confirmed(found, model, found.examples)
+        )
         return EvaluationReport(
-            **report_fields(found, found.examples, found._checks(), records, budget),
-            cost=Cost.of(found.effort),
+            **report_fields(found, examples, found._checks(), records, budget),
+            cost=Cost.of(found.effort) + spent,
             provenance=provenance.record(digests, found.key, self.draws, devices),
             targeted=isinstance(self.goal, Targeted),
             obstacles=(),

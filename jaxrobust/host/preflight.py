@@ -32,7 +32,7 @@ def refuse_misfits(
     goal, attacks = problem.goal, attacks_in(problem, stages)
     few = jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), problem.rows)
     outputs = jax.eval_shape(Model.__call__, problem.model, few.x, problem.key)
-    goal.check_outputs(outputs)
+    jax.eval_shape(lambda outputs: goal.check_outputs(outputs), outputs)
     for attack in attacks:
         require_fit(problem, attack)
     for loss in {goal.choose_loss(attack.loss, attack.default_loss) for attack in attacks}:

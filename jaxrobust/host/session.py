@@ -26,6 +26,7 @@ from jaxrobust.host import provenance
 from jaxrobust.host.blocks import Blocks
 from jaxrobust.host.progress import progress_bar
 from jaxrobust.host.reporting import report_fields
+from jaxrobust.host.translation import confirmed
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.reports.parts import Provenance
 from jaxrobust.reports.report import Report
@@ -50,17 +51,16 @@ class Session:
         records: Every attack tried, in order.
         suffix: What is added to the names of the attacks from now on.
         made: What the report will say of the run.
-        folder: Where the report is to be saved.
+        folder: Where the report is to be saved, and points that are too many for memory.
     """
 
     made: Provenance
-    folder: str | Path | None = None
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = on_host(problem)
+    def __init__(self, problem: Problem, folder: str | Path | None = None) -> None:
+        self.problem, self.folder = on_host(problem), folder
         self.records: list[Record] = []
         self.suffix, self._elsewhere = "", Cost()
-        self._blocks, self._fetch = Blocks(self.problem), problem.driver.placement.fetch
+        self._blocks, self._fetch = Blocks(self.problem, folder), problem.driver.placement.fetch
         self._sampled: np.ndarray | None = None
         self.map(lambda problem, state: (state, None))
 
@@ -177,13 +177,21 @@ class Session:
         self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
     ) -> R:
         """Verify the best points once more, and write the report, in the folder too if any."""
-        problem, examples = self.problem, self.map(finish)
+        problem, examples = self.problem, self.map(_finish_without_points)
+        examples = replace(examples, x_adv=self._blocks.state(points=True).points)
+        examples, spent = confirmed(problem, problem.model, examples)
+        self.charge(spent)
         shared = report_fields(problem, examples, checks, self.records, budget, rule)
         return kept_in(self.folder, kind(**shared, cost=self.cost, provenance=self.made, **fields))
 
     @property
     def _sample_index(self) -> np.ndarray:
         return self._blocks.indices[0] if self._sampled is None else self._sampled
+
+
+def _finish_without_points(problem: Problem, state: State) -> tuple[State, Any]:
+    state, examples = finish(problem, state)
+    return state, replace(examples, x_adv=None)  # type: ignore[arg-type]
 
 
 def kept_in(folder: str | Path | None, report: R) -> R:
@@ -207,9 +215,11 @@ def open_session(
         _journal(folder, digests, placement) as driver.journal,
         progress_bar(progress) as driver.progress,
     ):
-        session, devices = Session(problem), list(placement.mesh.devices.flat)
+        session = Session(
+            problem, None if placement.spans_hosts and jax.process_index() else folder
+        )
+        devices = list(placement.mesh.devices.flat)
         session.made = provenance.record(digests, problem.key, problem.draws, devices)
-        session.folder = None if placement.spans_hosts and jax.process_index() else folder
         session.screen()
         yield session
 

@@ -76,7 +76,7 @@ class Evade(Rule):
         return f"{self.goal.describe()}, and the detector scores at most {self.threshold:.6g}"
 
 
-def _both(a: Array, b: Array) -> Array:
+def _both(a: Array, b: AnyArray) -> Array:
     """A smooth minimum that is positive exactly where both are (the Fischer-Burmeister function).
 
     Unlike a weighted sum, it has no weight at which the optimum meets one condition alone.

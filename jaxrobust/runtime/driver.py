@@ -12,6 +12,7 @@ import numpy as np
 from jaxrobust.arrays import take_rows, where_rows
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.placement import Placement, Program, on_each_shard, over_all_rows
+from jaxrobust.runtime.tiles import free_memory
 from jaxrobust.storage.journal import Journal
 from jaxrobust.storage.tensors import Arrays, digest
 
@@ -52,21 +53,23 @@ class Driver:
         """Compile and run a function of arrays whose results all have a row axis first."""
         return over_all_rows(self.placement.mesh, self.placement.axes, fn, *args)
 
-    def launch(self, program: Program[T], captured: Any, shared: Any, rows: Any) -> T:
-        """Run `program` on each shard of the rows."""
+    def launch(self, program: Program[T], captured: Any, shared: Any, rows: Any, most: int) -> T:
+        """Run `program` on each shard. An accelerator's tile is no wider than `most`."""
         if under_transformation():
-            return on_each_shard(self.placement, captured, program, shared, rows)
-        arguments = jax.tree.map(self._send_once, shared), self.put(rows)
+            return on_each_shard(self.placement.capped(most), captured, program, shared, rows)
+        arguments = captured, program, jax.tree.map(self._send_once, shared), self.put(rows)
         while True:
+            placement = self.placement.capped(most)
+            # One host that backed off alone would leave the others waiting for it.
+            can_narrow = placement.tile > 1 and not placement.spans_hosts
             try:
-                result = on_each_shard(self.placement, captured, program, *arguments)
-                return jax.block_until_ready(result)
+                if not can_narrow or (excess := _share_of_memory(placement, *arguments)) <= 1:
+                    return jax.block_until_ready(on_each_shard(placement, *arguments))
             except (jax.errors.JaxRuntimeError, ValueError) as error:
-                exhausted = any(sign in str(error) for sign in _OUT_OF_MEMORY)
-                # One host that backed off alone would leave the others waiting for it.
-                if not exhausted or self.placement.tile == 1 or self.placement.spans_hosts:
+                if not (can_narrow and any(sign in str(error) for sign in _OUT_OF_MEMORY)):
                     raise
-                self.placement = self.placement.narrowed(self.placement.tile // 2)
+                excess = 2
+            self.placement = self.placement.narrowed(int(placement.tile / excess))
 
     def in_parts(self, call: Callable[[Any], T], jobs: Any, nothing: Callable[[], T]) -> T:
         """`call(jobs)`, in parts that are short enough to show, to save and to interrupt.
@@ -110,6 +113,14 @@ class Driver:
         if id(leaf) not in self._sent:
             self._sent[id(leaf)] = leaf, self.placement.put(leaf, by_rows=False)
         return self._sent[id(leaf)][1]
+
+
+def _share_of_memory(placement: Placement, *arguments: Any) -> float:
+    """What the compiler says a program needs, over what is free. The call reuses its compiling."""
+    if not (free := free_memory(placement.mesh.local_devices[0])):
+        return 0
+    needs = on_each_shard.lower(placement, *arguments).compile().memory_analysis()
+    return (needs.temp_size_in_bytes + needs.output_size_in_bytes) / free if needs else 0
 
 
 def _restored(blank: T, arrays: Arrays) -> T:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
@@ -18,6 +17,7 @@ from jaxrobust.models.model import Model
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.devices import Devices, read_devices
+from jaxrobust.runtime.meshes import callers_mesh, row_axes
 from jaxrobust.runtime.tiles import Backend, Tiling, choose_tiling, memory_of
 from jaxrobust.transforms.survey import survey
 
@@ -36,7 +36,7 @@ class Narrowing(NamedTuple):
 
 ONE_ATTACK = Narrowing(4, 16), Narrowing(1, 2048)
 """For a CPU and an accelerator. The last tile of each device runs part empty."""
-MANY_STAGES = Narrowing(12, 2), Narrowing(1, 64)
+MANY_STAGES = Narrowing(12, 2), Narrowing(24, 32)
 """Late stages have few jobs, and would leave wide tiles mostly idle."""
 
 
@@ -84,13 +84,23 @@ class Placement:
         """The same, with tiles of no more than `rows`."""
         return replace(self, tiling=self.tiling.at_most(rows, rows))
 
+    def capped(self, rows: int) -> "Placement":
+        """The same on a CPU, and with tiles of no more than `rows` elsewhere."""
+        narrow = Tiling(self.tiling.cpu, min(self.tiling.accelerator, rows))
+        return self if self.on_cpu else replace(self, tiling=narrow)
+
     def put(self, tree: T, *, by_rows: bool) -> T:
-        """Send arrays to the devices: a share of the rows to each, or else the whole."""
+        """Send each device its rows, or else whole arrays. Sharded weights stay as they are."""
         if self.mesh.size == 1:
             return jax.device_put(tree, self.mesh.devices.item())
-        spec = PartitionSpec(self.axes) if by_rows else PartitionSpec()
+        spec = PartitionSpec(self.axes) if by_rows and self.axes else PartitionSpec()
         place = hosts.scatter if self.spans_hosts else jax.device_put
-        return place(tree, NamedSharding(self.mesh, spec))
+
+        def one(leaf: Any) -> Any:
+            stays = not by_rows and is_sharded(leaf) and leaf.sharding.mesh == self.mesh
+            return leaf if stays else place(leaf, NamedSharding(self.mesh, spec))
+
+        return jax.tree.map(one, tree)
 
     def fetch(self, tree: T) -> T:
         """Bring arrays to the host, or to every host."""
@@ -99,11 +109,9 @@ class Placement:
 
 def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement:
     """Choose the devices and the tile. The first model is the one that gives the gradients."""
-    on_cpu: bool | None = None
-    if under_transformation():
-        (mesh, axes), tiling = _mesh_of(x), choose_tiling(models[0], x)
-    else:
-        mesh, axes = _own_mesh(models, x, where.devices)
+    mesh, axes = _mesh_and_axes(models, x, where.devices)
+    on_cpu, tiling = None, choose_tiling(models[0], x)
+    if not under_transformation():
         on_cpu = mesh.local_devices[0].platform == "cpu"
         tiling = choose_tiling(models[0], x, memory_of(mesh.local_devices[0]))
     placement = Placement(mesh, axes, on_cpu, tiling, where.fast_gradient)
@@ -114,50 +122,23 @@ def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement
     return replace(placement, tiling=tiling.at_most(*widths))
 
 
-def _own_mesh(models: Sequence[Model], x: Any, devices: Devices) -> tuple[Mesh, tuple[str, ...]]:
+def _mesh_and_axes(
+    models: Sequence[Model], x: Any, devices: Devices
+) -> tuple[Any, tuple[str, ...]]:
+    # Callbacks on every core at once can leave JAX no thread to copy their arguments with.
+    calls_host = any(model.on_host or survey(model, x).has_callback for model in models)
+    if (devices is None or under_transformation()) and (mesh := callers_mesh(x, models)):
+        # Such a model spreads each tile over the devices by itself.
+        whole = calls_host or any(survey(model, x).shards_itself for model in models)
+        return mesh, () if whole else row_axes(mesh, x, models)
+    if under_transformation():
+        return None, ()
     chosen = read_devices(devices)
     local = [device for device in chosen if not hosts.spans_hosts([device])]
     if not local:
         raise InputError("devices has none that belongs to this process. Pass jax.devices().")
-    # Callbacks on every core at once can leave JAX no thread to copy their arguments with.
-    if any(model.on_host or survey(model, x).has_callback for model in models):
-        chosen = local[:1]
-    elif devices is None and is_sharded(x) and x.sharding.spec[0]:
-        mesh = x.sharding.mesh
-        return Mesh(mesh.devices, mesh.axis_names), _names(x.sharding.spec[0])
-    elif len(x) < len(chosen):
-        chosen = local
+    chosen = local[:1] if calls_host else local if len(x) < len(chosen) else chosen
     return Mesh(np.array(chosen[: len(x)]), ("rows",), (AxisType.Auto,)), ("rows",)
-
-
-def _mesh_of(x: Any) -> tuple[Any, tuple[str, ...]]:
-    """The mesh of a traced input, and the axes that its rows are, or may be, spread over."""
-    if jax.typeof(x).manual_axis_type.varying:
-        raise InputError(
-            "Inside shard_map, pass it check_vma=False. Or leave shard_map out: under jit, the "
-            "search follows the sharding of x."
-        )
-    mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
-    if mesh.empty or mesh.size == 1 or mesh.are_all_axes_manual:
-        return None, ()
-    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-    return mesh, _names(spec[0]) if spec[0] else tuple(mesh.auto_axes[:1])
-
-
-def with_auto_axes(fn: Callable[..., tuple[T, Any]], x: Any, *args: Any) -> tuple[T, Any]:
-    """Leave it to the compiler to shard `fn`. Its first result is then sharded as `x`'s rows."""
-    sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return fn(*args)
-    arrays, rest = eqx.partition(args, eqx.is_array)
-    specs = PartitionSpec(sharding.spec[0]), PartitionSpec()
-    automatic = jax.sharding.auto_axes(lambda a: fn(*eqx.combine(a, rest)), out_sharding=specs)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return automatic(arrays)
-
-
-def _names(axes: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (axes,) if isinstance(axes, str) else tuple(axes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -12,7 +12,7 @@ _CPU_BYTES = 6 << 20
 _CPU_ROWS = (4, 64)
 _USUAL_MEMORY = 16 << 30
 """What an accelerator is taken to have under a trace, where the device is not known."""
-_MEMORY_SHARE = 4
+_MEMORY_SHARE = 3
 _ACCELERATOR_ROWS = (1, 2048)
 _HOST_ROWS = 64
 
@@ -48,14 +48,22 @@ def memory_of(device: jax.Device) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
 
 
+def free_memory(device: jax.Device) -> int | None:
+    """The bytes that are still to be had on a device, if it tells."""
+    stats = device.memory_stats()
+    return (
+        stats["bytes_limit"] - stats["bytes_in_use"] if stats and "bytes_limit" in stats else None
+    )
+
+
 def choose_tiling(model: Model, x: Array, memory: int = _USUAL_MEMORY) -> Tiling:
-    """As many rows as stay in cache on a CPU, and in memory elsewhere."""
+    """As many rows as stay in cache on a CPU, and by a first estimate in memory elsewhere."""
     if model.on_host:
         return Tiling(_HOST_ROWS, _HOST_ROWS)
-    row = survey(model, x).activation_bytes
+    row = survey(model, x)
     return Tiling(
-        _power_of_two(_CPU_BYTES // row, *_CPU_ROWS),
-        _power_of_two(memory // _MEMORY_SHARE // row, *_ACCELERATOR_ROWS),
+        _power_of_two(_CPU_BYTES // row.activation_bytes, *_CPU_ROWS),
+        _power_of_two(memory // _MEMORY_SHARE // row.kept_bytes, *_ACCELERATOR_ROWS),
     )
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 
 @contextlib.contextmanager
@@ -42,3 +44,10 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def scratch(folder: str | Path | None) -> IO[bytes]:
+    """A nameless file in a folder, or else among the temporary ones. A map of it outlives it."""
+    if folder is not None and not Path(folder).exists():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder if folder is None or Path(folder).is_dir() else None)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 Arrays = dict[str, np.ndarray]
 
@@ -43,6 +44,8 @@ def digest(tree: Any) -> str:
         if not isinstance(leaf, jax.Array | np.ndarray):
             summed.update(repr(leaf).encode() + b"\0")
             continue
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            leaf = multihost_utils.process_allgather(leaf, tiled=True)
         array = np.atleast_1d(leaf)
         summed.update(f"{array.dtype}{leaf.shape}".encode())
         rows = max(_BLOCK * len(array) // max(array.nbytes, 1), 1)

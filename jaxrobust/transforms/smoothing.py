@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -41,12 +42,13 @@ def can_be_smoothed(model: Model, x: Any) -> bool:
         return False
 
     def one(row: Array) -> Array:
-        return model(row, jax.random.key(0))
+        return model(row, jax.random.key(0, impl="threefry2x32"))
 
+    row = np.zeros((1, *x.shape[1:]), x.dtype)
     try:
-        jax.eval_shape(one, x[:1])
+        jax.eval_shape(one, row)
         if survey(model, x).has_callback:
-            jax.eval_shape(jax.vmap(smoothed(one, jnp.float32(0))), x[None, :1])
+            jax.eval_shape(jax.vmap(smoothed(one, jnp.float32(0))), row[None])
     except (NotImplementedError, TypeError, ValueError):
         return False
     return True

@@ -2,25 +2,42 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 from jaxtyping import Array
 
 from jaxrobust.models.model import Model
+from jaxrobust.program.compat import open_jaxpr, scan_arity
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.transforms.bpda import is_declared
 
 _ROWS = 13
 """A prime batch size tells activations from weights."""
+_KEPT = ("conv_general", "dot_general", "reduce_window")
 
 
 class Survey(NamedTuple):
-    """The size of all that one row's forward pass computes, its BPDA stages, and any callback."""
+    """What a trace shows.
+
+    Attributes:
+        activation_bytes: The size of all that one row's forward pass computes.
+        kept_bytes: About what its backward pass needs: the results of products and pools, and what
+            loops carry, twice over, at every step of each loop.
+        bpda_stages: How many stages were declared.
+        has_callback: Whether it calls the host.
+        rounds: Whether it rounds values to fewer bits, as an emulation of an accelerator does.
+        shards_itself: Whether it says how its values are to be sharded.
+    """
 
     activation_bytes: int
+    kept_bytes: int
     bpda_stages: int
     has_callback: bool
+    rounds: bool
+    shards_itself: bool
 
 
 def survey(model: Model, x: Array) -> Survey:
@@ -33,15 +50,34 @@ def survey(model: Model, x: Array) -> Survey:
 @functools.lru_cache(maxsize=64)
 def _survey(structure: Any, weights: Any, x: jax.ShapeDtypeStruct) -> Survey:
     def forward(weights: Any, x: Array) -> Array:
-        return jax.tree.unflatten(structure, weights)(x, jax.random.key(0))
+        return jax.tree.unflatten(structure, weights)(x, jax.random.key(0, impl="threefry2x32"))
 
-    found = list(equations(trace(forward, weights, x)[0]))
-    shapes = [
-        getattr(var.aval, "shape", ())
-        for eqn in found
-        if eqn.primitive.name not in ("jit", "custom_jvp_call", "reshape")
-        for var in eqn.outvars
-    ]
-    values = sum(math.prod(shape) for shape in shapes if any(n % _ROWS == 0 for n in shape[:2]))
-    callback = any(eqn.primitive.name.endswith("_callback") for eqn in found)
-    return Survey(4 * max(values, x.size) // _ROWS, sum(map(is_declared, found)), callback)
+    jaxpr = trace(forward, weights, x)[0]
+    found = list(equations(jaxpr))
+    names = {eqn.primitive.name for eqn in found}
+    computed = (e for e in found if e.primitive.name not in ("jit", "custom_jvp_call", "reshape"))
+    return Survey(
+        activation_bytes=4 * max(sum(_row_values(e.outvars) for e in computed), x.size // _ROWS),
+        kept_bytes=8 * (_kept_values(jaxpr) + x.size // _ROWS),
+        bpda_stages=sum(map(is_declared, found)),
+        has_callback=any(name.endswith("_callback") for name in names),
+        rounds="reduce_precision" in names,
+        shards_itself="sharding_constraint" in names,
+    )
+
+
+def _row_values(variables: Sequence[Any]) -> int:
+    shapes = (getattr(var.aval, "shape", ()) for var in variables)
+    return sum(math.prod(s) for s in shapes if any(n % _ROWS == 0 for n in s[:2])) // _ROWS
+
+
+def _kept_values(jaxpr: Any) -> int:
+    total = 0
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        name, inner = eqn.primitive.name, sum(map(_kept_values, core.jaxprs_in_params(eqn.params)))
+        if name == "scan":
+            carried = eqn.outvars[: scan_arity(eqn.params)[1]]
+            total += eqn.params["length"] * (inner + _row_values(carried))
+        else:
+            total += inner + _row_values(eqn.outvars) * name.startswith(_KEPT)
+    return total

@@ -1,0 +1,118 @@
+"""The caller's mesh: finding it, choosing its axes for the rows, and making its axes Auto.
+
+The search gathers and sorts, which Explicit axes would each have to be told how to shard. So it
+runs with Auto axes, and a call's arrays are converted on the way in and out. No data moves.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxrobust.errors import InputError
+from jaxrobust.program.compat import under_transformation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_USUAL_NAMES = ("data", "batch", "rows", "dp", "replica", "fsdp")
+
+
+def callers_mesh(x: Any, weights: Any) -> Any:
+    """The mesh of the rows, of the weights or of the context, with Auto axes, or else `None`."""
+    if under_transformation() and jax.typeof(x).manual_axis_type.varying:
+        raise InputError(
+            "Inside shard_map, pass it check_vma=False. Or leave shard_map out: under jit, the "
+            "search follows the sharding of x."
+        )
+    context = jax.sharding.get_abstract_mesh if under_transformation() else jax.sharding.get_mesh
+    meshes = [
+        sharding.mesh for sharding in map(_sharding, jax.tree.leaves((x, weights))) if sharding
+    ]
+    for mesh in (*meshes, context()):
+        if not mesh.empty and mesh.size > 1 and not mesh.are_all_axes_manual:
+            return _automatic(mesh)
+    return None
+
+
+def row_axes(mesh: Any, x: Any, weights: Any) -> tuple[str, ...]:
+    """The axes that `x` is cut along, or else any that the weights leave free.
+
+    Under a trace, Auto axes hide how arrays are cut. One with a usual name for data is then taken.
+    """
+    taken = {axis for leaf in jax.tree.leaves(weights) for axis in _axes(_spec(leaf))}
+    if not (axes := _axes(_spec(x)[:1])):
+        axes = [axis for axis in mesh.auto_axes if axis not in taken]
+        if under_transformation():
+            axes = [axis for axis in axes if axis in _USUAL_NAMES] or axes[:1]
+    return tuple(axis for axis in axes if axis not in taken)
+
+
+def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
+    """Outside a trace, run an entry point with Auto axes in its context and its arguments."""
+
+    @functools.wraps(entry_point)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if under_transformation():
+            return entry_point(*args, **kwargs)
+        context, given = jax.sharding.get_mesh(), (args, kwargs)
+        meshes = [s.mesh for s in map(_sharding, jax.tree.leaves(given)) if s]
+        explicit = {_automatic(mesh): mesh for mesh in meshes if mesh.explicit_axes}
+        if not explicit and context.empty:
+            return entry_point(*args, **kwargs)
+        left_out = context.empty or kwargs.get("devices") is not None
+        with jax.set_mesh(None if left_out else _automatic(context)):
+            positional, named = _converted(given, _automatic)
+            return _converted(entry_point(*positional, **named), lambda m: explicit.get(m, m))
+
+    return call
+
+
+def with_auto_axes(fn: Callable[..., tuple[T, Any]], x: Any, *args: Any) -> tuple[T, Any]:
+    """The same under a trace, for a function whose first result is then cut as `x`'s rows are."""
+    arrays, rest = eqx.partition(args, eqx.is_array)
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
+    mesh = next((m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m.explicit_axes), None)
+    if mesh is None:
+        return fn(*args)
+    specs = PartitionSpec(*_spec(x)[:1]), PartitionSpec()
+    automatic = jax.sharding.auto_axes(lambda a: fn(*eqx.combine(a, rest)), out_sharding=specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return automatic(arrays)
+
+
+def _automatic(mesh: Any) -> Any:
+    if not mesh.explicit_axes:
+        return mesh
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+
+
+def _converted(tree: T, convert: Callable[[Any], Any]) -> T:
+    """Only the arguments that hold such arrays are rebuilt."""
+
+    def one(leaf: Any) -> Any:
+        if (sharding := _sharding(leaf)) is None or convert(sharding.mesh) == sharding.mesh:
+            return leaf
+        return jax.device_put(leaf, sharding.update(mesh=convert(sharding.mesh)))
+
+    return jax.tree.map(one, tree)
+
+
+def _sharding(leaf: Any) -> NamedSharding | None:
+    if not isinstance(leaf, jax.Array):
+        return None
+    sharding = jax.typeof(leaf).sharding if under_transformation() else leaf.sharding
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _spec(leaf: Any) -> tuple[Any, ...]:
+    return tuple(sharding.spec) if (sharding := _sharding(leaf)) else ()
+
+
+def _axes(spec: Sequence[Any]) -> list[str]:
+    return jax.tree.leaves(list(spec))

@@ -1,0 +1,147 @@
+"""What GPUs and TPUs do differently: rounding, keys, wide tiles, memory and transfers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrobust as jrb
+from jaxrobust.core import search
+from jaxrobust.runtime import driver
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.tiles import choose_tiling
+from jaxrobust.transforms.precision import at_highest_precision, emulate_matmuls
+from tests.models import KEY, affine, cnn, linear, linear_params, noisy_affine
+
+PRECISIONS = pytest.mark.parametrize("precision", ["tensorfloat32", "bfloat16"])
+
+
+def replays(model, examples, y):
+    return (np.asarray(model(examples.x_adv)).argmax(1) != y)[examples.success]
+
+
+@PRECISIONS
+def test_minimum_distance_flips_replay_at_either_precision(precision):
+    exact, x, y = linear(classes=4, shape=(64,), rows=96)
+    model = emulate_matmuls(exact, precision)
+    found = jrb.run(jrb.FMN(100), model, jrb.L2(5.0), x, y, key=KEY)
+    np.testing.assert_array_equal(found.success, found.clean_correct)
+    assert replays(model, found, y).all()
+    assert replays(at_highest_precision(exact), found, y).all()
+    best = jrb.run(jrb.FMN(100), at_highest_precision(exact), jrb.L2(5.0), x, y, key=KEY)
+    assert (
+        np.median(found.distance / best.distance)
+        < {"tensorfloat32": 1.05, "bfloat16": 1.3}[precision]
+    )
+
+
+@PRECISIONS
+def test_a_network_that_rounds_gets_its_number(precision):
+    exact, x, y = cnn()
+    report = jrb.evaluate(
+        emulate_matmuls(exact, precision), jrb.Linf(0.01), x, y, key=KEY, preset="quick"
+    )
+    assert 0 < report.robust_accuracy < 1
+    assert replays(at_highest_precision(exact), report.examples, y).all()
+
+
+def test_a_search_in_bfloat16_leaves_verdicts_to_the_model(monkeypatch):
+    model, x, y = cnn()
+    options, narrowed, narrow = (
+        {"key": KEY, "preset": "quick", "checks": False},
+        [],
+        search.in_bfloat16,
+    )
+    monkeypatch.setattr(search, "in_bfloat16", lambda m: (narrowed.append(m), narrow(m))[1])
+    plain = jrb.evaluate(model, jrb.Linf(0.01), x, y, **options)
+    assert not narrowed
+    fast = jrb.evaluate(model, jrb.Linf(0.01), x, y, bfloat16_search=True, **options)
+    assert narrowed
+    assert abs(fast.counts.n_flipped - plain.counts.n_flipped) <= 1
+    assert not (fast.examples.status == jrb.Status.UNVERIFIED).any()
+    losses = jrb.log_odds(model(fast.examples.x_adv), y)
+    np.testing.assert_allclose(
+        fast.examples.loss, losses, atol=1e-3 if jax.default_backend() != "cpu" else 1e-5
+    )
+
+
+def test_rbg_keys_give_each_row_its_own_draws_in_any_batch():
+    _, x, y = linear()
+    model = jrb.from_function(noisy_affine, linear_params(), stochastic=True)
+
+    def failures(rows, key):
+        options = {"key": key, "row_ids": rows}
+        return jrb.run(
+            jrb.PGD(3), model, jrb.Linf(0.01), x[rows], y[rows], **options
+        ).failure_probability
+
+    key, rows = jax.random.key(0, impl="rbg"), np.arange(len(x))
+    whole = failures(rows, key)
+    np.testing.assert_array_equal(failures(rows[::-1], jax.random.key_data(key)), whole[::-1])
+    assert (failures(rows, jax.random.key(1, impl="rbg")) != whole).any()
+
+
+def test_a_long_scan_narrows_the_tile():
+    def recurrent(length):
+        def apply(w, x):
+            return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=length)[0]
+
+        model = jrb.from_function(apply, np.eye(512, dtype=np.float32))
+        return choose_tiling(model, np.zeros((1, 512), np.float32), 1 << 30).accelerator
+
+    assert recurrent(1600) == recurrent(100) // 16
+
+
+def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypatch):
+    model, x, y = cnn(rows=64)
+    needs, share = {}, driver._share_of_memory
+
+    def noted(placement, captured, program, *arguments):
+        found = share(placement, captured, program, *arguments)
+        if program.__name__ == "run_pool":
+            needs[placement.tile] = found
+        return found
+
+    def run(free):
+        needs.clear()
+        monkeypatch.setattr(driver, "free_memory", lambda device: free)
+        return jrb.run(jrb.PGD(3), model, jrb.Linf(0.02), x, y, key=KEY, tile=64, devices=1)
+
+    monkeypatch.setattr(driver, "_share_of_memory", noted)
+    roomy = run(1 << 30)
+    cramped = run(int(0.8 * needs[64] * (1 << 30)))
+    assert needs[min(needs)] <= 1 < needs[64]
+    np.testing.assert_array_equal(cramped.success, roomy.success)
+
+
+def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
+    model, x, y = cnn(rows=360)
+
+    def passes():
+        measure = jax.jit(
+            lambda x: jrb.measure(model, jrb.Linf(0.005), x, y, key=KEY, checks=False)
+        )
+        return measure(x).report().cost.passes
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: cpu(*args))
+    narrow = passes()
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    assert narrow < passes() < 1.25 * narrow
+
+
+def test_weights_are_sent_once_and_the_data_makes_one_round_trip(monkeypatch):
+    _, x, _ = linear(shape=(3072,), rows=72)
+    params = linear_params(10, 3072)
+    moved, put, fetch = [], Placement.put, Placement.fetch
+
+    def count(tree, kind):
+        moved.extend(leaf.nbytes for leaf in jax.tree.leaves(tree) if isinstance(leaf, kind))
+        return tree
+
+    monkeypatch.setattr(Placement, "put", lambda p, t, **o: put(p, count(t, np.ndarray), **o))
+    monkeypatch.setattr(Placement, "fetch", lambda p, t: fetch(p, count(t, jax.Array)))
+    model, y = jrb.from_function(affine, params), affine(params, x).argmax(1)
+    assert jrb.evaluate(model, jrb.Linf(0.001), x, y, key=KEY).reportable
+    assert moved.count(params[0].nbytes) == 1
+    assert 2 * x.nbytes < sum(moved) < 3 * x.nbytes
