@@ -1,10 +1,17 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxrobust as jrb
-from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine
+from jaxrobust.checks.gradient import gradient_verdict, measure_gradient
+from jaxrobust.objectives.goals import Aim, Misclassify
+from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine, peer
+from tests.rounding import BFLOAT16, TF32, rounded_cnn
 
 MODEL, X, Y = cnn()
 
@@ -88,13 +95,12 @@ def test_a_detached_step_is_told_from_a_saturated_softmax():
 
 
 @pytest.mark.parametrize("bounds", [None, (0, 1)])
-def test_ties_and_clipping_bounds_are_non_smooth_points_and_no_fault(bounds):
+def test_ties_and_clipping_bounds_are_no_fault(bounds):
     flat = np.zeros_like(X[:8])
     flat[:, 4:8] = 1
     model = behind(lambda x: jnp.clip(x, 0, 1))
     check = jrb.check_gradient(model, flat, Y[:8], key=KEY, bounds=bounds)
     assert check.verdict == "pass"
-    assert check.evidence["non_smooth"] > 0
     assert check.evidence["forwards"] <= 400
 
 
@@ -157,6 +163,74 @@ def test_low_precision_is_never_called_a_fault(dtype):
     assert "fail" not in verdicts
 
 
+def on_host(model, fault):
+    """The CNN in PyTorch, with its convolutions' operands rounded to TF32 as on a GPU."""
+    torch = peer("torch")
+    first, second, last = (torch.tensor(w) for w in model.weights)
+
+    def tf32(value):
+        bits = (value.detach().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF
+        return value + (bits.view(torch.float32) - value).detach()
+
+    def convolve(x, kernel, **options):
+        return torch.conv2d(tf32(x), tf32(kernel.permute(3, 2, 0, 1)), **options).relu()
+
+    def network(x):
+        x = torch.max_pool2d(convolve(x.permute(0, 3, 1, 2) - 0.5, first, padding=1), 2)
+        x = convolve(torch.nn.functional.pad(x, (0, 1, 0, 1)), second, stride=2)
+        return x.permute(0, 2, 3, 1).flatten(1) @ last
+
+    def vjp(x, cotangent):
+        x = torch.tensor(x, requires_grad=True)
+        return fault(torch.autograd.grad(network(x), x, torch.tensor(cotangent))[0].numpy())
+
+    return jrb.from_numpy(lambda x: network(torch.tensor(x)), vjp=vjp)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(np.positive, None), (np.negative, "sign"), (lambda g: g / len(g), "batch_mean")],
+)
+def test_a_host_model_with_tf32_convolutions_is_judged_rightly(fault, cause):
+    model = on_host(MODEL, fault)
+    for seed in range(5):
+        check = jrb.check_gradient(model, X, Y, key=jax.random.key(seed), bounds=(0, 1))
+        assert (check.passed, check.cause) == (cause is None, cause)
+
+
+@pytest.mark.parametrize("bits", [TF32, BFLOAT16])
+def test_rounded_matmuls_neither_fail_a_sound_gradient_nor_hide_a_fault(bits):
+    model = rounded_cnn(bits)
+    gradient = jax.jit(jax.grad(lambda x, y: jrb.cross_entropy(model(x), y).sum()))
+
+    def verdicts(fault):
+        options = {"loss_gradient": lambda x, y: fault(gradient(x, y))}
+        keys = jax.random.split(KEY, 5)
+        return {jrb.check_gradient(model, X, Y, key=key, **options).verdict for key in keys}
+
+    assert verdicts(lambda g: g) == {"pass"}
+    for fault in (jnp.negative, jnp.sign, lambda g: 1.5 * g, lambda g: g[..., ::-1]):
+        assert verdicts(fault) == {"fail"}
+
+
+def test_the_loss_of_a_given_gradient_may_be_written_in_numpy():
+    model, x, y = linear()
+
+    def wrongness(logits, y):
+        return -np.asarray(logits)[np.arange(len(y)), y]
+
+    options = {"loss": wrongness, "loss_gradient": lambda x, y: -model.weights[0].T[y]}
+    assert jrb.check_gradient(model, x, y, key=KEY, **options).verdict == "pass"
+
+
+def test_a_half_precision_program_can_be_measured_in_float32():
+    model = behind(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32))
+    as_it_is, widened = (gradient_verdict(measure(model, widen_half=w)) for w in (False, True))
+    assert widened.passed
+    assert "float32 copy" in widened.finding
+    assert widened.evidence["noise"] < as_it_is.evidence["noise"] / 100
+
+
 def test_bpda_differs_by_design_but_hides_no_other_fault():
     stage = jrb.bpda(jnp.round)
     declared = jrb.check_gradient(behind(stage), X, Y, key=KEY)
@@ -182,3 +256,81 @@ def test_the_one_line_assertion_gives_the_cause():
     jrb.testing.assert_gradient(MODEL, X, Y)
     with pytest.raises(AssertionError, match=r"fail \(sign\)"):
         jrb.testing.assert_gradient(MODEL, X, Y, loss_gradient=lambda x, y: -true_gradient(x, y))
+
+
+def measure(model, x=X, y=Y, key=KEY, **options):
+    problem = model, Misclassify(), jrb.cross_entropy, x, Aim(y)
+    return measure_gradient(*problem, key=key, bounds=(0, 1), **options)
+
+
+def one_of(tree, index):
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
+
+
+def leaky(params, x):
+    """The right predictions, with `factor` times their gradient."""
+    weights, factor = params
+    return convnet(weights, jax.lax.stop_gradient(x) + factor * (x - jax.lax.stop_gradient(x)))
+
+
+def test_the_measurement_maps_over_weights_with_no_callback():
+    def measured(factor):
+        return measure(jrb.from_function(leaky, (MODEL.weights, factor)))
+
+    program = jax.jit(jax.vmap(measured)).lower(factors := jnp.array([1.0, -1.0, 0.0, 3.0]))
+    assert "callback" not in program.as_text()
+    evidence = program.compile()(factors)
+    causes = [gradient_verdict(one_of(evidence, i)).cause for i in range(4)]
+    assert causes == [None, "sign", "zero", "scale"]
+
+
+def test_the_model_is_traced_once_for_all_its_passes():
+    shapes = []
+
+    def counted(weights, x):
+        shapes.append(len(x))
+        return convnet(weights, x)
+
+    jax.eval_shape(measure, jrb.from_function(counted, MODEL.weights))
+    assert len(shapes) == 2  # The other looks for declared BPDA stages, and is never compiled.
+
+
+def test_only_usable_rows_are_read():
+    usable = np.isin(np.arange(len(X)), [3, 17, 30])
+    x, compiled = np.where(usable[:, None, None, None], X, np.nan), jax.jit(measure)
+    check = gradient_verdict(compiled(MODEL, x, usable=usable))
+    assert (check.verdict, set(check.evidence["rows"])) == ("pass", {3, 17, 30})
+    nothing = gradient_verdict(compiled(MODEL, X, usable=usable & False))
+    assert (nothing.verdict, nothing.withholds) == ("skipped", True)
+
+
+def test_each_shard_can_measure_its_own_rows():
+    mesh = jax.make_mesh((2,), ("rows",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    def each(x, y):
+        return jax.tree.map(lambda leaf: leaf[None], measure(MODEL, x, y))
+
+    evidence = jax.jit(each)(X, Y)
+    assert all(gradient_verdict(one_of(evidence, shard)) for shard in range(2))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("entered", [False, True])
+def test_sharded_rows_give_the_same_answers(kind, entered):
+    model, x, y = linear()
+    whole = jrb.check_gradient(model, x, y, key=KEY)
+    errors = jrb.gradient_errors(model, x, y, key=KEY)
+    mesh = jax.make_mesh((2,), ("rows",), (kind,))
+    x, y = jax.device_put((x, y), NamedSharding(mesh, P("rows")))
+    with jax.set_mesh(mesh) if entered else contextlib.nullcontext():
+        pure = gradient_verdict(jax.jit(measure)(model, x, y))
+        checks = jrb.check_gradient(model, x, y, key=KEY), pure
+        found = [
+            compare(model, x, y, key=KEY)
+            for compare in (jrb.gradient_errors, jax.jit(jrb.gradient_errors))
+        ]
+    for check in checks:
+        assert (check.verdict, check.evidence["rows"]) == ("pass", whole.evidence["rows"])
+    for sharded in found:
+        np.testing.assert_allclose(sharded.measured, errors.measured, atol=1e-3)

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.gradient.differences import MOST_CHANNELS
 from jaxrobust.checks.gradient.measurement import GradientEvidence
 
 _FITS = 0.1  # The relative error up to which a corrected entry agrees.
 _FITTING_SHARE = 0.85
+_MOST_CHANNELS = 8
 
 Corrections = Iterator[tuple[Check, np.ndarray]]
 
@@ -30,27 +31,48 @@ def diagnose(evidence: GradientEvidence, wrong: np.ndarray) -> Check:
     claimed, measured, doubt = np.asarray(evidence.slopes[:3], float)
     ratios = claimed / np.where(doubt < 2 * _FITS * abs(measured), measured, np.nan)
     position = np.unravel_index(coordinates, gradient.shape[1:])
-    true, slack = measured[0, :, 1:], doubt[0, :, 1:]
+    true, slack = measured[0, :, 1:-1], doubt[0, :, 1:-1] + _median(doubt[0, :, 1:-1])
 
     def fit(corrected: np.ndarray) -> float:
-        """The share that agree, of the coordinates that are large and well measured."""
+        """The share that agree, of the coordinates that were wrong, or are large and clear."""
         flat = corrected.reshape(len(corrected), -1)
-        entries = np.take_along_axis(flat, coordinates, 1)
-        size = np.maximum(abs(entries), abs(true))
-        telling = size > np.maximum(flat.std(1, keepdims=True) / 4, 4 * slack)
-        agree = (abs(entries - true) < _FITS * size + slack)[telling]
-        return float(agree.mean()) if len(agree) >= 4 else 0
+        entries = np.take_along_axis(flat, np.asarray(coordinates), 1)
+        size, small = np.maximum(abs(entries), abs(true)), flat.std(1, keepdims=True) / 4
+        telling = (size > np.maximum(small, 2 * slack)) | wrong[:, 1:-1]
+        agree = (abs(entries - true) < _FITS * np.maximum(size, small) + slack)[telling]
+        return float(agree.mean()) if len(agree) >= 6 or wrong[:, 1:-1].sum() > 1 else 0
 
     # The simplest explanation comes first, and a later one must fit clearly better.
-    best, to_beat = _mismatch(wrong[:, 1:], position), max(_FITTING_SHARE, fit(gradient))
+    best, to_beat = _mismatch(wrong[:, 1:-1], position), max(_FITTING_SHARE, fit(gradient))
     for check, corrected in itertools.chain(
         _constant(gradient, ratios, measured[0, :, 0]),
         _layouts(gradient),
-        _per_channel(gradient, ratios[..., 1:], position),
+        _per_channel(gradient, ratios[..., 1:-1], position),
     ):
         if (share := fit(corrected)) > to_beat:
             best, to_beat = check, share + 0.05
     return best
+
+
+def misshapen(found: tuple[int, ...], wanted: tuple[int, ...], **figures: Any) -> Check:
+    """The fault of a gradient whose shape is not its input's."""
+    finding = f"The gradient has shape {found}, for an input of shape {wanted}."
+    fix = "Differentiate with respect to the input as given, before any resize or transpose."
+    figures |= {"gradient_shape": list(found), "input_shape": list(wanted)}
+    return failure("shape", finding, fix, **figures)
+
+
+def or_batch_mean(check: Check, evidence: GradientEvidence, in_half_the_batch: Any) -> Check:
+    """A constant factor is a mean over the batch if it doubles when the batch is halved."""
+    n, factor = len(evidence.size), check.evidence["factor"]
+    before, after = float(evidence.size.mean()), float(abs(in_half_the_batch).mean())
+    figures = check.evidence | {key: check.evidence[key] + n for key in ("forwards", "backwards")}
+    if abs(after - 2 * before) > before / 4:
+        return replace(check, evidence=figures)
+    finding = f"The gradient doubles from a batch of {2 * n} to one of {n}: the loss is a mean."
+    fix = 'Sum the loss over the batch, as with CrossEntropyLoss(reduction="sum").'
+    figures |= {"batch_sizes": [2 * n, n], "factors": [factor, factor * after / before]}
+    return failure("batch_mean", finding, fix, **figures)
 
 
 def _median(values: np.ndarray) -> float:
@@ -96,7 +118,7 @@ def _layouts(gradient: np.ndarray) -> Corrections:
 
 
 def _per_channel(gradient: np.ndarray, ratios: np.ndarray, position: Any) -> Corrections:
-    most = max(MOST_CHANNELS, position[0].size // 3 * (gradient.ndim == 2))
+    most = max(_MOST_CHANNELS, position[0].size // 3 * (gradient.ndim == 2))
     fix = "Differentiate through the normalisation too: these are likely the channels' std."
     for axis, (size, index) in enumerate(zip(gradient.shape[1:], position, strict=True), 1):
         factors = [_median(ratios[:, index == i]) for i in range(size if size <= most else 0)]

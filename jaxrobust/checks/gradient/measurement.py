@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -68,16 +69,16 @@ def compare(
 ) -> GradientEvidence:
     """The evidence on the subject's own gradient, or on one `given` for `points.batches`."""
     if given is None:
-        gradients, (_, outputs, _, _) = subject.gradients(points.batches, points.aims, smooth=True)
+        stack = points.batches, points.aims
+        gradients, (_, outputs, _, _) = jax.lax.map(lambda b: subject.gradient(*b), stack)
+        if subject.bpda_stages:  # At the inputs, what must not vanish is what attacks get.
+            gradients = gradients.at[0].set(subject.gradient(*take_rows(stack, 0), smooth=False)[0])
     else:
         gradients, outputs = given, subject.predict(points.batches[1])
-    if subject.bpda_stages:  # What must not vanish at the inputs is the gradient that attacks get.
-        first = take_rows((points.batches, points.aims), slice(1))
-        gradients = gradients.at[:1].set(subject.gradients(*first)[0])
     gradients, inputs = widen(gradients), len(points.inputs.rows)
     flat = gradients.reshape(4, 2 * inputs, -1)
     backwards = 2 * inputs * (4 + bool(subject.bpda_stages))
-    forwards = backwards + 2 * inputs * (2 * len(STEPS) + 2 * coordinates + (given is not None))
+    forwards = backwards + 2 * inputs * (2 * (len(STEPS) + coordinates + 1) + (given is not None))
     return GradientEvidence(
         inputs=points.inputs,
         size=abs(flat[0, :inputs]).mean(1),

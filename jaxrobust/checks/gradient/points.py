@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import per_row, take_rows, widen
-from jaxrobust.checks.gradient.sharding import replicated, whole
-from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.checks.gradient.subject import Subject, replicated, whole
 from jaxrobust.objectives.goals import Aim
 
 _CANDIDATES = 32

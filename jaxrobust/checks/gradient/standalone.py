@@ -1,20 +1,20 @@
-"""`check_gradient`: the check by itself, for a gradient that may come from outside JAX."""
+"""The entry points for users, whose gradient may come from outside JAX."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
+from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows, widen
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.gradient.causes import failure
-from jaxrobust.checks.gradient.measurement import GradientEvidence, compare
+from jaxrobust.checks.gradient.causes import misshapen, or_batch_mean
+from jaxrobust.checks.gradient.measurement import compare
 from jaxrobust.checks.gradient.points import choose_points
-from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.checks.gradient.subject import Subject, replicated
 from jaxrobust.checks.gradient.verdict import gradient_verdict
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import HostFunction, own_loss_gradient
@@ -23,6 +23,9 @@ from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.threats.linf import Linf
+from jaxrobust.transforms.differences import central_differences
+
+_MOST_BYTES = 1 << 26  # Of a larger batch on the host, only every so many rows go to the device.
 
 
 def check_gradient(
@@ -80,7 +83,9 @@ def check_gradient(
     if given is None and goal is None and chosen is cross_entropy:
         given = own_loss_gradient(model)
     subject = Subject.of(model, rule.shared(), chosen, key, batch)
-    points = choose_points(subject, batch, aim, (box.lower, box.upper), None, inputs)
+    stride = 1 + batch.nbytes // _MOST_BYTES if isinstance(batch, np.ndarray) else 1
+    sample: Any = take_rows((batch, aim), np.s_[::stride]) if stride > 1 else (batch, aim)
+    points = choose_points(subject, sample[0], sample[1], (box.lower, box.upper), None, inputs)
     rule.check_labels(aim, rule.logits(points.scored).shape[-1])
     if not points.inputs.usable.any():
         raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
@@ -89,21 +94,23 @@ def check_gradient(
         return Check("gradient", Verdict.SKIPPED, finding, evidence={"bpda_stages": stages})
 
     batches, aims = jax.device_get((points.batches, points.aims))
+    host, found = model.function.value, []
     if given:
         found = [_call(given, subject, *take_rows((batches, aims.y), i)) for i in range(4)]
-    else:
-        found = _sample_on_host(model, batches[0])
+    elif isinstance(host, HostFunction) and host.vjp:  # In a callback, a wrong shape only raises.
+        found = [host.sample_gradient(batches[0])]
     if found and found[0].shape != batches[0].shape:
         spent = {"forwards": len(points.scored), "backwards": 2 * inputs * len(found)}
-        return _misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
+        return misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
     evidence = compare(subject, points, coordinates, np.stack(found) if given else None)
     check = gradient_verdict(evidence)
+    check.evidence["rows"] = [stride * row for row in check.evidence["rows"]]
     if check.cause != "scale" or "factor" not in check.evidence:
         return check
-    x, aim = take_rows((batches, aims), np.s_[0, :inputs])
+    few, aim = take_rows((batches, aims), np.s_[0, :inputs])
     if given:
-        return _or_batch_mean(check, evidence, _call(given, subject, x, aim.y))
-    return _or_batch_mean(check, evidence, subject.gradients(*take_rows((x, aim), None))[0])
+        return or_batch_mean(check, evidence, _call(given, subject, few, aim.y))
+    return or_batch_mean(check, evidence, subject.gradient(few, aim, smooth=False)[0])
 
 
 def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) -> Any:
@@ -119,27 +126,55 @@ def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) ->
     return np.concatenate([given(*row, subject.key) for row in rows])
 
 
-def _sample_on_host(model: Model, x: np.ndarray) -> list[np.ndarray]:
-    """Inside a callback a wrong shape could only raise, so the first look is taken outside."""
-    host = model.function.value
-    return [host.sample_gradient(x)] if isinstance(host, HostFunction) and host.vjp else []
+class GradientErrors(NamedTuple):
+    """The gradient and its estimate from the predictions, at at flat coordinates."""
+
+    coordinates: Int[Array, "rows probes"]
+    claimed: Float[Array, "rows probes"]
+    measured: Float[Array, "rows probes"]
+    relative_error: Float[Array, "rows probes"]
 
 
-def _misshapen(found: tuple[int, ...], wanted: tuple[int, ...], **figures: Any) -> Check:
-    finding = f"The gradient has shape {found}, for an input of shape {wanted}."
-    fix = "Differentiate with respect to the input as given, before any resize or transpose."
-    figures |= {"gradient_shape": list(found), "input_shape": list(wanted)}
-    return failure("shape", finding, fix, **figures)
+def gradient_errors(
+    model: Model,
+    x: ArrayLike,
+    y: Any,
+    *,
+    key: PRNGKeyArray,
+    loss_gradient: Callable[[Array, Any], Array] | None = None,
+    loss: Loss | str | None = None,
+    goal: Rule | None = None,
+    coordinates: int = 12,
+    step: ArrayLike | None = None,
+) -> GradientErrors:
+    """Compare the gradient with central differences on every row, under `jit` if you like.
 
+    It tries one step and retests nothing, so kinks and rounding show as errors. `check_gradient`
+    tells those from faults. It costs `2 * coordinates` forward passes and one gradient a row.
 
-def _or_batch_mean(check: Check, evidence: GradientEvidence, in_half_the_batch: Any) -> Check:
-    """A constant factor is a mean over the batch if it doubles when the batch is halved."""
-    n, factor = len(evidence.size), check.evidence["factor"]
-    before, after = float(evidence.size.mean()), float(abs(in_half_the_batch).mean())
-    figures = check.evidence | {key: check.evidence[key] + n for key in ("forwards", "backwards")}
-    if abs(after - 2 * before) > 0.1 * before:
-        return replace(check, evidence=figures)
-    finding = f"The gradient doubles from a batch of {2 * n} to one of {n}: the loss is a mean."
-    fix = 'Sum the loss over the batch, as with CrossEntropyLoss(reduction="sum").'
-    figures |= {"batch_sizes": [2 * n, n], "factors": [factor, factor * after / before]}
-    return failure("batch_mean", finding, fix, **figures)
+    The arguments are `check_gradient`'s, but `loss_gradient(x, y)` must be traceable. `step` is by
+    default the cube root of the dtype's precision, times the largest input.
+    """
+    model, rule, x = require_model(model), read_goal(goal), replicated(jnp.asarray(read_inputs(x)))
+    aim = jax.tree.map(replicated, rule.aim(y, len(x)))
+    sampling, draws = jax.random.split(as_key(key))
+    subject = Subject.of(model, rule, rule.choose_loss(read_loss(loss), cross_entropy), draws, x)
+    if loss_gradient is None:
+        gradient = subject.gradient(x, aim, smooth=False)[0]
+    else:
+        with jax.default_matmul_precision("highest"):
+            gradient = loss_gradient(x, aim.y)
+    if gradient.shape != x.shape:
+        raise InputError(f"The gradient has shape {gradient.shape}, but x has {x.shape}.")
+    if step is None:
+        largest = jnp.max(jnp.abs(x))
+        step = float(jnp.finfo(x.dtype).eps) ** (1 / 3) * jnp.where(largest > 0, largest, 1)
+    flat = widen(gradient).reshape(len(x), -1)
+    shape = len(x), int(count(coordinates, "coordinates"))
+    at = jax.random.randint(sampling, shape, 0, flat.shape[1])
+    claimed = jnp.take_along_axis(flat, at, axis=1)
+    measured = central_differences(lambda x: subject.losses(subject.predict(x), aim), x, at, step)
+    typical = jnp.sqrt(jnp.mean(flat**2, axis=1, keepdims=True))
+    size = jnp.maximum(jnp.maximum(abs(claimed), abs(measured)), typical)
+    error = abs(claimed - measured) / jnp.where(size > 0, size, 1)
+    return GradientErrors(at, claimed, measured, error)

@@ -5,10 +5,10 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import AnyArray, widen
-from jaxrobust.checks.gradient.sharding import replicated
+from jaxrobust.arrays import widen
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
@@ -29,7 +29,7 @@ class Subject(eqx.Module):
     bpda_stages: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: AnyArray) -> Self:
+    def of(cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any) -> Self:
         """The subject, for inputs like `x`."""
         captured = Captured([*model.functions(), goal, loss])
         return cls(model, goal, loss, key, captured, survey(model, x).bpda_stages)
@@ -60,12 +60,19 @@ class Subject(eqx.Module):
             return jax.pure_callback(on_host, result, outputs, aim)
 
     @eqx.filter_jit
-    def gradients(self, x: Array, aim: Aim, smooth: bool = False) -> tuple[Array, Array]:
-        """The gradients and the outputs, for a stack of batches."""
-
-        def total(x: Array, aim: Aim) -> tuple[Array, Array]:
-            outputs = self.predict_smoothly(x) if smooth else self.predict(x)
-            return self.losses(outputs, aim).sum(), outputs
-
+    def gradient(self, x: Array, aim: Aim, *, smooth: bool = True) -> tuple[Array, Array]:
+        """The gradient of each row's loss, and the outputs."""
         with explained_differentiation():
-            return jax.lax.map(lambda batch: jax.grad(total, has_aux=True)(*batch), (x, aim))
+            outputs, pull = jax.vjp(self.predict_smoothly if smooth else self.predict, x)
+            return pull(jax.grad(lambda z: self.losses(z, aim).sum())(outputs))[0], outputs
+
+
+def whole(array: Array) -> NamedSharding | None:
+    """For an array that an Explicit mesh splits, the sharding that gives every device all of it."""
+    sharding = jax.typeof(array).sharding
+    return NamedSharding(sharding.mesh, PartitionSpec()) if any(sharding.spec) else None
+
+
+def replicated(array: Array) -> Array:
+    """The array, whole on every device. The check has too few rows to shard."""
+    return jax.reshard(array, whole(array)) if whole(array) else array

@@ -106,5 +106,6 @@ def _relative(evidence: GradientEvidence) -> tuple[np.ndarray, np.ndarray, bool]
     doubt = np.nan_to_num(doubt / size)
     if (moved := doubt[..., 1:][measured[..., 1:] != 0]).size:
         doubt[..., 1:] += np.quantile(moved, 0.9)  # One coordinate's may be small by luck.
-    flat = np.mean((measured[..., 1:] == 0) & (claimed[..., 1:] != 0)) > _NEARLY_ALL
+    still = (measured == 0)[..., 1:-1][claimed[..., 1:-1] != 0]
+    flat = still.sum() > _NEARLY_ALL * still.size
     return abs(claimed - measured) / size, doubt, bool(flat)
