@@ -2,8 +2,9 @@
 
 import collections
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +13,12 @@ import jaxrobust as jrb
 from benchmarks import common, transformer
 from benchmarks.checkpoints import CHECKPOINTS
 from examples import imagenet_resnet18 as resnet18
+from jaxrobust.program.compat import bind
+from jaxrobust.program.interpreter import rewritten
 
 Fault = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+
+MANTISSA_BITS = {"tf32": 10, "bfloat16": 7}
 
 
 def one_entry_nan(g: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -66,6 +71,16 @@ def subjects(data: Path) -> Iterator[tuple[str, jrb.Model, np.ndarray, np.ndarra
     yield "transformer", transformer.trained(data), *mnist
     model = jrb.from_nnx(resnet18.pretrained())
     yield "resnet18.a1_in1k", model, *resnet18.photographs(data / "imagenet_64.npz")
+
+
+def rounded(model: jrb.Model, mantissa_bits: int) -> jrb.Model:
+    """The model with its matmuls' operands rounded, as an accelerator's are by default."""
+
+    def rule(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+        return bind(eqn, [jax.lax.reduce_precision(a, 8, mantissa_bits) for a in operands])
+
+    rules = {"dot_general": rule, "conv_general_dilated": rule}
+    return jrb.from_function(lambda model, x: rewritten(model, rules)(x), model)
 
 
 @jax.jit
@@ -138,6 +153,7 @@ def main() -> None:
     )
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--skip", nargs="*", default=[], help="models to leave out")
+    parser.add_argument("--matmuls", choices=MANTISSA_BITS, help="round their operands to this")
     arguments = parser.parse_args()
     common.print_hardware()
     common.print_header(
@@ -152,6 +168,8 @@ def main() -> None:
     total: collections.Counter[str] = collections.Counter()
     for name, model, x, y in subjects(arguments.data):
         seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+        if arguments.matmuls:
+            model = rounded(model, MANTISSA_BITS[arguments.matmuls])
         if name not in arguments.skip:
             total += measure(name, model, x, y, seeds[:1] if x[0].size > 10_000 else seeds)
     print(
