@@ -104,8 +104,10 @@ def _relative(evidence: GradientEvidence) -> tuple[np.ndarray, np.ndarray, bool]
     # A small entry is judged against a typical one.
     size[..., 1:] = np.maximum(size[..., 1:], np.sqrt(np.mean(gradient**2, 1, keepdims=True)))
     doubt = np.nan_to_num(doubt / size)
-    if (moved := doubt[..., 1:][measured[..., 1:] != 0]).size:
-        doubt[..., 1:] += np.quantile(moved, 0.9)  # One coordinate's may be small by luck.
+    # One probe's doubt may be small by luck. Coordinates have a long tail of kinks.
+    if (moved := doubt[..., 1:-1][measured[..., 1:-1] != 0]).size:
+        doubt[..., 1:-1] += np.quantile(moved, 0.9)
+    doubt[..., -1] += np.median(doubt[..., -1])
     still = (measured == 0)[..., 1:-1][claimed[..., 1:-1] != 0]
     flat = still.sum() > _NEARLY_ALL * still.size
     return abs(claimed - measured) / size, doubt, bool(flat)
