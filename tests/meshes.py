@@ -96,7 +96,9 @@ def test_measure_under_jit_on_an_explicit_mesh():
     mesh = mesh_of(AxisType.Explicit)
     with jax.set_mesh(mesh):
         measure = jax.jit(jrb.measure, static_argnames="preset")
-        measured = measure(sharded(mesh), THREAT, put(mesh, X, "data"), Y, key=KEY, preset="quick")
+        measured = measure(
+            sharded(mesh, annotated), THREAT, put(mesh, X, "data"), Y, key=KEY, preset="quick"
+        )
         assert measured.report().robust_accuracy == 1 - FLIPS.mean()
     assert measured.examples.x_adv.sharding.spec[0] == "data"
 

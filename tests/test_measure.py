@@ -147,7 +147,7 @@ def test_a_users_stage_and_check(traced):
 
 def test_a_stages_name_changes_no_draw():
     def points(name):
-        stage = EveryTarget(name, jrb.APGD(0))
+        stage = EveryTarget(name, jrb.APGD(1))
         return jrb.evaluate(
             MODEL, THREAT, X, Y, key=KEY, preset=[stage], checks=False
         ).examples.x_adv

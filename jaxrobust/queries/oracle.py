@@ -1,5 +1,6 @@
 """An endpoint, and what it is declared to take and to give."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -42,6 +43,7 @@ class Interface:
         return ", ".join(parts)
 
 
+@jax.tree_util.register_pytree_node_class
 class Oracle:
     """A model that is reached only through counted queries.
 
@@ -107,6 +109,17 @@ class Oracle:
             combine,
             None if version is None else str(version),
         )
+
+    def tree_flatten(self) -> tuple[tuple[Any], "Oracle"]:
+        """A JAX model's weights are leaves, so that they can follow the caller's mesh."""
+        return (self.fn,), self
+
+    @classmethod
+    def tree_unflatten(cls, oracle: "Oracle", children: tuple[Any]) -> "Oracle":
+        """The same interface around another function."""
+        oracle = copy.copy(oracle)
+        (oracle.fn,) = children
+        return oracle
 
     def check_threat(self, threat: Threat) -> None:
         """Refuse a threat whose points the oracle would not see as they were verified."""

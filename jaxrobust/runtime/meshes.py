@@ -5,20 +5,25 @@ runs with Auto axes, and a call's arrays are converted on the way in and out. No
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model, Static
 from jaxrobust.program.compat import under_transformation
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _USUAL_NAMES = ("data", "batch", "rows", "dp", "replica", "fsdp")
+_NEEDS_EXPLICIT_AXES = ("of type Auto", "does not evenly divide")
 
 
 def callers_mesh(x: Any, weights: Any) -> Any:
@@ -28,11 +33,10 @@ def callers_mesh(x: Any, weights: Any) -> Any:
             "Inside shard_map, pass it check_vma=False. Or leave shard_map out: under jit, the "
             "search follows the sharding of x."
         )
-    context = jax.sharding.get_abstract_mesh if under_transformation() else jax.sharding.get_mesh
     meshes = [
         sharding.mesh for sharding in map(_sharding, jax.tree.leaves((x, weights))) if sharding
     ]
-    for mesh in (*meshes, context()):
+    for mesh in (*meshes, _context()):
         if not mesh.empty and mesh.size > 1 and not mesh.are_all_axes_manual:
             return _automatic(mesh)
     return None
@@ -52,23 +56,53 @@ def row_axes(mesh: Any, x: Any, weights: Any) -> tuple[str, ...]:
 
 
 def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
-    """Outside a trace, run an entry point with Auto axes in its context and its arguments."""
+    """Give an entry point Auto axes in its context and arguments, or under a trace prepare to."""
 
     @functools.wraps(entry_point)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if under_transformation():
-            return entry_point(*args, **kwargs)
-        context, given = jax.sharding.get_mesh(), (args, kwargs)
-        meshes = [s.mesh for s in map(_sharding, jax.tree.leaves(given)) if s]
+        given, context = (args, kwargs), _context()
+        meshes = [context, *(s.mesh for s in map(_sharding, jax.tree.leaves(given)) if s)]
         explicit = {_automatic(mesh): mesh for mesh in meshes if mesh.explicit_axes}
-        if not explicit and context.empty:
-            return entry_point(*args, **kwargs)
+        if explicit:
+            given = jax.tree.map(_portable, given, is_leaf=lambda node: isinstance(node, Model))
+        if under_transformation() or (context.empty and not explicit):
+            return entry_point(*given[0], **given[1])
         left_out = context.empty or kwargs.get("devices") is not None
         with jax.set_mesh(None if left_out else _automatic(context)):
             positional, named = _converted(given, _automatic)
             return _converted(entry_point(*positional, **named), lambda m: explicit.get(m, m))
 
     return call
+
+
+def _portable(model: Any) -> Any:
+    """A model that runs on Auto axes, even if it names Explicit ones, as in `out_sharding`."""
+    if not isinstance(model, Model) or model.on_host:
+        return model
+    params = model, Static([_spec(leaf) for leaf in jax.tree.leaves(model)])
+    return Model(_on_any_axes, params, stochastic=model.stochastic, output=model.output)
+
+
+def _on_any_axes(params: tuple[Model, Static], x: Array, key: PRNGKeyArray | None = None) -> Any:
+    (model, specs), mesh = params, jax.sharding.get_abstract_mesh()
+    try:
+        return model.raw(x, key)
+    except ValueError as error:
+        if mesh.empty or not any(sign in str(error) for sign in _NEEDS_EXPLICIT_AXES):
+            raise
+    taken = _axes(specs.value)
+    parts = math.prod(size for axis, size in mesh.shape.items() if axis not in taken)
+    padded = jnp.resize(x, (-(-len(x) // parts) * parts, *x.shape[1:]))
+    weights = jax.tree.unflatten(
+        jax.tree.structure(model), [PartitionSpec(*s) for s in specs.value]
+    )
+
+    def apply(model: Model, x: Array, key: PRNGKeyArray | None) -> Any:
+        return jax.reshard(model.raw(x, key), PartitionSpec())
+
+    whole = PartitionSpec()
+    explicit = jax.sharding.explicit_axes(apply, in_sharding=(weights, whole, whole))
+    return explicit(model, padded, key)[: len(x)]
 
 
 def with_auto_axes(fn: Callable[..., tuple[T, Any]], x: Any, *args: Any) -> tuple[T, Any]:
@@ -84,6 +118,10 @@ def with_auto_axes(fn: Callable[..., tuple[T, Any]], x: Any, *args: Any) -> tupl
         return automatic(arrays)
 
 
+def _context() -> Any:
+    return jax.sharding.get_abstract_mesh() if under_transformation() else jax.sharding.get_mesh()
+
+
 def _automatic(mesh: Any) -> Any:
     if not mesh.explicit_axes:
         return mesh
@@ -93,8 +131,6 @@ def _automatic(mesh: Any) -> Any:
 
 
 def _converted(tree: T, convert: Callable[[Any], Any]) -> T:
-    """Only the arguments that hold such arrays are rebuilt."""
-
     def one(leaf: Any) -> Any:
         if (sharding := _sharding(leaf)) is None or convert(sharding.mesh) == sharding.mesh:
             return leaf

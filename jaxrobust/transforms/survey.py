@@ -62,7 +62,7 @@ def _survey(structure: Any, weights: Any, x: jax.ShapeDtypeStruct) -> Survey:
         bpda_stages=sum(map(is_declared, found)),
         has_callback=any(name.endswith("_callback") for name in names),
         rounds="reduce_precision" in names,
-        shards_itself="sharding_constraint" in names,
+        shards_itself=not names.isdisjoint(("sharding_constraint", "reshard")),
     )
 
 
