@@ -3,16 +3,44 @@
 import argparse
 import inspect
 import pkgutil
+import re
 import runpy
 import sys
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrobust.errors import InputError
-from jaxrobust.models.model import Model, require_model
+from jaxrobust.importers.hub import load_pretrained
+from jaxrobust.importers.onnx.model import OnnxNetwork, Shape, fits, from_onnx
+from jaxrobust.importers.wrappers import from_torch
+from jaxrobust.models.model import Model, Output, require_model
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CHECKPOINT_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".py", ".safetensors")
+
+
+class Loaded(NamedTuple):
+    """A model, and the shape of the batch that it takes, if its file says."""
+
+    model: Model
+    shape: Shape | None = None
+
+    def arranged(self, x: np.ndarray) -> np.ndarray:
+        """Images with their channels where the model has them, if they fit it only so."""
+        if x.ndim != 4 or self.shape is None or len(self.shape) != 4:
+            return x
+        for source, target in ((1, 1), (3, 1), (1, 3)):
+            if fits((moved := np.moveaxis(x, source, target)).shape[1:], self.shape[1:]):
+                if source != target:
+                    print(f"jaxrobust: transposed x to {moved.shape}.", file=sys.stderr)
+                return moved
+        raise InputError(
+            f"x has shape {x.shape}, but the model takes rows of shape {self.shape[1:]}, and "
+            "moving the channels does not make them fit."
+        )
 
 
 def number(text: str) -> float:
@@ -24,11 +52,30 @@ def number(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.3 or 8/255") from None
 
 
-def model(name: str) -> Model:
+def model(name: str, output: Output | None = None) -> Loaded:
+    """An ONNX file, a timm or Hugging Face model by its name or folder, or a function's result."""
+    path = Path(name)
+    if path.suffix.lower() == ".onnx" and ":" not in path.name:
+        translated = from_onnx(path, output=output or "logits")
+        network: OnnxNetwork = translated.function.value
+        return Loaded(translated, network.shape)
+    if output is not None:
+        raise InputError(f"--output is only for an .onnx file, and {name} is not one.")
+    is_file = path.is_file() or path.suffix in _CHECKPOINT_SUFFIXES
+    if (path / "config.json").is_file() or (_HUB_NAME.fullmatch(name) and not is_file):
+        module, mean, std = load_pretrained(name)
+        return Loaded(from_torch(module, mean=mean, std=std), (None, len(mean), None, None))
+    return Loaded(_called(name))
+
+
+def _called(name: str) -> Model:
     """Call `module:function`, or `file.py:function`. Modules in the working folder are found."""
     where, _, function = name.rpartition(":")
     if not (where and function):
-        raise InputError(f"Name the model as module:function: got {name!r}.")
+        raise InputError(
+            "Name the model as module:function, as an .onnx file, or as a timm or Hugging Face "
+            f"model such as timm/resnet18.a1_in1k: got {name!r}."
+        )
     sys.path.insert(0, str(Path(where).parent.resolve() if where.endswith(".py") else Path.cwd()))
     try:
         found = (

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
@@ -19,6 +19,7 @@ from jaxrobust.checks.gradient import check_gradient
 from jaxrobust.core.devices import use_cpu_cores
 from jaxrobust.demo import run_demo
 from jaxrobust.errors import InputError, NotDifferentiableError
+from jaxrobust.models.model import Model, Output
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.threats import L0, L1, L2, Linf
@@ -53,9 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _evaluate(options: argparse.Namespace) -> bool:
     threat = _NORMS[options.norm](options.eps, _bounds(options), levels=options.levels)
-    x, y = read.data(options.data, options.labels, options.divide, options.rows)
+    model, x, y = _model_and_data(options)
     report = evaluate(
-        read.model(options.model),
+        model,
         threat,
         x,
         y,
@@ -68,8 +69,8 @@ def _evaluate(options: argparse.Namespace) -> bool:
 
 
 def _check(options: argparse.Namespace) -> bool:
-    x, y = read.data(options.data, options.labels, options.divide, options.rows)
-    model, key = read.model(options.model), jax.random.key(options.seed)
+    model, x, y = _model_and_data(options)
+    key = jax.random.key(options.seed)
     for obstacle in find_obstacles(model, x, key=key):
         print(f"Obstacle: {obstacle}")
     try:
@@ -87,7 +88,7 @@ def _show(options: argparse.Namespace) -> bool:
 
 def _verify(options: argparse.Namespace) -> bool:
     report = load(options.report)
-    check = verify(report, read.model(options.model))
+    check = verify(report, read.model(options.model, options.output).model)
     print(check)
     return check.passed and report.reportable
 
@@ -95,6 +96,12 @@ def _verify(options: argparse.Namespace) -> bool:
 def _demo(options: argparse.Namespace) -> bool:
     run_demo()
     return True
+
+
+def _model_and_data(options: argparse.Namespace) -> tuple[Model, Any, Any]:
+    x, y = read.data(options.data, options.labels, options.divide, options.rows)
+    loaded = read.model(options.model, options.output)
+    return loaded.model, loaded.arranged(x), y
 
 
 def _present(report: Report, options: argparse.Namespace) -> bool:
@@ -135,7 +142,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", help="module:function, which takes no arguments and returns a jrb.Model"
+        "model",
+        help="an .onnx file; a timm or Hugging Face image classifier, as owner/name or a folder; "
+        "or module:function, which takes no arguments and returns a jrb.Model",
+    )
+    parser.add_argument(
+        "--output", choices=get_args(Output), help="what an .onnx file gives (default: logits)"
     )
 
 
