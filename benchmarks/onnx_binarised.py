@@ -157,7 +157,7 @@ def images(path: Path) -> tuple[np.ndarray, np.ndarray]:
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--rows", type=int, default=100)
-    parser.add_argument("--eps", type=float, nargs="+", default=(0.01, 0.02))
+    parser.add_argument("--eps", type=float, nargs="+", default=(0.01, 0.05))
     arguments = parser.parse_args()
     jrb.use_cpu_cores()
     common.print_hardware()

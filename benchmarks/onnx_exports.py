@@ -73,7 +73,7 @@ def compare(path: Path, threat: jrb.Threat, x: np.ndarray, y: np.ndarray, rows: 
 
 def main() -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rows", type=int, default=100, help="how many to attack")
+    parser.add_argument("--rows", type=int, default=50, help="how many to attack")
     parser.add_argument("--only", nargs="+", default=list(FORWARDS), choices=FORWARDS)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)  # The quantiser's advice on preparing a model.
