@@ -81,8 +81,8 @@ class Bridge:
             return _joined(found, shapes, seeds)
 
         def forward(inputs: list[Array], key: PRNGKeyArray | None) -> tuple[list[Array], Any]:
-            seed, ticket = _seed(key), jax.ShapeDtypeStruct((), np.int32)
-            ticket, *outputs = callback(forward_on_host, [ticket, *results], seed, *inputs)
+            seed, scalar = _seed(key), jax.ShapeDtypeStruct((), np.int32)
+            ticket, *outputs = callback(forward_on_host, [scalar, *results], seed, *inputs)
             return outputs, (ticket, seed, *inputs)
 
         def backward(kept: Any, cotangents: list[Array]) -> tuple[list[Array | None], None]:

@@ -76,7 +76,7 @@ class Fallback:
                 self._beyond_help = draws_without_key(line_of_definition(function))
                 raise self._beyond_help
             self._generators.restore(states)
-        call = _Call(function, (args, kwargs), operands, str(failure))
+        call = _Call(function, (args, kwargs), operands)
         if not self._is_large(function):
             return self._on_host(call, failure)
         self._beyond_help = failure
@@ -113,9 +113,9 @@ class Fallback:
             differentiable = any(output.requires_grad for output in outputs)
             live = [differentiable and value in recorder.memory.live for value in call.operands]
             owner = getattr(call.function, "__self__", call.function)
-            host = HostStep(call.flat(), owner, inputs, live, call.reason, call.identity)
+            host = HostStep(call.flat(), owner, inputs, live, str(failure), call.identity)
             args, specs = (host, *call.operands), list(map(spec_of, outputs))
-            step = Step("host", host.rule, args, specs, line_of_definition(call.function))
+            step = Step("host", host.rule, args, specs, failure.line)
             values = recorder.memory.add(step, live=any(live))
         blanks = [recorder.blank(o.shape, o.dtype, v) for o, v in zip(outputs, values, strict=True)]
         return _with_tensors(
@@ -174,7 +174,6 @@ class _Call:
     function: Function
     arguments: Arguments
     operands: Sequence[Value]
-    reason: str
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         args, kwargs = _with_tensors(self.arguments, tensors)

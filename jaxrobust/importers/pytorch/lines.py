@@ -42,12 +42,14 @@ class UntranslatableError(Exception):
     """Says, as a clause, what keeps some code from being translated."""
 
     def __init__(self, reason: str, line: Line | None = None) -> None:
-        super().__init__(f"{reason}, at {line or current_line()}")
+        self.line = line or current_line()
+        super().__init__(f"{reason}, at {self.line}")
 
 
 def current_line() -> Line:
     """The innermost call in the user's code or, failing that, in one of PyTorch's layers."""
-    frames, frame = [], sys._getframe(1)
+    frames: list[Line] = []
+    frame = sys._getframe(1)
     while frame.f_back and not (frames and frames[-1].file == _BOUNDARY):
         frames.append(Line(frame.f_code.co_filename, frame.f_lineno))
         if not frames[-1].file.startswith((_OURS, _TORCH, contextlib.__file__)):

@@ -36,7 +36,8 @@ def view_arguments(name: str, args: Any) -> tuple[Any, ...]:
     """A view's arguments, with `None` for the tensor. `as_strided` is told that tensor's layout."""
     if name != "as_strided":
         return None, *args[1:]
-    tensor, sizes, strides, offset = (*args, None)[:4]
+    tensor, sizes, strides = args[:3]
+    offset = args[3] if len(args) > 3 else None
     start = 0 if offset is None else offset - tensor.storage_offset()
     return None, sizes, strides, start, tensor.stride()
 

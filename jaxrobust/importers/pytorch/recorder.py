@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import torch
 from jaxtyping import Array
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -26,9 +26,8 @@ from jaxrobust.importers.pytorch.lines import UntranslatableError, current_line
 from jaxrobust.importers.pytorch.memory import Memory, Origin, Slot, Storage
 from jaxrobust.importers.pytorch.rules import find_rule
 from jaxrobust.importers.pytorch.steps import HostStep
-from jaxrobust.importers.pytorch.tensors import leaves, map_leaves, spec_of
+from jaxrobust.importers.pytorch.tensors import is_inexact, jax_dtype, leaves, map_leaves, spec_of
 
-Tensor = torch.Tensor
 _READS_DATA = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_", "__reduce_ex__"}
 
 
@@ -210,7 +209,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any, operands: Any, parts: Any) -> list[Value]:
         """Add a step: by a rule, by PyTorch's decomposition into simpler steps, or on the host."""
-        if not jax.config.jax_enable_x64 and any(map(self._is_double, leaves(Tensor, args))):
+        if any(map(self._would_lose_bits, leaves(Tensor, args))):
             raise UntranslatableError("it computes in float64, and JAX's 64-bit mode is off")
         results = [spec_of(part) if isinstance(part, Tensor) else None for part in parts]
         step = Step(operators.plain_name(func), None, operands[0], results, current_line())
@@ -255,8 +254,8 @@ class Recorder(TorchDispatchMode):
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
             )
 
-    def _is_double(self, tensor: Tensor) -> bool:
-        wide = tensor.dtype in (torch.float64, torch.complex128)
+    def _would_lose_bits(self, tensor: Tensor) -> bool:
+        wide = is_inexact(tensor) and jax_dtype(tensor.dtype).itemsize < tensor.dtype.itemsize
         return wide and self.slot(tensor).storage.origin == Origin.INPUT
 
 
@@ -281,6 +280,6 @@ class _Functions(TorchFunctionMode):
 
 def _call_graph(call: Call, graph: Graph, *inputs: Array) -> list[Array]:
     """A decomposition's inputs are its first steps."""
-    given = {Value(number): array for number, array in enumerate(inputs)}
-    given |= {value: False for value in graph.inputs if value not in given}
+    given: dict[Value, Any] = dict.fromkeys(graph.inputs, False)  # For results that are None.
+    given |= {Value(number): array for number, array in enumerate(inputs)}
     return graph.run(given, None if call.model_key is None else call.key)

@@ -138,15 +138,15 @@ def _attention(
     key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
     scores = widen(query @ key.mT) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
     scores = scores if attn_mask is None else scores + attn_mask
     weights = (jax.nn.softmax if attn_mask is None else safe_softmax)(scores, -1)
     return weights.astype(value.dtype) @ value, lambda: jax.nn.logsumexp(scores, -1)
 
 
 def _attention_backward(call: Call, pull: Array, *args: Any, **options: Any) -> Any:
-    def attend(*inputs: Array) -> Array:
-        return _attention(call, *inputs, *args[5:], **options)[0]
+    def attend(query: Array, key: Array, value: Array) -> Array:
+        return _attention(call, query, key, value, *args[5:], **options)[0]
 
     return jax.vjp(attend, *args[:3])[1](pull)
 
