@@ -6,6 +6,7 @@ validation:
 nav:
   - index.md
   - evaluating.md
+  - pytorch.md
   - recipes.md
   - checks.md
   - adaptive.md

@@ -1,6 +1,7 @@
 """The demo: a sound evaluation, beside one whose gradient is hidden by rounding."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,17 @@ def trained() -> tuple[Layers, np.ndarray, np.ndarray]:
     """Weights for `network`, and 360 unseen digits of 64 pixels, with their labels."""
     x, y = _load_digits()
     return _train(x[_TEST_ROWS:], y[_TEST_ROWS:], jax.random.key(0)), x[:_TEST_ROWS], y[:_TEST_ROWS]
+
+
+def trained_in_torch() -> tuple[Any, Any, Any]:
+    """The same network as a PyTorch module, with the digits and labels as tensors."""
+    import torch
+
+    layers, x, y = trained()
+    module = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+    for weight, array in zip(module.parameters(), itertools.chain(*layers), strict=True):
+        weight.data = torch.tensor(np.array(array.T))
+    return module, torch.tensor(x), torch.tensor(y)
 
 
 def _round_pixels(x: Array) -> Array:
