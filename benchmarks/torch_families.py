@@ -2,7 +2,8 @@
 
 Weights are random, and so are the normalisations' gains, since many start at zero and would hide
 their branch. An error is the largest difference over the largest entry. The last column is that of
-PyTorch's own float32 gradient against its float64 one, which shows what rounding alone does.
+PyTorch's own float32 gradient against its float64 one, which shows what rounding alone does: it
+is large where a near tie decides a max-pool or a ReLU.
 """
 
 import argparse
@@ -77,6 +78,9 @@ FAMILIES: dict[str, Family] = {
     "timm MLP-Mixer": from_timm("mixer_s16_224", 32, img_size=32),
     "timm gMLP": from_timm("gmlp_ti16_224", 32, img_size=32),
     "timm PoolFormer": from_timm("poolformer_s12"),
+    "timm EdgeNeXt": from_timm("edgenext_xx_small", 32, depths=(1, 2, 2, 2)),
+    "timm MambaOut": from_timm("mambaout_femto", 32, depths=(1, 1, 1, 1)),
+    "timm LeViT": from_timm("levit_128s", img_size=64, depth=(1, 1, 1)),
     "timm Sequencer (LSTM)": from_timm("sequencer2d_s", 28, layers=(1, 1, 1, 1)),
     "torchvision AlexNet": from_torchvision("alexnet"),
     "torchvision VGG": from_torchvision("vgg11_bn", 32),
@@ -91,6 +95,8 @@ FAMILIES: dict[str, Family] = {
     "transformers BEiT": from_transformers("beit", "Image", IMAGE, image_size=64, **SMALL),
     "transformers DINOv2": from_transformers("dinov2", "Image", (3, 56, 56), **SMALL),
     "transformers SegFormer": from_transformers("segformer", "Image", IMAGE, depths=[1] * 4),
+    "transformers CvT": from_transformers("cvt", "Image", (3, 32, 32), depth=[1, 2, 3]),
+    "transformers SEW": from_transformers("sew", "Audio", (4000,), conv_dim=[16] * 13, **SMALL),
     "transformers wav2vec 2.0": from_transformers("wav2vec2", "Audio", (4000,), **WAVE),
     "transformers WavLM": from_transformers("wavlm", "Audio", (4000,), **WAVE),
     "transformers AST": from_transformers(
