@@ -15,8 +15,8 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.inequality import FIRST_SAMPLE, Sample
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Purpose, row_keys
-from jaxrobust.core.records import Record
-from jaxrobust.core.search import search
+from jaxrobust.core.records import Record, effort_between
+from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Effort, Findings, State
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
@@ -91,8 +91,9 @@ def run_as_needed(
         number, (attack, threat, surrogate), rows, outcome = item
         options: dict[str, Any] = {"model": surrogate, "until_success": surrogate is None}
         own = jax.random.fold_in(key, number)
-        found = search(problem, before, attack, own, rows, threat=threat, **options)
-        return driver.compute(_note, problem.goal, problem.rows.aim, before, found, outcome)
+        after, found = attack_rows(problem, before, attack, own, rows, threat=threat, **options)
+        spent = effort_between(problem, before, after)
+        return after, driver.compute(_note, problem.goal, problem.rows.aim, found, spent, outcome)
 
     def one_pass(carry: Any) -> Any:
         state, outcomes, size = carry
@@ -127,12 +128,7 @@ def _no_outcome(effort: Effort) -> Outcome:
     return Outcome(none.flips > 0, zeros[:, 0], zeros, none)
 
 
-def _note(
-    goal: Rule, aim: Aim, before: State, found: Findings, outcome: Outcome
-) -> tuple[State, Outcome]:
-    after, judged = before.add(found), found.judged
-    effort = jax.tree.map(
-        lambda sum_, a, b: sum_ + a - b, outcome.effort, after.effort, before.effort
-    )
+def _note(goal: Rule, aim: Aim, found: Findings, spent: Effort, outcome: Outcome) -> Outcome:
+    judged, effort = found.judged, jax.tree.map(jnp.add, outcome.effort, spent)
     new = Outcome(found.tried, judged.failure * judged.feasible, heights(goal, judged, aim), effort)
-    return after, where_rows(found.tried, new, outcome)._replace(effort=effort)
+    return where_rows(found.tried, new, outcome)._replace(effort=effort)

@@ -18,7 +18,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrobust.attacks import APGD, NES, PGD, Attack, RadiusSearch, Square
 from jaxrobust.core.problem import Problem, Rows
-from jaxrobust.core.search import search
+from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
 from jaxrobust.objectives.goals import Rule, likeliest_targets
 from jaxrobust.stages.stage import Stage
@@ -83,8 +83,8 @@ class Round(Stage):
         compute, rules = problem.driver.compute, (self.targets, self.each, self.share, self.reach)
         race = compute(_choose, problem.goal, problem.rows, state, *rules, self.among)
         options: dict[str, Any] = {"targets": race.targets, "warm": self.warm}
-        found = search(problem, state, self.attack, key, race.chosen, **options)
-        return compute(_conclude, state, race, found)
+        state, found = attack_rows(problem, state, self.attack, key, race.chosen, **options)
+        return replace(state, race=compute(_conclude, race, found))
 
 
 def guided(attack: Attack, problem: Problem) -> Attack:
@@ -158,12 +158,11 @@ def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
     )
 
 
-def _conclude(state: State, race: Race, found: Findings) -> State:
+def _conclude(race: Race, found: Findings) -> Race:
     measured = race.chosen & (found.scores > -jnp.inf)
     moved = jnp.where(measured, jnp.abs(found.scores - race.scores), 0)
-    race = race._replace(
+    return race._replace(
         scores=jnp.where(measured, jnp.maximum(race.scores, found.scores), race.scores),
         moved=jnp.fmax(race.moved, moved.max(1)),
         fell=found.judged.met,
     )
-    return replace(state.add(found), race=race)

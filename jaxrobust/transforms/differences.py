@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxrobust.arrays import as_array, count, is_traced, widen
+from jaxrobust.arrays import AnyArray, as_array, count, is_traced, widen
 from jaxrobust.errors import InputError
 
 
@@ -62,7 +62,7 @@ def central_differences(
     return jax.lax.map(difference, (jnp.swapaxes(probes, 0, 1), steps.T), batch_size=batch).T
 
 
-def _check(x: Array, probes: Array, steps: Array) -> None:
+def _check(x: Array, probes: AnyArray, steps: AnyArray) -> None:
     if x.ndim < 1 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise InputError(f"x must be a batch of floats: got {x.dtype} with shape {x.shape}.")
     by_index = jnp.issubdtype(probes.dtype, jnp.integer)
