@@ -12,7 +12,6 @@ from jaxrobust.api.plan import Plan, read_evaluation
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.model import FastGradient
 from jaxrobust.checks.randomness import attack_one_draw
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import not_run
@@ -165,8 +164,6 @@ def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
         session.problem = replace(session.problem, eot_samples=samples)
         if evasion is not None and not session.suffix:
             evasion.balance(guided(smooth(_TRIAL_STEPS), session.problem))
-        checks = [*plan.checks_for(session.problem), FastGradient()] if plan.is_checked else []
-        session.compile_ahead(plan.stages, checks)
         session.run(plan.stages)
         adapter.follow_up(smooth(_LONG_STEPS))
 

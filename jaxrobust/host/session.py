@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,7 +31,6 @@ from jaxrobust.program.compat import under_transformation
 from jaxrobust.reports.parts import Provenance
 from jaxrobust.reports.report import Report
 from jaxrobust.runtime import hosts
-from jaxrobust.runtime.driver import Rehearsal
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.stages.stage import Stage, run_stages
 from jaxrobust.storage.journal import VERSION, Journal, open_journal
@@ -43,7 +41,6 @@ Step = Callable[..., tuple[State, T]]
 """A pure function of a problem and its state, which gives the next state and a result."""
 
 _WRONG_ROWS = 16
-_COMPILING_THREADS = 2
 
 
 class Session:
@@ -101,22 +98,6 @@ class Session:
             wrong = np.flatnonzero(~self.state.clean.correct)[:_WRONG_ROWS]
             self._sampled = np.union1d(wrong, self.sample()[: self._blocks.size - len(wrong)])
         return self._fetch(self._blocks.visit(self.problem, self._sample_index, step))
-
-    def compile_ahead(self, stages: Sequence[Stage], checks: Sequence[SanityCheck]) -> None:
-        """On a CPU, compile what these will launch side by side, since compiling uses one core."""
-        driver = self.problem.driver
-        if not driver.placement.on_cpu or driver.placement.spans_hosts:
-            return
-        threads = ThreadPoolExecutor(_COMPILING_THREADS)
-
-        def rehearse(problem: Problem, state: State) -> tuple[State, None]:
-            problem = replace(problem, driver=Rehearsal(driver, threads))
-            run_stages(problem, state, problem.key, stages)
-            run_checks(problem, state, checks)
-            return state, None
-
-        self._blocks.visit(self.problem, self._blocks.indices[0], rehearse)
-        threads.shutdown(wait=False)
 
     def run(self, stages: Sequence[Stage], purpose: Purpose = Purpose.SEARCH) -> None:
         """Run stages on every row."""

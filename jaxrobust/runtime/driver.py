@@ -4,7 +4,6 @@ Under a trace it adds nothing, so the same stages are one pure program.
 """
 
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
 
 import jax
@@ -39,7 +38,6 @@ class Driver:
     def __init__(self, placement: Placement) -> None:
         self.placement, self.journal, self.stage = placement, Journal(), ""
         self.progress: Progress = lambda stage, done, total: None
-        self._compiling: dict[Any, tuple[Future[Any], Any]] = {}
         self._sent: dict[int, tuple[Any, jax.Array]] = {}
 
     def announce(self, stage: str) -> None:
@@ -60,8 +58,6 @@ class Driver:
         if under_transformation():
             return on_each_shard(self.placement.capped(most), captured, program, shared, rows)
         arguments = captured, program, jax.tree.map(self._send_once, shared), self.put(rows)
-        if ahead := self._compiling.pop(_signature(*arguments), None):
-            wait([ahead[0]])
         while True:
             placement = self.placement.capped(most)
             # One host that backed off alone would leave the others waiting for it.
@@ -117,35 +113,6 @@ class Driver:
         if id(leaf) not in self._sent:
             self._sent[id(leaf)] = leaf, self.placement.put(leaf, by_rows=False)
         return self._sent[id(leaf)][1]
-
-
-class Rehearsal(Driver):
-    """Stands in for a driver, to have its programs compiled in other threads before they are due.
-
-    A launch runs nothing and gives zeros. Tracing stays in the caller's thread and settings.
-    """
-
-    def __init__(self, driver: Driver, threads: Executor) -> None:
-        super().__init__(driver.placement)
-        self._sent, self._threads = driver._sent, threads
-        self._compiling = driver._compiling
-
-    def launch(self, program: Program[T], captured: Any, shared: Any, rows: Any, most: int) -> T:
-        """Begin to compile."""
-        arguments = captured, program, jax.tree.map(self._send_once, shared), self.put(rows)
-        if (key := _signature(*arguments)) not in self._compiling:
-            lowered = on_each_shard.lower(self.placement.capped(most), *arguments)
-            zeros = jax.tree.map(lambda out: np.zeros(out.shape, out.dtype), lowered.out_info)
-            self._compiling[key] = self._threads.submit(lowered.compile), self.put(zeros)
-        return self._compiling[key][1]
-
-    def in_parts(self, call: Callable[[Any], T], jobs: Any, nothing: Callable[[], T]) -> T:
-        """One part, whether or not it has jobs."""
-        return call(np.array(self.placement.fetch(jobs)))
-
-
-def _signature(captured: Any, program: Any, *arrays: Any) -> Any:
-    return captured, program, jax.tree.structure(arrays)
 
 
 def _share_of_memory(placement: Placement, *arguments: Any) -> float:
