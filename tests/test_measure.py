@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy import stats
 
@@ -15,6 +16,7 @@ from tests.models import (
     KEY,
     affine,
     boundary_distance,
+    cnn,
     linear,
     linear_params,
     noisy_affine,
@@ -74,6 +76,14 @@ def test_vmapped_over_checkpoints_and_radii_with_a_mask_and_a_bad_row_among_them
     assert not invalid.reportable
     sound.save(tmp_path)
     assert str(jrb.load(tmp_path)) == str(sound)
+
+
+def test_it_lowers_for_a_gpu_and_a_tpu_with_no_callback():
+    model, x, y = cnn()
+    examples = jax.jit(lambda x: jrb.measure(model, THREAT, x, y, key=KEY).examples.x_adv)
+    text = export.export(examples, platforms=["cuda", "tpu"])(x).mlir_module()
+    assert "stablehlo.convolution" in text
+    assert "callback" not in text
 
 
 def test_a_repair_as_the_search_model_breaks_a_masked_model():

@@ -1,5 +1,6 @@
 """`masking_ladder`: the runs behind the masking checks, on every row."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.ladder import NAMES, Search, ladder_runs
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
-from jaxrobust.objectives.losses import margin
+from jaxrobust.objectives.losses import log_odds, margin
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.base import Threat
 
@@ -50,10 +51,9 @@ def masking_ladder(
         `"clean_correct"`.
     """
     rule = read_goal(goal)
+    pgd = partial(PGD, loss=log_odds if rule.classifies else None, eot_samples=eot_samples)
     flips: dict[str, Any] = {}
-    for number, (attack, room, source) in enumerate(
-        ladder_runs(threat, rule, eot_samples, surrogate)
-    ):
+    for number, (attack, room, source) in enumerate(ladder_runs(threat, pgd, surrogate)):
         own = {"key": jax.random.fold_in(as_key(key), number), "goal": goal, **options}
         if source is not None:
             made = run(attack, source, room, x, y, until="budget", **own)

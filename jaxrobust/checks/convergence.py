@@ -33,9 +33,7 @@ class Convergence(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Give 20 more steps to the survivors in the sample."""
         sample = draw_sample(problem, state)
-        attack = plain_pgd(
-            problem.goal, 20, step_size=0.25, decay=1, eot_samples=problem.eot_samples
-        )
+        attack = plain_pgd(problem, 20, step_size=0.25, decay=1)
         problem.driver.announce(_NAME)
         after, found = attack_rows(problem, state, attack, key, _standing(sample, state), warm=True)
         record = Record.of(problem, _NAME, attack, effort_between(problem, state, after))

@@ -6,6 +6,7 @@ The signs come from Athalye et al. 2018 (arXiv 1802.00420) and Carlini et al. 20
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import is_traced
+from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.inequality import Decision, Sample, few_survive, judged, no_weaker
 from jaxrobust.checks.sample import Outcome, Run, heights, plain_pgd, run_as_needed
@@ -45,9 +47,8 @@ _COMPARISONS = {
 }
 
 
-def ladder_runs(threat: Threat, goal: Rule, eot_samples: Any, surrogate: Model | None) -> list[Run]:
+def ladder_runs(threat: Threat, pgd: Callable[..., PGD], surrogate: Model | None) -> list[Run]:
     """The runs, in the order of `Search`. Without a surrogate, the last is left out."""
-    pgd = functools.partial(plain_pgd, goal, eot_samples=eot_samples)
     xp: Any = jnp if is_traced(threat) else np
     bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
     huge = threat.with_eps(xp.where(bounded, np.inf, _HUGE_FACTOR * threat.eps))
@@ -61,7 +62,7 @@ def ladder_runs(threat: Threat, goal: Rule, eot_samples: Any, surrogate: Model |
         # leave it to the gradient.
         Run(pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / _HUGE_FACTOR), huge),
         Run(patient, threat.with_eps(2 * threat.eps)),
-        *[Run(pgd(100), threat, surrogate)] * (surrogate is not None),
+        *[Run(pgd(100, smoothing=None), threat, surrogate)] * (surrogate is not None),
     ]
 
 
@@ -109,7 +110,8 @@ class MaskingLadder(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Run each on as many rows as its comparisons need."""
         samples = problem.eot_samples.clip(max=_MOST_EOT_SAMPLES)
-        runs = ladder_runs(problem.threat, problem.goal, samples, self.surrogate)
+        pgd = functools.partial(plain_pgd, problem, eot_samples=samples)
+        runs = ladder_runs(problem.threat, pgd, self.surrogate)
         named = {f"ladder: {name}": run for name, run in zip(NAMES, runs, strict=False)}
         before = state.clean, state.before_checks, state.best
         given = problem.threat, problem.goal, problem.rows.aim, before, self.strict

@@ -36,7 +36,7 @@ class Eot(SanityCheck):
 
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Run 20 steps with more draws behind each."""
-        attack = plain_pgd(problem.goal, 20, eot_samples=_EOT_FACTOR * problem.eot_samples)
+        attack = plain_pgd(problem, 20, eot_samples=_EOT_FACTOR * problem.eot_samples)
         runs = {"check: more draws": Run(attack, problem.threat)}
         return run_as_needed(problem, state, key, runs, _decide, (state.best.failure, self.strict))
 

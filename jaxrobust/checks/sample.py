@@ -61,9 +61,11 @@ def _shuffle(key: PRNGKeyArray, ids: Array, clean: Judgement) -> Sample:
     return Sample(places.at[order].set(places), jnp.sum(clean.correct, dtype=jnp.int32))
 
 
-def plain_pgd(goal: Rule, steps: int, restarts: int = 1, **settings: Any) -> PGD:
-    """PGD with no smoothing and no momentum, in the one compiled program that all checks share."""
-    return PGD(steps, restarts, loss=log_odds if goal.classifies else None, **settings)
+def plain_pgd(problem: Problem, steps: int, restarts: int = 1, **settings: Any) -> PGD:
+    """PGD whose momentum and smoothing are zero. So written, it shares the presets' program."""
+    loss = log_odds if problem.goal.classifies else problem.loss
+    shared = {"momentum": 0, "smoothing": 0 if problem.smooth else None, "loss": loss}
+    return PGD(steps, restarts, **{"eot_samples": problem.eot_samples, **shared, **settings})
 
 
 def heights(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, "rows 2"]:

@@ -1,0 +1,82 @@
+"""A translation is checked against its module, and the module has the last word."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrobust as jrb
+from jaxrobust.models.model import Model, Translation
+from tests.models import KEY, affine, boundary_distance, linear, linear_params, peer, splitting_eps
+
+PLAIN, X, Y = linear(classes=3, rows=72)
+DISTANCE = boundary_distance(PLAIN, X, Y, "Linf")
+THREAT = jrb.Linf(splitting_eps(DISTANCE))
+OPTIONS = {"key": KEY, "preset": "quick", "checks": False}
+
+
+class Faulty(Translation):
+    note = "It was translated."
+
+    def __init__(self, fn, module):
+        self.fn, self.module = fn, module
+
+    def __call__(self, x):
+        return self.fn(x)
+
+    def current(self, model, x):
+        return model
+
+    def original(self):
+        return jrb.from_numpy(self.module, vjp=lambda x, c: c @ linear_params(3)[0].T)
+
+
+def module(x):
+    return affine(linear_params(3), x)
+
+
+def test_a_translation_that_differs_on_the_rows_gives_way_to_the_module():
+    report = jrb.evaluate(Model(Faulty(lambda x: module(1 - x), module)), THREAT, X, Y, **OPTIONS)
+    assert "the module itself was attacked" in report.checks["translation"].finding
+    np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
+
+
+def test_a_success_that_the_module_does_not_share_is_unverified():
+    def nearest_clean_row(x):
+        return module(X[np.abs(x[:, None] - X).max(2).argmin(1)])
+
+    model = Model(Faulty(module, nearest_clean_row))
+    report = jrb.evaluate(model, THREAT, X, Y, **OPTIONS)
+    assert report.checks["translation"].verdict == "pass"
+    for examples in (report.examples, jrb.run(jrb.APGD(targets=2), model, THREAT, X, Y, key=KEY)):
+        assert not examples.success.any()
+        np.testing.assert_array_equal(
+            examples.status == jrb.Status.UNVERIFIED, THREAT.eps > DISTANCE
+        )
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_pytorch_module_in_evaluate_and_in_a_jitted_sharded_measure(noise):
+    torch = peer("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.b = (torch.nn.Parameter(torch.tensor(p)) for p in linear_params(3))
+
+        def forward(self, x):
+            return (x + noise * torch.randn_like(x) if noise else x) @ self.w + self.b
+
+    model = jrb.from_torch(Net(), stochastic=bool(noise))
+    report = jrb.evaluate(model, THREAT, X, Y, **OPTIONS)
+    assert report.checks["translation"].verdict == "pass"
+    assert report.examples.success[THREAT.eps - 2 * noise > DISTANCE].all()
+    assert not report.examples.success[THREAT.eps < DISTANCE].any()
+    if not noise:
+        mesh = jax.make_mesh(
+            (2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+        )
+        x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+        measured = jax.jit(lambda m, x: jrb.measure(m, THREAT, x, Y, **OPTIONS))(
+            model.current(x), x
+        )
+        assert measured.report(model).counts == report.counts
