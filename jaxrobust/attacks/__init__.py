@@ -1,4 +1,4 @@
-"""Attacks, one paper to a file. Each describes the search for one example; the engine runs it."""
+"""Attacks, one paper to a file. Each describes the search for one example; the core runs it."""
 
 from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.base import Attack, GradientAttack, Probe

@@ -1,4 +1,4 @@
-"""What the engine needs of an attack."""
+"""What the core needs of an attack."""
 
 import abc
 import copy
@@ -37,7 +37,7 @@ class Probe(NamedTuple):
 class Attack(eqx.Module):
     """A search for one example, as a frozen pytree whose numbers are leaves.
 
-    The engine owns the model, the batch, restarts and the best point so far. It scores the point of
+    The core owns the model, the batch, restarts and the best point so far. It scores the point of
     `init`, then that of each of `steps` calls of `step`.
 
     Attributes:
