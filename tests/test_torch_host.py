@@ -187,9 +187,10 @@ def test_the_cost_is_what_a_counter_in_the_module_sees():
     x = images(32, (8,))
     y = net(torch.tensor(x)).argmax(1)
     model(x), rows.clear()
-    options = {"attacks": [jrb.PGD(100)], "checks": False, "tile": 32}
+    options = {"attacks": [jrb.PGD(100)], "checks": False}
     report = jrb.evaluate(model, jrb.Linf(1e-6), x, y, key=KEY, **options)
     assert report.cost.forwards == sum(rows)
+    assert min(rows) >= 16
 
 
 def test_a_surrogate_is_declared_on_the_host_too():

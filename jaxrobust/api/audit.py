@@ -72,13 +72,8 @@ def audit(
     key = jax.random.key(0) if key is None else key
     x, y = read_data(x, y, needs_labels=False)
     labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
-    options: dict[str, Any] = {
-        "key": key,
-        "goal": goal,
-        "draws": draws,
-        "where": Where(devices, tile),
-    }
-    problem = read_problem(model, threat, x, labels, **options)
+    where = Where(devices, tile)
+    problem = read_problem(model, threat, x, labels, key=key, goal=goal, draws=draws, where=where)
     points = _read_examples(x_adv, problem.rows.x)
     with open_session(problem, {"protocol": "audit", "x_adv": points}) as session:
         judged, faults, naive = _find_faults(session, points)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.api.plan import Plan, read_evaluation
+from jaxrobust.api.plan import Plan
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.randomness import attack_one_draw
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import not_run
+from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.host.adaptation import Adapter
 from jaxrobust.host.batches import read_data
@@ -125,16 +126,20 @@ def evaluate(
     )
     features = features and require_model(features, "features")
     plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
-    where = Where(devices, tile, fast_gradient)
-    options: dict[str, Any] = {
-        "key": key,
-        "goal": rule,
-        "search_model": search_model,
-        "row_ids": row_ids,
-    }
-    problem = read_evaluation(
-        plan, system, threat, x, y, features, bfloat16_search, draws=draws, where=where, **options
+    problem = read_problem(
+        system,
+        threat,
+        x,
+        y,
+        key=key,
+        goal=rule,
+        search_model=search_model,
+        other_models=[other for other in (plan.surrogate, features) if other is not None],
+        row_ids=row_ids,
+        draws=draws,
+        where=Where(devices, tile, fast_gradient),
     )
+    problem = plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
     settings = {"protocol": "evaluate", "features": features, **vars(plan)}
     settings["bfloat16_search"] = problem.bfloat16_search
     with open_session(problem, settings, folder, progress) as session:

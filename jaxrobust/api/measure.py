@@ -7,13 +7,13 @@ from typing import Any
 import jax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.api.plan import Plan, read_evaluation
+from jaxrobust.api.plan import Plan
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.model import FastGradient
 from jaxrobust.checks.randomness import attack_one_draw
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import gradient_check, run_checks
-from jaxrobust.core.problem import Problem, Purpose
+from jaxrobust.core.problem import Problem, Purpose, read_problem
 from jaxrobust.core.screening import screen
 from jaxrobust.core.search import begin, finish
 from jaxrobust.host.measurement import Measurement
@@ -67,16 +67,20 @@ def measure(
         ([True, False, False, False], 0.5)
     """
     plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
-    where = Where(devices, tile, fast_gradient)
-    options: dict[str, Any] = {
-        "key": key,
-        "goal": goal,
-        "search_model": search_model,
-        "row_ids": row_ids,
-    }
-    problem = read_evaluation(
-        plan, model, threat, x, y, None, bfloat16_search, draws=draws, where=where, **options
+    problem = read_problem(
+        model,
+        threat,
+        x,
+        y,
+        key=key,
+        goal=goal,
+        search_model=search_model,
+        other_models=[] if plan.surrogate is None else [plan.surrogate],
+        row_ids=row_ids,
+        draws=draws,
+        where=Where(devices, tile, fast_gradient),
     )
+    problem = plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
     by_row, others = problem.apply(_measure, plan)
     return Measurement(
         **by_row,

@@ -10,7 +10,7 @@ from jaxrobust.arrays import count
 from jaxrobust.checks.randomness import measure_noise, samples_for
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import read_checks, search_checks
-from jaxrobust.core.problem import Problem, read_problem
+from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import State
 from jaxrobust.host.preflight import refuse_misfits
 from jaxrobust.models.model import Model, require_model
@@ -67,26 +67,12 @@ class Plan(eqx.Module):
         state, noise = measure_noise(problem, state)
         return state, (samples_for(noise) if self.eot_samples is None else self.eot_samples, noise)
 
-
-def read_evaluation(
-    plan: Plan,
-    model: Any,
-    threat: Any,
-    x: Any,
-    y: Any,
-    features: Model | None = None,
-    bfloat16_search: bool = False,
-    **options: Any,
-) -> Problem:
-    """`read_problem`, fitted to the plan."""
-    others = [other for other in (plan.surrogate, features) if other is not None]
-    problem = read_problem(
-        model, threat, x, y, default_loss=log_odds, other_models=others, **options
-    )
-    if problem.model.stochastic or problem.guide.stochastic:
-        samples = _TRIAL_SAMPLES if plan.eot_samples is None else plan.eot_samples
-        problem = replace(problem, eot_samples=samples)
-    smooth = plan.adapt and can_be_smoothed(problem.guide, problem.rows.x)
-    problem = replace(problem, smooth=smooth, bfloat16_search=bool(bfloat16_search))
-    refuse_misfits(problem, plan.stages, plan.surrogate)
-    return problem
+    def fit(self, problem: Problem) -> Problem:
+        """The problem as this plan searches it. One that it does not suit is refused."""
+        if problem.model.stochastic or problem.guide.stochastic:
+            samples = _TRIAL_SAMPLES if self.eot_samples is None else self.eot_samples
+            problem = replace(problem, eot_samples=samples)
+        smooth = self.adapt and can_be_smoothed(problem.guide, problem.rows.x)
+        problem = replace(problem, smooth=smooth, loss=problem.goal.choose_loss(None, log_odds))
+        refuse_misfits(problem, self.stages, self.surrogate)
+        return problem

@@ -76,13 +76,10 @@ def evaluate_queries(
     loss = job.goal.choose_loss(attack.loss, attack.default_loss)
     digests = job.fingerprint(protocol="queries", attack=attack)
     if folder is None and can_compile(oracle, job.policy, job.budget):
-        options: dict[str, Any] = {
-            "key": key,
-            "goal": goal,
-            "loss": loss,
-            "where": Where(narrowing=ONE_ATTACK),
-        }
-        problem = read_problem(oracle.fn, threat, job.x, job.aim.y, **options)
+        where = Where(narrowing=ONE_ATTACK)
+        problem = read_problem(
+            oracle.fn, threat, job.x, job.aim.y, key=key, goal=goal, loss=loss, where=where
+        )
         run = run_compiled(attack, problem, job.budget)
     else:
         proposer = AttackProposer(attack, threat, job.x, job.key)

@@ -92,9 +92,8 @@ def sweep(
         trials.run(range(len(space.attacks)), np.flatnonzero(session.state.clean.correct), together)
         wider = np.array([np.any(room.eps > threat.eps) for room in space.threats])
         costs = {record.name: Cost.of(record.effort).passes for record in session.records}
-        best = np.lexsort(
-            (np.array([costs[name] for name in trials.names]), -trials.flipped.sum(1), wider)
-        )[0]
+        passes = np.array([costs[name] for name in trials.names])
+        best = np.lexsort((passes, -trials.flipped.sum(1), wider))[0]
         return trials.report(best, f"{len(space.attacks)} settings of {attack.name}")
 
 

@@ -82,13 +82,8 @@ class Gradient(SanityCheck):
 def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, Array]) -> Any:
     (task,), (rows, valid, place) = shared, batch
     bounds = task.threat.lower, task.threat.upper
-    options: dict[str, Any] = {
-        "key": task.key,
-        "bounds": bounds,
-        "usable": valid,
-        "widen_half": True,
-    }
-    found = measure_gradient(task.model, task.goal, task.loss, rows.x, rows.aim, **options)
+    subject = task.model, task.goal, task.loss, rows.x, rows.aim
+    found = measure_gradient(*subject, key=task.key, bounds=bounds, usable=valid, widen_half=True)
     found = eqx.tree_at(lambda found: found.inputs.rows, found, rows.ids[found.inputs.rows])
     passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
     return take_rows((found, place.min()), None), passes

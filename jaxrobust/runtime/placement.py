@@ -38,6 +38,8 @@ ONE_ATTACK = Narrowing(4, 16), Narrowing(1, 2048)
 """For a CPU and an accelerator. The last tile of each device runs part empty."""
 MANY_STAGES = Narrowing(12, 2), Narrowing(24, 32)
 """Late stages have few jobs, and would leave wide tiles mostly idle."""
+_FEWEST_ON_HOST = 16
+"""Each call of a model on the host has a fixed cost, which a few rows would not repay."""
 
 
 class Where(NamedTuple):
@@ -118,7 +120,8 @@ def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement
     if where.tile is not None:
         return replace(placement, tiling=Tiling(*[int(count(where.tile, "tile"))] * 2))
     rows = -(-len(x) // placement.shards)
-    widths = (max(rows // parts, fewest) for parts, fewest in where.narrowing)
+    least = _FEWEST_ON_HOST * models[0].on_host
+    widths = (max(rows // parts, fewest, least) for parts, fewest in where.narrowing)
     return replace(placement, tiling=tiling.at_most(*widths))
 
 
