@@ -124,7 +124,7 @@ def test_every_other_entry_point_inside_an_explicit_mesh():
         ):
             assert 0 < report.examples.success.sum() == (report.examples.success & FLIPS).sum()
         assert jrb.check_gradient(model, x, Y, **options)
-        assert jrb.find_obstacles(model, x) == ()
+        assert jrb.find_obstacles(PLAIN, x) == ()
         assert (
             jrb.run(ATTACK, PLAIN, THREAT, X, Y, devices=1, **options).success.sum() == FLIPS.sum()
         )

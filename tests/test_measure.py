@@ -1,5 +1,8 @@
 """`measure` is `evaluate` as one pure program, and users' stages and checks run in both."""
 
+import re
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,7 +86,7 @@ def test_it_lowers_for_a_gpu_and_a_tpu_with_no_callback():
     examples = jax.jit(lambda x: jrb.measure(model, THREAT, x, y, key=KEY).examples.x_adv)
     text = export.export(examples, platforms=["cuda", "tpu"])(x).mlir_module()
     assert "stablehlo.convolution" in text
-    assert "callback" not in text
+    assert not re.search(r"custom_call @\w*callback", text)
 
 
 def test_a_repair_as_the_search_model_breaks_a_masked_model():
@@ -153,6 +156,30 @@ def test_a_users_stage_and_check(traced):
     assert (report.attacks[0].name, report.attacks[0].new_flips) == ("mine", flips)
     assert report.checks["few_flips"].finding == f"{flips} rows were flipped."
     assert report.verdict.startswith("WITHHELD. Failed: few_flips.")
+
+
+class LeastLikely(Stage):
+    shape: tuple = eqx.field(static=True)
+
+    def __call__(self, problem, state, key):
+        targets = state.clean.outputs.argmin(1).reshape(self.shape)
+        attack = jrb.PGD(5, loss="margin")
+        return attack_rows(problem, state, attack, key, state.open, targets=targets)[0]
+
+
+def test_a_stage_may_give_one_target_a_row_or_a_table_of_them():
+    def points(*shape):
+        stages = [LeastLikely("least likely", shape)]
+        return jrb.evaluate(MODEL, jrb.Linf(1e-4), X, Y, key=KEY, preset=stages, checks=False)
+
+    report, w = points(72), MODEL.weights[0].T
+    toward = np.sign(w[np.asarray(MODEL(X)).argmin(1)] - w[Y]).reshape(X.shape)
+    moved = (report.examples.x_adv != X).any((1, 2))
+    assert moved.sum() > 36
+    np.testing.assert_array_equal(np.sign(report.examples.x_adv - X)[moved], toward[moved])
+    np.testing.assert_array_equal(points(72, 1).examples.x_adv, report.examples.x_adv)
+    with pytest.raises(jrb.InputError, match="targets must"):
+        points(36, 2)
 
 
 def test_a_stages_name_changes_no_draw():

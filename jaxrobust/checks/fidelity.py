@@ -13,6 +13,7 @@ from jaxrobust.arrays import as_array, count, setting
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.statistics import upper_bound
 from jaxrobust.threats.inputs import read_inputs
 
@@ -32,6 +33,7 @@ _CAUSES = (
 )
 
 
+@on_auto_axes
 def check_fidelity(
     model: Model,
     deployed: Callable[[np.ndarray], Any],

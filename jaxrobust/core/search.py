@@ -17,6 +17,7 @@ from jaxrobust.core.problem import Problem, Task
 from jaxrobust.core.result import AttackResult
 from jaxrobust.core.rounding import rounding_margins
 from jaxrobust.core.state import Effort, Findings, Race, State
+from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import TIE_MARGIN, Rule, likeliest_targets, magnitude
 from jaxrobust.objectives.losses import log_odds, margin
@@ -79,8 +80,8 @@ def search(
         state: What is known so far.
         attack: Any attack.
         key: Decides the draws, together with each row's id.
-        rows: A flag for each row, or with `targets`, for each of its entries.
-        targets: The classes to steer each row towards, of shape (rows, columns). -1 is none.
+        rows: A flag for each row, or for each entry of `targets`.
+        targets: The class to steer each row towards, or a line of them. -1 is none.
         warm: Whether to start from each row's best point so far.
         until_success: Whether a row's search ends at its first success.
         threat: Another threat to search and judge in. A wider one's points are not kept.
@@ -94,6 +95,13 @@ def search(
     flags = within, orders.retire & attack.uses_gradient, model is None and goal is None
     if targets is None:
         rows, targets = _table(problem, state, task, attack, rows)
+    elif len(targets) != len(rows) or targets.ndim > 2:
+        raise InputError(
+            f"targets must have one class or one line for each of {len(rows)} rows: got shape {targets.shape}."
+        )
+    elif rows.ndim == 1:
+        targets = targets.reshape(len(rows), -1)
+        rows = jnp.broadcast_to(rows[:, None], targets.shape)
     targets = targets if task.goal.steerable else None
 
     def call(wanted: Array) -> Findings:

@@ -6,7 +6,7 @@ runs with Auto axes, and a call's arrays are converted on the way in and out. No
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -60,17 +60,22 @@ def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(entry_point)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        given, context = (args, kwargs), _context()
-        meshes = [context, *(s.mesh for s in map(_sharding, jax.tree.leaves(given)) if s)]
+        context, given = _context(), [*args, *kwargs.values()]
+        meshes = [context, *(s.mesh for s in map(_sharding, _leaves(given)) if s)]
         explicit = {_automatic(mesh): mesh for mesh in meshes if mesh.explicit_axes}
+
+        def result(given: list[Any]) -> T:
+            named = dict(zip(kwargs, given[len(args) :], strict=True))
+            return entry_point(*given[: len(args)], **named)  # type: ignore[arg-type]
+
         if explicit:
-            given = jax.tree.map(_portable, given, is_leaf=lambda node: isinstance(node, Model))
+            given = list(map(_portable, given))
         if under_transformation() or (context.empty and not explicit):
-            return entry_point(*given[0], **given[1])
+            return result(given)
         left_out = context.empty or kwargs.get("devices") is not None
         with jax.set_mesh(None if left_out else _automatic(context)):
-            positional, named = _converted(given, _automatic)
-            return _converted(entry_point(*positional, **named), lambda m: explicit.get(m, m))
+            found = result([_converted(argument, _automatic) for argument in given])
+            return _converted(found, lambda mesh: explicit.get(mesh, mesh))
 
     return call
 
@@ -136,7 +141,17 @@ def _converted(tree: T, convert: Callable[[Any], Any]) -> T:
             return leaf
         return jax.device_put(leaf, sharding.update(mesh=convert(sharding.mesh)))
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(one, tree) if any(map(_sharding, _leaves(tree))) else tree
+
+
+def _leaves(tree: Any) -> list[Any]:
+    """An iterable of batches is a leaf, and is not read."""
+    return jax.tree.leaves(
+        tree,
+        is_leaf=lambda node: (
+            isinstance(node, Iterable) and not isinstance(node, list | tuple | dict)
+        ),
+    )
 
 
 def _sharding(leaf: Any) -> NamedSharding | None:

@@ -21,6 +21,7 @@ from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
+from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.threats.linf import Linf
 from jaxrobust.transforms.differences import central_differences
@@ -28,6 +29,7 @@ from jaxrobust.transforms.differences import central_differences
 _MOST_BYTES = 1 << 26  # Of a larger batch on the host, only every so many rows go to the device.
 
 
+@on_auto_axes
 def check_gradient(
     model: Model,
     x: ArrayLike,

@@ -115,7 +115,9 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
             suspects.setdefault(site, "softmax" if softmax_of(step) else step.name)
     confirmed, still_zero = _confirmed(model, few, key, list(suspects))
     found = [(site, suspects[site]) for site in confirmed]
-    head, tail = find_stages(model, few, key)
+    # A stage that was cut out between Explicit axes could not run on the search's Auto ones.
+    reshards = any(step.name == "reshard" for step in program.steps)
+    head, tail = (None, None) if reshards else find_stages(model, few, key)
     if head and (still_zero or (not found and is_misleading(model, head, few, key, reach))):
         found.append((Site("stage", head.cuts[1].source), head.cuts[1].operation))
     draws = (s for s in program.steps for e in equations(s.eqn) if e.primitive.name in _DRAWS)
