@@ -103,7 +103,7 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
     if is_traced((model, x)):
         raise InputError("This reads real values. Call it outside jit, and pass its result in.")
     key = as_key(jax.random.key(0) if key is None else key)
-    few: Any = np.asarray(x[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)])
+    few: Any = np.asarray(x)[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)]
     jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
