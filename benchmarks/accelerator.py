@@ -97,6 +97,8 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
     torch.backends.cudnn.benchmark = True
+    if arguments.small:  # On toy layers, more threads only wait for each other.
+        torch.set_num_threads(1)
     names = [arguments.only] if arguments.only else list(SMALL if arguments.small else LARGE)
     results: dict[str, Any] = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     if not (arguments.small or arguments.only):
