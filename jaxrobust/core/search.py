@@ -97,7 +97,8 @@ def search(
         rows, targets = _table(problem, state, task, attack, rows)
     elif len(targets) != len(rows) or targets.ndim > 2:
         raise InputError(
-            f"targets must have one class or one line for each of {len(rows)} rows: got shape {targets.shape}."
+            f"targets must have one class or one line for each of {len(rows)} rows: "
+            f"got shape {targets.shape}."
         )
     elif rows.ndim == 1:
         targets = targets.reshape(len(rows), -1)
