@@ -66,7 +66,7 @@ def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
 
         def result(given: list[Any]) -> T:
             named = dict(zip(kwargs, given[len(args) :], strict=True))
-            return entry_point(*given[: len(args)], **named)  # type: ignore[arg-type]
+            return entry_point(*given[: len(args)], **named)
 
         if explicit:
             given = list(map(_portable, given))
