@@ -18,7 +18,7 @@ from jaxrobust.core.screening import screen
 from jaxrobust.core.search import begin, finish
 from jaxrobust.host.measurement import Measurement
 from jaxrobust.host.reporting import least_steps
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, is_model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -124,8 +124,4 @@ def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, An
 
 def _without_models(check: SanityCheck) -> SanityCheck:
     """Verdicts need no weights, so a measurement carries none."""
-
-    def is_model(node: Any) -> bool:
-        return isinstance(node, Model)
-
     return jax.tree.map(lambda node: None if is_model(node) else node, check, is_leaf=is_model)

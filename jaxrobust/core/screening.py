@@ -66,7 +66,8 @@ def screen(problem: Problem, state: State) -> tuple[State, Screening]:
 def refuse_faults(problem: Problem, state: State) -> tuple[State, bool]:
     """On the host, raise for bad labels or a faulty model. Also say if it ends in a softmax."""
     fetch, goal = problem.driver.placement.fetch, problem.goal
-    goal.check_labels(fetch(problem.rows.aim), goal.logits(fetch(state.clean.outputs)).shape[-1])
+    no_rows = np.zeros((0, *state.clean.outputs.shape[1:]))
+    goal.check_labels(fetch(problem.rows.aim), goal.logits(no_rows).shape[-1])
     state, screening = screen(problem, state)
     if fault := (screening := fetch(screening)).fault():
         raise InputError(fault)

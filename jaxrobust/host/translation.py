@@ -91,20 +91,21 @@ def confirmed(problem: Any, model: Model, examples: AttackResult) -> tuple[Attac
     if (original := model.original) is None or not chosen.size:
         return examples, Cost()
     rows = problem.rows._replace(x=examples.x_adv)
-    driver = Driver(choose_placement([original], rows.x, Where(devices=1)))
-    task = (
-        original,
-        problem.threat,
-        problem.goal,
-        problem.key,
-        None,
-        problem.goal.choose_loss(None, margin),
+    on_module = Problem(
+        model=original,
+        threat=problem.threat,
+        goal=problem.goal,
+        key=problem.key,
+        search_model=None,
+        loss=problem.goal.choose_loss(None, margin),
+        rows=rows,
+        draws=problem.draws,
+        driver=Driver(choose_placement([original], rows.x, Where(devices=1))),
     )
     blocks = np.array_split(chosen, -(-len(chosen) * rows.x[0].nbytes // _BLOCK_BYTES))
     fooled, failure, cost = np.zeros(len(rows.x), bool), np.zeros(len(rows.x), np.float32), Cost()
     for block in filter(len, blocks):
-        part = Problem(*task, rows=take_rows(rows, block), draws=problem.draws, driver=driver)
-        state = begin(part)
+        state = begin(replace(on_module, rows=take_rows(rows, block)))
         fooled[block], failure[block] = state.clean.fooled, state.clean.failure
         cost += Cost.of(state.effort)
     success = fooled & np.asarray(examples.clean_correct)

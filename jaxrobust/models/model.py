@@ -162,12 +162,12 @@ class Model(eqx.Module):
 
     def _parts(self) -> list["Model"]:
         """The models among its parameters."""
-        return list(filter(_is_model, jax.tree.leaves(self._params(), is_leaf=_is_model)))
+        return list(filter(is_model, jax.tree.leaves(self._params(), is_leaf=is_model)))
 
     def _with_parts(self, change: Callable[["Model"], "Model"]) -> "Model":
         """The model with each of its parts changed, or itself if none of them is."""
-        leaves, structure = jax.tree.flatten(self._params(), is_leaf=_is_model)
-        changed = [change(leaf) if _is_model(leaf) else leaf for leaf in leaves]
+        leaves, structure = jax.tree.flatten(self._params(), is_leaf=is_model)
+        changed = [change(leaf) if is_model(leaf) else leaf for leaf in leaves]
         if all(new is old for new, old in zip(changed, leaves, strict=True)):
             return self
         return Model(
@@ -175,12 +175,13 @@ class Model(eqx.Module):
             jax.tree.unflatten(structure, changed),
             stochastic=self.stochastic,
             output=self.output,
-            on_host=self.on_host or any(part.on_host for part in filter(_is_model, changed)),
+            on_host=self.on_host or any(part.on_host for part in filter(is_model, changed)),
             nearby_points=self.nearby_points,
         )
 
 
-def _is_model(node: Any) -> bool:
+def is_model(node: Any) -> bool:
+    """For `is_leaf`, so that a walk over a pytree keeps each model whole."""
     return isinstance(node, Model)
 
 
