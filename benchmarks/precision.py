@@ -28,8 +28,8 @@ def replayed(models: list[jrb.Model], examples: jrb.AttackResult, y: Any) -> str
 
 
 def main() -> None:
-    data, key = common.make_parser(__doc__).parse_args().data, jax.random.key(0)
     jrb.use_cpu_cores()
+    data, key = common.make_parser(__doc__).parse_args().data, jax.random.key(0)
     common.print_hardware()
     titles = "Survivors", "Reportable", "Flips replayed", "FMN's flips replayed"
     common.print_header("Checkpoint", "Products", *titles)

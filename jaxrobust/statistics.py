@@ -34,11 +34,6 @@ def convincing_counts(totals: Any, share: float) -> np.ndarray:
     return stats.binom.isf(LEVEL, totals, share).astype(np.int32) + 1
 
 
-def excess_is_below(more: Any, fewer: Any, total: Any, limit: float) -> Any:
-    """Whether the paired difference (more - fewer) / total is shown to be under `limit`."""
-    return _paired_score(more, fewer, total, limit) < special.ndtri(LEVEL)
-
-
 def paired_interval(more: int, fewer: int, total: int) -> tuple[float, float]:
     """The two-sided interval on the paired difference (more - fewer) / total."""
 
@@ -68,8 +63,8 @@ def censored_quantile(values: np.ndarray, share: float) -> float:
     return high if math.isinf(high) else low + (high - low) * (position % 1)
 
 
-def _paired_score(more: Any, fewer: Any, total: Any, limit: float) -> Any:
-    """The score statistic of Tango 1998, which stays valid when few rows differ. It traces."""
+def _paired_score(more: int, fewer: int, total: int, limit: float) -> float:
+    """The score statistic of Tango 1998, which stays valid when few rows differ."""
     b = (2 * total - more + fewer) * limit - more - fewer
     root = abs(b * b + 8 * limit * (1 - limit) * total * fewer) ** 0.5
     variance = total * ((root - b) / (2 * total) + limit * (1 - limit))

@@ -12,7 +12,7 @@ from jaxrobust.api.plan import Plan
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.randomness import attack_one_draw
+from jaxrobust.checks.randomness import attack_one_draw, can_freeze
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import not_run
 from jaxrobust.core.problem import read_problem
@@ -96,7 +96,7 @@ def evaluate(
             your own is run after the usual ones.
         adapt: Whether to find and repair what hides the gradient, and let the preset soften the
             model's derivatives. If not, it attacks the gradient exactly as given.
-        strict: Fail a comparison between attacks on any violation, however small.
+        strict: Run every check in full, and fail one if it flips a single survivor.
         eot_samples: The draws behind each gradient of a stochastic model. By default, as many as
             its measured noise calls for.
         draws: The fresh draws behind each verdict on a stochastic model.
@@ -172,11 +172,11 @@ def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
         session.run(plan.stages)
         adapter.follow_up(smooth(_LONG_STEPS))
 
-    check = (lambda: session.check(plan.checks_for(session.problem))) if plan.is_checked else None
+    check = (lambda: session.check(plan.later_checks())) if plan.is_checked else None
     options: dict[str, Any] = {"adapt": plan.adapt, "trial": smooth(_TRIAL_STEPS)}
     checks, adapter = checked_search(session, plan.stages, search, check, **options)
     problem = session.problem
-    frozen = session.map(attack_one_draw) if problem.model.stochastic else None
+    frozen = session.map(attack_one_draw) if can_freeze(problem) else None
     return checks, {
         "obstacles": adapter.obstacles,
         "adaptations": tuple(adapter.adaptations),

@@ -1,4 +1,4 @@
-"""`masking_ladder`: the runs behind the masking checks, on every row."""
+"""`masking_ladder`: the usual signs of gradient masking, on every row."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from jaxrobust.api.run import run
 from jaxrobust.arrays import as_key
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.ladder import NAMES, Search, ladder_runs
+from jaxrobust.checks.boundary import HUGE_FACTOR, huge_budget
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import log_odds, margin
@@ -30,7 +30,7 @@ def masking_ladder(
     eot_samples: int = 1,
     **options: Any,
 ) -> dict[str, Array]:
-    """The arrays behind the masking checks, as a pure function. `evaluate` draws the verdicts.
+    """Which rows fall to runs of plain PGD, from one step to a huge budget, as a pure function.
 
     It costs up to about 2,700 forward and as many backward passes for each correct row.
 
@@ -52,16 +52,24 @@ def masking_ladder(
     """
     rule = read_goal(goal)
     pgd = partial(PGD, loss=log_odds if rule.classifies else None, eot_samples=eot_samples)
+    from_nearby = pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / HUGE_FACTOR)
+    runs = {
+        0: ("1 step", pgd(1, start="clean"), threat),
+        1: ("20 steps", pgd(20), threat),
+        2: ("200 steps x 10", pgd(200, 10), threat),
+        3: ("huge budget", from_nearby, huge_budget(threat)),
+        5: ("transfer", pgd(100), threat),
+    }
     flips: dict[str, Any] = {}
-    for number, (attack, room, source) in enumerate(ladder_runs(threat, pgd, surrogate)):
+    for number, (name, attack, room) in runs.items():
         own = {"key": jax.random.fold_in(as_key(key), number), "goal": goal, **options}
-        if source is not None:
-            made = run(attack, source, room, x, y, until="budget", **own)
+        if name != "transfer":
+            result = run(attack, model, room, x, y, **own)
+            flips["clean_correct"], flips[name] = result.clean_correct, result.success
+        elif surrogate is not None:
+            made = run(attack, surrogate, room, x, y, until="budget", **own)
             rescore = PGD(0, start="clean", loss=margin if rule.classifies else None)
             judged = run(rescore, model, room, made.x_adv, y, **own)
             met = judged.loss > 0 if rule.classifies else ~judged.clean_correct
-            flips[NAMES[number]] = flips["clean_correct"] & met
-        elif number != Search.TWICE_THE_RADIUS:
-            result = run(attack, model, room, x, y, **own)
-            flips["clean_correct"], flips[NAMES[number]] = result.clean_correct, result.success
+            flips[name] = flips["clean_correct"] & met
     return flips

@@ -10,14 +10,15 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from jaxrobust.api.plan import Plan
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.model import FastGradient
-from jaxrobust.checks.randomness import attack_one_draw
+from jaxrobust.checks.randomness import attack_one_draw, can_freeze
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.checks.suite import gradient_check, run_checks
+from jaxrobust.checks.suite import gradient_check, is_exact, run_checks
 from jaxrobust.core.problem import Problem, Purpose, read_problem
 from jaxrobust.core.screening import screen
 from jaxrobust.core.search import begin, finish
 from jaxrobust.host.measurement import Measurement
 from jaxrobust.host.reporting import least_steps
+from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, is_model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.runtime.devices import Devices
@@ -89,6 +90,7 @@ def measure(
         goal=problem.goal,
         key=problem.key,
         search=plan.name,
+        is_checked=plan.is_checked,
         draws=problem.draws,
         source_of_gradients=problem.source_of_gradients,
     )
@@ -99,12 +101,12 @@ def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, An
     state, (samples, noise) = plan.choose_draws(problem, state)
     problem = replace(problem, eot_samples=samples)
     state, records = run_stages(problem, state, problem.key_for(Purpose.SEARCH), plan.stages)
-    first, later = [gradient_check(problem, plan.stages), FastGradient()], plan.checks_for(problem)
+    first, later = [gradient_check(problem, plan.stages), FastGradient()], plan.later_checks()
     evidence: list[tuple[SanityCheck, Any]] = []
-    for checks in (first, later) * plan.is_checked:
+    for checks in (first, later) * (plan.is_checked and has_gradient(problem.guide)):
         state, found = run_checks(problem, state, checks)
         evidence += zip(checks, found, strict=True)
-    state, frozen = attack_one_draw(problem, state) if problem.model.stochastic else (state, None)
+    state, frozen = attack_one_draw(problem, state) if can_freeze(problem) else (state, None)
     state, examples = finish(problem, state)
     by_row = {
         "examples": examples,
@@ -117,6 +119,7 @@ def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, An
         "records": records,
         "evidence": [(_without_models(check), found) for check, found in evidence],
         "effort": state.effort,
+        "exact": is_exact(state),
         "draws_and_noise": (samples, noise),
         "least_steps": least_steps(problem, state, plan.stages),
     }

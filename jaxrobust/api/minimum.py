@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxrobust.attacks import Attack, RadiusSearch
-from jaxrobust.checks.black_box import BlackBox
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.distances import check_near_zero
-from jaxrobust.checks.ladder import MaskingLadder
+from jaxrobust.checks.suite import search_checks
 from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.state import State
@@ -118,7 +117,7 @@ def minimum_perturbation(
             session,
             stages,
             lambda adapter: session.run(stages),
-            (lambda: _check_at_the_median(session)) if checks else None,
+            (lambda: _check_at_the_median(session, preset == "thorough")) if checks else None,
             adapt=adapt,
             trial=minimum_norm_attack(threat, _TRIAL_STEPS),
         )
@@ -135,7 +134,7 @@ def minimum_perturbation(
         )
 
 
-def _check_at_the_median(session: Session) -> list[Check]:
+def _check_at_the_median(session: Session, thorough: bool) -> list[Check]:
     state, threat = session.state, session.problem.threat
     found = np.sort(np.where(state.flipped, state.best.distance, np.inf)[state.clean.correct])
     # Midway between two rows' distances, rounding decides no comparison.
@@ -151,7 +150,7 @@ def _check_at_the_median(session: Session) -> list[Check]:
 
         return narrowed
 
-    return session.check([MaskingLadder(), BlackBox()], within)
+    return session.check(search_checks(full=thorough), within)
 
 
 def _hide(state: State, radius: Any) -> State:

@@ -13,6 +13,7 @@ from jaxrobust.checks.suite import read_checks, search_checks
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import State
 from jaxrobust.host.preflight import refuse_misfits
+from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import log_odds
 from jaxrobust.stages.presets import describe, read_stages
@@ -31,6 +32,7 @@ class Plan(eqx.Module):
     checks: list[SanityCheck] | None
     adapt: bool = eqx.field(static=True)
     strict: bool = eqx.field(static=True)
+    thorough: bool = eqx.field(static=True)
     eot_samples: Any
     surrogate: Model | None
 
@@ -46,7 +48,10 @@ class Plan(eqx.Module):
         surrogate: Any,
     ) -> "Plan":
         """Check the arguments of those names."""
-        stages, flags = read_stages(preset, attacks), (bool(adapt), bool(strict))
+        stages, flags = (
+            read_stages(preset, attacks),
+            (bool(adapt), bool(strict), preset == "thorough"),
+        )
         eot = None if eot is None else count(eot, "eot_samples")
         surrogate = None if surrogate is None else require_model(surrogate, "surrogate")
         return cls(describe(preset, attacks), stages, read_checks(checks), *flags, eot, surrogate)
@@ -56,13 +61,14 @@ class Plan(eqx.Module):
         """Whether the checks are on."""
         return self.checks is not None
 
-    def checks_for(self, problem: Problem) -> list[SanityCheck]:
+    def later_checks(self) -> list[SanityCheck]:
         """Those that follow the search."""
-        return [*search_checks(problem, self.strict, self.surrogate), *(self.checks or [])]
+        return [*search_checks(self.strict, self.surrogate, self.thorough), *(self.checks or [])]
 
     def choose_draws(self, problem: Problem, state: State) -> tuple[State, tuple[Any, Any]]:
         """How many draws each gradient needs, and the noise that calls for them."""
-        if not (problem.model.stochastic or problem.guide.stochastic):
+        guide = problem.guide
+        if not ((problem.model.stochastic or guide.stochastic) and has_gradient(guide)):
             return state, (problem.eot_samples, 0.0)
         state, noise = measure_noise(problem, state)
         return state, (samples_for(noise) if self.eot_samples is None else self.eot_samples, noise)

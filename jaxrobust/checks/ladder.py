@@ -1,186 +1,265 @@
-"""The masking ladder: more effort, more knowledge and more room must never help the model.
+"""The masking ladder: no simpler attack may break the rows that the search left standing.
 
-The signs come from Athalye et al. 2018 (arXiv 1802.00420) and Carlini et al. 2019
-(arXiv 1902.06705). Every run is independent, so that each comparison can fail.
+The signs come from Athalye et al. 2018 (arXiv 1802.00420), Carlini et al. 2019 (arXiv 1902.06705)
+and, for a search that stops early, Pintor et al. 2022 (arXiv 2106.09947).
 """
 
 import enum
-import functools
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced
-from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.inequality import Decision, Sample, few_survive, judged, no_weaker
-from jaxrobust.checks.sample import Outcome, Run, heights, plain_pgd, run_as_needed
+from jaxrobust.attacks import Attack, Square
+from jaxrobust.checks.challenge import (
+    MASKED,
+    Outcome,
+    challenge,
+    height,
+    judged,
+    plain_pgd,
+    standing,
+    tally,
+    too_many,
+)
+from jaxrobust.checks.check import Check, skipped
+from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem
+from jaxrobust.core.records import Record
+from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import State
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.evasion import Evade
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.goals import Aim, Rule
+from jaxrobust.runtime.loops import for_each
+from jaxrobust.stages.round import guided
 from jaxrobust.stages.stage import RunAttack, Stage
-from jaxrobust.threats import L0, Threat
+from jaxrobust.statistics import lower_bound
+from jaxrobust.threats import Threat
 
-_HUGE_FACTOR, _HUGE_SURVIVORS = 100, 0.01
-_MOST_EOT_SAMPLES = 4
-_LEAST_MOVE = 1e-6
-
-
-class Search(enum.IntEnum):
-    """The ladder's runs."""
-
-    ONE_STEP, TWENTY_STEPS, RESTARTS, HUGE_BUDGET, TWICE_THE_RADIUS, TRANSFER = range(6)
-
-
-NAMES = "1 step", "20 steps", "200 steps x 10", "huge budget", "twice the radius", "transfer"
-_COMPARISONS = {
-    "more_steps": (Search.TWENTY_STEPS, Search.ONE_STEP),
-    "more_restarts": (Search.RESTARTS, Search.TWENTY_STEPS),
-    "radius": (Search.TWICE_THE_RADIUS, Search.TWENTY_STEPS),
-    "transfer": (Search.RESTARTS, Search.TRANSFER),
-}
+_WEAK_SEARCH = 2
+"""So many flips by 20 plain steps call for 10 restarts of 200."""
+_QUERIES, _QUERIED_ROWS = 250, 16
+"""A search that gave so many survivors so many queries needs no further black-box run."""
+_EOT_FACTOR = 4
+_STILL_RISING = 0.05
+"""The share of the rows on which a search may have stopped short."""
+_LEAST_GAIN = 0.1
+_MOSTLY = 0.75
 
 
-def ladder_runs(threat: Threat, pgd: Callable[..., PGD], surrogate: Model | None) -> list[Run]:
-    """The runs, in the order of `Search`. Without a surrogate, the last is left out."""
-    xp: Any = jnp if is_traced(threat) else np
-    bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
-    huge = threat.with_eps(xp.where(bounded, np.inf, _HUGE_FACTOR * threat.eps))
-    # In twice the radius, steps keep their length, so that room is the only difference.
-    patient = pgd(20) if isinstance(threat, L0) else pgd(40, step_size=0.5, decay=1)
-    return [
-        Run(pgd(1, start="clean"), threat),
-        Run(pgd(20), threat),
-        Run(pgd(200, 10), threat),
-        # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
-        # leave it to the gradient.
-        Run(pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / _HUGE_FACTOR), huge),
-        Run(patient, threat.with_eps(2 * threat.eps)),
-        *[Run(pgd(100, smoothing=None), threat, surrogate)] * (surrogate is not None),
-    ]
+class Rung(enum.IntEnum):
+    """The ladder's runs, in order."""
+
+    ONWARDS, MORE_DRAWS, RESTART, LONG, RESTART_AGAIN, ONE_STEP, WIDER, TRANSFER, SCORES = range(9)
+
+
+_NAMES = (
+    *("20 more steps", "more draws", "20 steps", "200 steps x 10", "20 steps again"),
+    *("1 step", "twice the radius", "transfer", "black box"),
+)
+
+
+class _Run(NamedTuple):
+    """An attack, the survivors that it starts with, and the ladder's flips that it waits for."""
+
+    attack: Attack
+    threat: Threat
+    rows: Any
+    after: int = 0
+    warm: bool = False
+    surrogate: Model | None = None
 
 
 class _Evidence(NamedTuple):
-    decisions: dict[str, Decision]
-    response: dict[str, Array]
-    exemptions: dict[str, list[Array]]
-    outdone: Array
-
-
-_EXEMPTIONS = {
-    "huge_budget": (
-        "With a custom goal, no budget is known to be enough.",
-        "A detector may rightly catch every large change, so no budget is known to be enough.",
-        "Some features are frozen, so no budget is known to be enough.",
-        "eps is zero and there are no bounds, so there is no larger budget to try.",
-    ),
-    "radius": ("Doubling this eps changes nothing.",),
-    "response": ("eps is zero, so nothing can move.",),
-}
-
-
-def _exemptions(threat: Threat, goal: Rule) -> dict[str, list[Any]]:
-    """Which of `_EXEMPTIONS` hold."""
-    zero, unbounded = ~jnp.any(threat.eps), jnp.isinf(threat.upper - threat.lower).any()
-    frozen = (~zero & ~jnp.all(threat.eps)) | (threat.mask is not None and ~jnp.all(threat.mask))
-    return {
-        "huge_budget": [not goal.classifies, isinstance(goal, Evade), frozen, zero & unbounded],
-        "radius": [zero | jnp.isinf(threat.eps).all()],
-        "response": [zero],
-    }
+    outcomes: dict[Rung, Outcome]
+    records: dict[Rung, Record]
+    clean: Judgement
+    searched: Judgement
+    by_gradients: Array
+    queried: Array
+    classifies: Any
 
 
 class MaskingLadder(SanityCheck):
-    """Compares runs of plain PGD on a sample of the correct rows.
+    """Challenges the search with runs of plain PGD, and with one that takes no gradient.
 
     Attributes:
-        strict: Whether any violation fails, however small.
+        strict: Whether a single flip fails.
         surrogate: A model to transfer from.
+        full: Whether every run starts with 64 survivors, and none waits for evidence.
     """
 
-    strict: bool = False
+    strict: bool = eqx.field(static=True, default=False)
     surrogate: Model | None = None
+    full: bool = eqx.field(static=True, default=False)
 
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
-        """Run each on as many rows as its comparisons need."""
-        samples = problem.eot_samples.clip(max=_MOST_EOT_SAMPLES)
-        pgd = functools.partial(plain_pgd, problem, eot_samples=samples)
-        runs = ladder_runs(problem.threat, pgd, self.surrogate)
-        named = {f"ladder: {name}": run for name, run in zip(NAMES, runs, strict=False)}
-        before = state.clean, state.before_checks, state.best
-        given = problem.threat, problem.goal, problem.rows.aim, before, self.strict
-        return run_as_needed(problem, state, key, named, _decide, given)
+        """Run each in turn, on what the others have left."""
+        driver, (queried, unasked) = problem.driver, _queried(state)
+        runs = self._runs(problem, unasked)
+        names = [f"check: {_NAMES[rung]}" for rung in runs]
+
+        def climb(now: State, item: tuple[Any, _Run]) -> tuple[State, Outcome]:
+            number, run = item
+            options = {"threat": run.threat, "model": run.surrogate, "warm": run.warm}
+            options["until_success"] = run.surrogate is None
+
+            def attempt(before: State, rows: Array) -> tuple[State, Judgement]:
+                own = jax.random.fold_in(key, number)
+                after, found = attack_rows(problem, before, run.attack, own, rows, **options)
+                return after, found.judged
+
+            due = _due(problem.goal, problem.rows.aim, now, run.rows, run.after)
+            return challenge(problem, now, attempt, *due)
+
+        items = [(np.int32(rung), run) for rung, run in runs.items()]
+        after, outcomes = for_each(climb, state, items, lambda i: driver.announce(names[i]))
+        records = {
+            rung: Record.of(problem, name, run.attack, outcome.effort)
+            for (rung, run), name, outcome in zip(runs.items(), names, outcomes, strict=True)
+        }
+        before = (found._replace(outputs=None) for found in (state.clean, state.best))  # type: ignore[arg-type]
+        seen = dict(zip(runs, outcomes, strict=True)), records, *before
+        return after, _Evidence(*seen, state.gradient_distance, queried, problem.goal.classifies)
 
     def verdicts(self, evidence: Any) -> list[Check]:
-        """The four inequalities, the huge budget, and whether the loss responds at all."""
-        decisions, response, exemptions, _ = evidence[0]
-        checks = {
-            name: decisions[name].comparison(name, NAMES[strong], NAMES[weak])
-            for name, (strong, weak) in _COMPARISONS.items()
-            if name in decisions
-        }
-        checks.setdefault("transfer", skipped("transfer", "No surrogate was given."))
-        finding = "With a huge budget, {survivors} of {rows} rows survived; 1 in 100 may."
-        checks["huge_budget"] = decisions["huge_budget"].check("huge_budget", finding)
-        checks["response"] = _response_check(response)
-        for name, flags in exemptions.items():
-            if any(flags):
-                checks[name] = skipped(name, _EXEMPTIONS[name][int(np.argmax(flags))])
-        return list(checks.values())
+        """A run fails the search if it flips more than a few of the survivors."""
+        outcomes = evidence.outcomes
+        again = outcomes[Rung.RESTART_AGAIN].tried.any()
+        restart = "After 200 steps x 10, a restart" if again else "A restart"
+        flipped = partial(self._flipped, evidence)
+        checks = [
+            flipped("more_steps", Rung.ONE_STEP, "A single step"),
+            flipped("more_restarts", Rung.RESTART_AGAIN if again else Rung.RESTART, restart),
+            _radius(outcomes[Rung.RESTART], outcomes[Rung.WIDER]),
+            flipped("transfer", Rung.TRANSFER, "Transfer from the surrogate")
+            if Rung.TRANSFER in outcomes
+            else skipped("transfer", "No surrogate was given."),
+            self._black_box(evidence),
+        ]
+        if Rung.MORE_DRAWS in outcomes:
+            draws = f"PGD with {evidence.records[Rung.MORE_DRAWS].attack.eot_samples} draws a step"
+            advice = "Robustness collapses under EOT. Raise eot_samples, on your own attacks too."
+            checks.append(flipped("eot", Rung.MORE_DRAWS, draws, advice))
+        if Rung.ONWARDS in outcomes:
+            checks.append(_convergence(evidence))
+        return [
+            skipped(check.name, "No row needed it.")
+            if check and not check.evidence["tried"]
+            else check
+            for check in checks
+        ]
 
     def follow_up(self, evidence: Any) -> list[Stage]:
-        """The strongest run, if it beat the search."""
-        strongest = evidence[1][Search.RESTARTS]
-        return [RunAttack(strongest.name, strongest.attack)] * bool(evidence[0].outdone)
+        """The runs that flipped a survivor."""
+        return [
+            RunAttack(record.name, record.attack)
+            for rung, record in evidence.records.items()
+            if evidence.outcomes[rung].fell.any() and rung != Rung.TRANSFER
+        ]
+
+    def _runs(self, problem: Problem, unasked: Array) -> dict[Rung, _Run]:
+        pgd, threat = partial(plain_pgd, problem), problem.threat
+
+        def run(attack: Attack, rows: Any, after: int = 0, **options: Any) -> _Run:
+            spending = (FIRST_SAMPLE, 0) if self.full else (rows, after)
+            return _Run(attack, options.pop("threat", threat), *spending, **options)
+
+        averaged = pgd(20, eot_samples=_EOT_FACTOR * problem.eot_samples)
+        square = guided(Square(1000 if self.full else _QUERIES), problem)
+        runs = {
+            Rung.ONWARDS: not problem.nearest
+            and run(pgd(20, step_size=0.25, decay=1), 32, warm=True),
+            Rung.MORE_DRAWS: problem.model.stochastic and run(averaged, 16),
+            Rung.RESTART: run(pgd(20), 32),
+            Rung.LONG: run(pgd(200, 10), 16, _WEAK_SEARCH),
+            Rung.RESTART_AGAIN: run(pgd(20), 32, _WEAK_SEARCH),
+            Rung.ONE_STEP: run(pgd(1, start="clean"), 64),
+            Rung.WIDER: run(pgd(20), 16, threat=threat.with_eps(2 * threat.eps)),
+            Rung.TRANSFER: self.surrogate is not None
+            and run(pgd(100, smoothing=None), 16, surrogate=self.surrogate),
+            Rung.SCORES: run(square, unasked, warm=not (self.full or problem.nearest)),
+        }
+        return {rung: run for rung, run in runs.items() if isinstance(run, _Run)}
+
+    def _flipped(
+        self, evidence: _Evidence, name: str, rung: Rung, attack: str, advice: str = MASKED
+    ) -> Check:
+        counts = tally(evidence.outcomes[rung], evidence.clean.valid.sum())
+        finding = attack + " flipped {flips} of the {tried} survivors that were nearest to falling."
+        failed = too_many(counts["flips"], counts["rows"], self.strict)
+        return judged(name, failed, finding, counts, advice)
+
+    def _black_box(self, evidence: _Evidence) -> Check:
+        """The search's own stages with scores alone are evidence too."""
+        advice = (
+            "The gradients mislead, or the white-box search is too weak. Try a stronger preset, "
+            "wrap rough steps in jrb.bpda, or give a smooth search_model."
+        )
+        name = evidence.records[Rung.SCORES].attack.name + ", which takes no gradient,"
+        check = self._flipped(evidence, "black_box", Rung.SCORES, name, advice)
+        flipped, guided = (
+            evidence.clean.correct & evidence.searched.met,
+            evidence.by_gradients < np.inf,
+        )
+        counts = check.evidence | {"by_gradients": int(np.sum(flipped & guided))}
+        counts["by_scores"] = alone = counts["flips"] + int(np.sum(flipped & ~guided))
+        failed = alone > counts["by_gradients"] and too_many(alone, counts["rows"], self.strict)
+        if counts["tried"] and not failed:
+            return check
+        counts["tried"] = max(counts["tried"], int(evidence.queried))
+        finding = (
+            "Gradients flipped {by_gradients} rows. Scores alone flipped {by_scores} more, and "
+            "were tried on the {tried} survivors that were nearest to falling."
+        )
+        return judged("black_box", failed, finding, counts, advice)
 
 
-def _decide(given: Any, sample: Sample, runs: list[Outcome]) -> tuple[list[Array], _Evidence]:
-    threat, goal, aim, (clean, searched, best), strict = given
-    exemptions = _exemptions(threat, goal)
-    applies = {name: ~jnp.array(flags).any() for name, flags in exemptions.items()}
-    huge = few_survive(runs[Search.HUGE_BUDGET].failure, _HUGE_SURVIVORS, sample, strict)
-    decisions, sizes = {"huge_budget": huge}, [jnp.int32(0)] * len(runs)
-    sizes[Search.HUGE_BUDGET] = applies["huge_budget"] * huge.counts["rows"]
-    for name, (strong, weak) in _COMPARISONS.items():
-        if weak < len(runs):
-            pair = runs[strong].failure, runs[weak].failure
-            decisions[name] = no_weaker(*pair, sample, strict, searched)
-            rows = applies.get(name, True) * decisions[name].counts["rows"]
-            sizes[strong], sizes[weak] = (jnp.maximum(sizes[run], rows) for run in (strong, weak))
-
-    # Where a run beat the main search, the rows outside the sample have had too little.
-    needed, first = [sample.first(size) for size in sizes], sample.first()
-    outdone = jnp.sum(first & (runs[Search.RESTARTS].failure > 0.5)) > jnp.sum(first & searched)
-    needed[Search.RESTARTS] |= outdone & clean.correct & ~best.met
-    response = _response(heights(goal, clean, aim), first, runs[: Search.RESTARTS + 1])
-    return needed, _Evidence(decisions, response, exemptions, outdone)
+@jax.jit
+def _queried(state: State) -> tuple[Array, Array]:
+    """How many survivors the search has attacked with scores alone, and how many the check must."""
+    queried = jnp.sum(standing(state) & (state.queries >= _QUERIES))
+    enough = queried >= jnp.minimum(_QUERIED_ROWS, standing(state).sum())
+    return queried, jnp.where(enough, 0, _QUERIED_ROWS)
 
 
-def _response(clean: Array, rows: Array, runs: list[Outcome]) -> dict[str, Array]:
-    met = jnp.stack([rows & (run.failure > 0.5) for run in runs])
-    gain = jnp.stack([run.heights for run in runs]).max(0) - clean
-    survived = rows & ~met.any(0)
-    still = survived & ~jnp.any(gain > _LEAST_MOVE * jnp.abs(clean), axis=1)
-    return {
-        "rows": rows.sum(),
-        "survivors": survived.sum(),
-        "unmoved": still.sum(),
-        "flips": met.sum(1),
-    }
+@jax.jit
+def _due(goal: Rule, aim: Aim, state: State, rows: Any, after: Any) -> tuple[Array, Array]:
+    """The survivors that a run starts with, and how far each row is from falling."""
+    flips, level = jnp.sum(state.flipped & ~state.before_checks), height(goal, state.best, aim)
+    return jnp.where(flips >= after, rows, 0), jnp.abs(level) if goal.classifies else -level
 
 
-def _response_check(response: dict[str, Any]) -> Check:
-    """Fail if the loss stays where it was, whatever the steps, their size and the restarts."""
-    flips, counts = response["flips"], {k: int(v) for k, v in response.items() if k != "flips"}
-    ignored = np.ptp(flips) <= 0.02 * counts["rows"] and 2 * counts["unmoved"] > counts["survivors"]
+def _radius(plain: Outcome, wider: Outcome) -> Check:
+    both = plain.tried & wider.tried
+    worse = both & ~wider.met & (wider.loss < plain.loss - 0.01 * np.abs(plain.loss))
+    counts = {"tried": int(both.sum()), "lower": int(worse.sum())}
+    finding = "In twice the radius, 20 steps reached a lower loss on {lower} of {tried} survivors."
+    return judged(
+        "radius", lower_bound(counts["lower"], counts["tried"]) > _MOSTLY, finding, counts
+    )
+
+
+def _convergence(evidence: _Evidence) -> Check:
+    onwards, before = evidence.outcomes[Rung.ONWARDS], evidence.searched.loss
+    with np.errstate(invalid="ignore"):
+        gain, climb = onwards.loss - before, before - evidence.clean.loss
+    # A gain matters if it is a real part of the climb, and would soon close the gap.
+    near = onwards.fell
+    if evidence.classifies and Rung.MORE_DRAWS not in evidence.outcomes:
+        near = near | (gain > -0.5 * before)
+    rising = onwards.tried & near & (gain > np.maximum(_LEAST_GAIN * climb, 0))
+    counts = tally(onwards, evidence.clean.correct.sum()) | {"rising": int(rising.sum())}
     finding = (
-        "1, 20 and 200 x 10 steps flipped {} of {rows} rows. The loss did not rise on {unmoved} of "
-        "the {survivors} survivors."
-    ).format(", ".join(map(str, flips)), **counts)
-    return judged("response", Verdict.FAIL if ignored else Verdict.PASS, finding, counts)
+        "From where the search stopped, 20 more steps raised the loss markedly on {rising} of "
+        "{tried} survivors, and flipped {flips}."
+    )
+    failed = lower_bound(counts["rising"], max(counts["rows"], counts["rising"])) > _STILL_RISING
+    advice = "The search stopped too soon. Use a stronger preset, or more or longer steps."
+    return judged("convergence", failed, finding, counts, advice)

@@ -7,50 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from jaxrobust.arrays import widen
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.check import Check
-from jaxrobust.checks.inequality import Decision, Sample, no_weaker
-from jaxrobust.checks.sample import Outcome, Run, draw_sample, plain_pgd, run_as_needed
-from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.sample import draw_sample
 from jaxrobust.core.judge import judge
 from jaxrobust.core.problem import Problem, Rows, Task, row_keys
 from jaxrobust.core.search import attack_rows, begin
 from jaxrobust.core.state import State
 from jaxrobust.models.combine import with_frozen_draw
+from jaxrobust.models.host import has_gradient
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
 from jaxrobust.runtime.tiles import Backend
 
 _ROWS, _DRAWS = 8, 32
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
-_FROZEN_STEPS, _EOT_FACTOR = 40, 4
-
-
-class Eot(SanityCheck):
-    """Sees whether what the search left collapses under several times its draws."""
-
-    strict: bool = False
-
-    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
-        """Run 20 steps with more draws behind each."""
-        attack = plain_pgd(problem, 20, eot_samples=_EOT_FACTOR * problem.eot_samples)
-        runs = {"check: more draws": Run(attack, problem.threat)}
-        return run_as_needed(problem, state, key, runs, _decide, (state.best.failure, self.strict))
-
-    def verdicts(self, evidence: Any) -> list[Check]:
-        """Whether they flipped more than the search."""
-        decision, (record,) = evidence
-        averaged = f"20 steps of {record.attack.eot_samples} draws"
-        advice = "Robustness collapses under EOT. Raise eot_samples, on your own attacks too."
-        return [decision.comparison("eot", "the search", averaged, advice)]
-
-
-def _decide(given: Any, sample: Sample, runs: list[Outcome]) -> tuple[list[Array], Decision]:
-    decision = no_weaker(given[0], runs[0].failure, sample, given[1])
-    return [sample.first(decision.counts["rows"])], decision
+_FROZEN_STEPS = 40
 
 
 def measure_noise(problem: Problem, state: State) -> tuple[State, Array]:
@@ -85,6 +59,11 @@ def _noise(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -> 
 
     found, scored = map_rows(noise, rows, chosen, min(_ROWS, backend.tile))
     return found, share_out(scored * np.array([_DRAWS, _DRAWS]), chosen)
+
+
+def can_freeze(problem: Problem) -> bool:
+    """Whether `attack_one_draw` applies."""
+    return problem.model.stochastic and has_gradient(problem.guide)
 
 
 def attack_one_draw(problem: Problem, state: State) -> tuple[State, tuple[Array, Array]]:

@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.checks.black_box import BlackBox
+from jaxrobust.checks.boundary import Boundary
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.convergence import Convergence
-from jaxrobust.checks.inequality import FIRST_SAMPLE
 from jaxrobust.checks.ladder import MaskingLadder
 from jaxrobust.checks.model import Gradient
-from jaxrobust.checks.randomness import Eot
+from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.state import State
@@ -23,8 +21,9 @@ from jaxrobust.stages.stage import Stage, attacks_in
 
 MASKING_CHECKS = (
     *("more_steps", "more_restarts", "transfer", "huge_budget"),
-    *("response", "radius", "black_box"),
+    *("response", "radius", "black_box", "boundary"),
 )
+_OF_THE_SEARCH = (*MASKING_CHECKS, "convergence", "eot", "gradient", "fast_gradient")
 
 
 def read_checks(checks: Any) -> list[SanityCheck] | None:
@@ -44,10 +43,11 @@ def gradient_check(problem: Problem, stages: Sequence[Stage]) -> Gradient:
     return Gradient(tuple(losses) or (problem.loss,))
 
 
-def search_checks(problem: Problem, strict: bool, surrogate: Model | None) -> list[SanityCheck]:
-    """Those that need the points as the search left them come first."""
-    random = [Eot(strict)] * problem.model.stochastic
-    return [*random, Convergence(), MaskingLadder(strict, surrogate), BlackBox(strict)]
+def search_checks(
+    strict: bool = False, surrogate: Model | None = None, full: bool = False
+) -> list[SanityCheck]:
+    """The ladder comes first, since it needs the points as the search left them."""
+    return [MaskingLadder(strict, surrogate, full or strict), Boundary(strict, full or strict)]
 
 
 def run_checks(
@@ -82,6 +82,31 @@ def verdicts(
     ]
 
 
+def excused(checks: Sequence[Check], exact: Any) -> list[Check]:
+    """If no row survives, the figure is exact, whatever was wrong with the search."""
+    why = "No row survived, so the figure is exact. "
+    return [
+        skipped(check.name, why + check.finding)
+        if exact and check.withholds and check.name.split()[0] in _OF_THE_SEARCH
+        else check
+        for check in checks
+    ]
+
+
+def is_exact(state: State) -> Any:
+    """Whether there were rows to flip, and no search could do any more to them."""
+    return state.clean.correct.any() & ~state.open.any()
+
+
 def not_run(why: str) -> list[Check]:
     """The required checks, skipped."""
     return [skipped(name, why, required=True) for name in ("model", "gradient", *MASKING_CHECKS)]
+
+
+def without_gradient() -> list[Check]:
+    """The checks of a white-box search, for a model that cannot have one."""
+    why = (
+        "The model has no gradient, so no white-box search stands behind this figure. Give a "
+        "search_model, or use jrb.evaluate_queries for a figure under a query budget."
+    )
+    return not_run(why)[1:]

@@ -87,7 +87,8 @@ class Task(eqx.Module):
     def functions(self) -> list[Any]:
         """The user's functions that get traced, and so may bake in what they close over."""
         models = [model for model in (self.model, self.search_model) if model is not None]
-        return [*(model.functions() for model in models), self.goal, self.loss]
+        rule = eqx.filter(self.goal, eqx.is_array, inverse=True)  # Its arrays are arguments.
+        return [*(model.functions() for model in models), rule, self.loss]
 
 
 class Problem(Task):

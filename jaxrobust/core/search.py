@@ -51,6 +51,7 @@ def _first_state(goal: Rule, x: Array, clean: Judgement, rounding: Array, passes
         points=x,
         best=clean,
         gradient_distance=jnp.full_like(clean.distance, jnp.inf),
+        queries=zeros,
         before_checks=no,
         claimed=no,
         tally=jnp.zeros((len(x), 3), jnp.int32),

@@ -83,6 +83,7 @@ class State(eqx.Module):
         points: Each row's best point so far.
         best: The verdict on it.
         gradient_distance: The least distance at which a gradient attack flipped the row.
+        queries: How many points were scored for it by attacks that take no gradient.
         before_checks: Whether it had been flipped when the checks began.
         claimed: Whether any search saw a success.
         tally: As in `Findings`, over all searches.
@@ -96,6 +97,7 @@ class State(eqx.Module):
     points: Float[Array, "rows *features"]
     best: Judgement
     gradient_distance: Float[Array, " rows"]
+    queries: Int[Array, " rows"]
     before_checks: Bool[Array, " rows"]
     claimed: Bool[Array, " rows"]
     tally: Int[Array, "rows 3"]
@@ -140,6 +142,7 @@ class State(eqx.Module):
         return replace(
             state,
             gradient_distance=jnp.minimum(self.gradient_distance, distance),
+            queries=self.queries + ~found.white_box * found.tally[:, 0],
             claimed=self.claimed | (found.counts & found.claimed),
             tally=self.tally + found.counts[:, None] * found.tally,
             effort=effort,

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.inequality import FIRST_SAMPLE
+from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import NotDifferentiableError
 from jaxrobust.host.session import Session

@@ -15,14 +15,15 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import take_rows, widen
 from jaxrobust.attacks.noise import RandomNoise
+from jaxrobust.checks.challenge import judged
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.inequality import Sample, few_survive, judged
 from jaxrobust.core.problem import row_keys
 from jaxrobust.core.records import Cost
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Goal
 from jaxrobust.stages.stage import RunAttack
+from jaxrobust.statistics import lower_bound
 from jaxrobust.threats.base import Threat
 
 _ROWS, _INNER, _INNER_RADIUS = 64, 999, 0.95
@@ -70,12 +71,15 @@ def check_binarization(
         "The search found {found} of {rows} planted examples, and random noise {by_noise}. It must "
         "find 19 in 20. {failed_set_ups} more could not be set up."
     ).format(**counts)
-    everyone = Sample(jnp.zeros(len(found), int), jnp.asarray(len(found)))
-    verdict = few_survive(found, _MAY_MISS, everyone, strict=False).verdict()
-    if verdict == Verdict.PASS and counts["by_noise"] > _TOO_EASY * len(fitted):
+    missed = len(found) - counts["found"]
+    failed = lower_bound(missed, len(found)) > _MAY_MISS
+    if missed > _MAY_MISS * len(found) and not failed:
+        todo = "There are too few rows to tell this from chance. Evaluate more."
+        return Check("binarization", Verdict.INCONCLUSIVE, finding, todo, counts)
+    if not failed and counts["by_noise"] > _TOO_EASY * len(fitted):
         why = f"{finding} Noise does nearly as well, so the test is too easy to show anything."
         return Check("binarization", Verdict.INCONCLUSIVE, why, evidence=counts, required=False)
-    return judged("binarization", verdict, finding, counts)
+    return judged("binarization", failed, finding, counts)
 
 
 def _score(features: Array, head: tuple[Array, Array]) -> Array:

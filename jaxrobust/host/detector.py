@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike
 
 from jaxrobust.arrays import setting
 from jaxrobust.attacks.base import Attack
-from jaxrobust.checks.inequality import FIRST_SAMPLE
+from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.errors import InputError
 from jaxrobust.host.session import Session
 from jaxrobust.models.combine import with_alarm

@@ -64,7 +64,7 @@ class Trials:
         self.grid, self.session = grid, session
         self.names = [f"setting {number}" for number in range(1, len(grid.attacks) + 1)]
         stages = list(map(RunAttack, self.names, grid.attacks))
-        refuse_misfits(session.problem, stages, guided=False)
+        refuse_misfits(session.problem, stages)
         shape = len(stages), len(session.problem.rows.x)
         self.tried, self.flipped = np.zeros((2, *shape), bool)
         self.loss = np.full(shape, -np.inf)

@@ -11,7 +11,7 @@ from jaxrobust.arrays import is_traced, take_rows
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.model import check_model
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.checks.suite import not_run, verdicts
+from jaxrobust.checks.suite import excused, not_run, verdicts, without_gradient
 from jaxrobust.core.problem import Rows
 from jaxrobust.core.records import Cost, Record, records_in
 from jaxrobust.core.result import AttackResult, Status
@@ -44,12 +44,14 @@ class Measurement(eqx.Module):
     records: list[Record]
     evidence: list[tuple[SanityCheck, Any]]
     effort: Effort
+    exact: Array
     draws_and_noise: tuple[Array, Array]
     least_steps: Array
     threat: Threat
     goal: Rule
     key: PRNGKeyArray
     search: str = eqx.field(static=True)
+    is_checked: bool = eqx.field(static=True)
     draws: int = eqx.field(static=True)
     source_of_gradients: str = eqx.field(static=True)
 
@@ -92,11 +94,12 @@ class Measurement(eqx.Module):
         )
 
     def _checks(self) -> list[Check]:
-        if not self.evidence:
+        if not self.is_checked:
             return not_run("checks=False.")
         fault = self.screening.fault() or SOFTMAX_MESSAGE * bool(self.screening.softmax.all())
         if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
             fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
-        checks, evidence = zip(*self.evidence, strict=True)
-        later = verdicts(checks, evidence, self.examples.clean_correct.any())
-        return [check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault), *later]
+        checks, evidence = ([pair[side] for pair in self.evidence] for side in (0, 1))
+        later = verdicts(checks, evidence, self.examples.clean_correct.any()) or without_gradient()
+        model = check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault)
+        return [model, *excused(later, self.exact)]

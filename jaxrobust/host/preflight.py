@@ -24,12 +24,15 @@ def require_fit(problem: Problem, attack: Attack) -> None:
 
 
 def refuse_misfits(
-    problem: Problem, stages: Iterable[Stage], surrogate: Model | None = None, guided: bool = True
+    problem: Problem, stages: Iterable[Stage], surrogate: Model | None = None
 ) -> None:
     """Refuse now what would otherwise only fail after a long search."""
-    if guided and not has_gradient(problem.guide):
-        raise InputError("The model has no gradient. Give one, or use jrb.evaluate_queries.")
     goal, attacks = problem.goal, attacks_in(problem, stages)
+    if any(attack.uses_gradient for attack in attacks) and not has_gradient(problem.guide):
+        raise InputError(
+            "The model has no gradient. Give one, or pass attacks=[jrb.Square()], or use "
+            "jrb.evaluate_queries."
+        )
     few = jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), problem.rows)
     outputs = jax.eval_shape(Model.__call__, problem.model, few.x, problem.key)
     jax.eval_shape(lambda outputs: goal.check_outputs(outputs), outputs)

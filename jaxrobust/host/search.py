@@ -9,9 +9,17 @@ import numpy as np
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.model import FastGradient, Gradient, check_model
-from jaxrobust.checks.suite import MASKING_CHECKS, gradient_check, not_run
+from jaxrobust.checks.suite import (
+    MASKING_CHECKS,
+    excused,
+    gradient_check,
+    is_exact,
+    not_run,
+    without_gradient,
+)
 from jaxrobust.host.adaptation import Adapter
 from jaxrobust.host.session import Session
+from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.losses import margin
 from jaxrobust.stages.stage import Stage
@@ -39,20 +47,22 @@ def checked_search(
         trial: The short attack that they are tried with.
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
-    gradient_checks = None if check is None else partial(_gradient_checks, session, stages)
-    adapter = Adapter(session, adapt, trial, gradient_checks)
+    guided = has_gradient(session.problem.guide)
+    gradient_checks = partial(_gradient_checks, session, stages) if check and guided else None
+    adapter = Adapter(session, adapt and guided, trial, gradient_checks)
     gradient = adapter.prepare()
     search(adapter)
     if check is None:
         return not_run("checks=False."), adapter
-    later = check()
+    later = excused(check() if guided else without_gradient(), is_exact(session.state))
     masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
     if masked and (again := adapter.escalate(masked)) is not None:
         session.suffix = ", adapted"
         search(adapter)
         gradient, later, session.suffix = again, check(), ""
-    fast = session.check([FastGradient()]) if model.passed else []
-    return [model, *gradient, *fast, *later], adapter
+    exact = is_exact(session.state)
+    fast = session.check([FastGradient()]) if model.passed and guided and not exact else []
+    return [model, *excused([*gradient, *fast, *later], exact)], adapter
 
 
 def _gradient_checks(session: Session, stages: Sequence[Stage], guide: Model) -> list[Check]:

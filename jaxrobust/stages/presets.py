@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from jaxrobust.attacks import PGD, Attack, SigmaZero, Square
+from jaxrobust.attacks import MIM, PGD, Attack, SigmaZero, Square
 from jaxrobust.attacks.base import require_attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import InputError
+from jaxrobust.objectives.losses import margin
 from jaxrobust.stages.round import Among, Round
 from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats import L0
@@ -31,7 +32,14 @@ def _special_cases(steps: int) -> list[Stage]:
         # A stochastic model's draws may share their errors out among classes.
         untargeted("any class", smooth(steps), when=lambda problem: problem.model.stochastic),
         untargeted("sparse", sparse, when=lambda problem: isinstance(problem.threat, L0)),
+        # A target has to beat each rival, which is not the same as having the best odds. The
+        # margin's gradient switches between rivals, and only their sum points between them.
+        untargeted("margin", MIM(steps, loss=margin), when=_has_given_targets),
     ]
+
+
+def _has_given_targets(problem: Problem) -> bool:
+    return problem.goal.classifies and not problem.goal.steerable
 
 
 def _black_box(queries: int, share: float) -> list[Stage]:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.attacks import APGD, NES, PGD, Attack, RadiusSearch, Square
+from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
@@ -98,7 +98,7 @@ def guided(attack: Attack, problem: Problem) -> Attack:
     if isinstance(attack, PGD) and isinstance(problem.threat, L1):
         attack = APGD(attack.steps, attack.restarts, smoothing=attack.smoothing)
     changes: dict[str, Any] = {"loss": attack.loss or problem.loss}
-    if isinstance(attack, PGD | APGD):
+    if isinstance(attack, PGD | APGD | MIM):
         changes["eot_samples"] = problem.eot_samples
     if not problem.smooth and getattr(attack, "smoothing", None) is not None:
         changes["smoothing"] = None

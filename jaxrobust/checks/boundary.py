@@ -1,0 +1,298 @@
+"""The checks that rest on decisions: inputs that are known to meet the goal, and paths to them."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrobust.arrays import is_traced, per_row, where_rows, widen
+from jaxrobust.checks.challenge import (
+    NEGLIGIBLE,
+    Outcome,
+    challenge,
+    height,
+    judged,
+    plain_pgd,
+    standing,
+    tally,
+    too_many,
+)
+from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.crossing import MISLED, Crossing, Path, cross
+from jaxrobust.checks.sample import Sample, draw_sample, places
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.core.judge import Judgement
+from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.records import Record, effort_between
+from jaxrobust.core.search import attack_rows, score
+from jaxrobust.core.state import Findings, State
+from jaxrobust.objectives.goals import Rule, magnitude
+from jaxrobust.objectives.losses import margin
+from jaxrobust.runtime.loops import repeat
+from jaxrobust.statistics import lower_bound
+from jaxrobust.threats import Threat
+from jaxrobust.transforms.precision import uses_half_precision
+from jaxrobust.transforms.survey import survey
+
+HUGE_FACTOR = 100
+_HUGE_SURVIVORS = 0.1
+_ANCHORS, _SAMPLE = 16, 16
+_FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
+"""The attack from the boundary follows up one anchor for some steps, and then tries the others."""
+_FINE, _COARSE = 2.0**-7, 2.0**-2
+"""The size of a probe, for an exact gradient and for one that only holds on a larger scale."""
+_NAME = "check: from the boundary"
+_MISLEADS = (
+    "The scores or their gradient lead away from the decisions. Evaluate the model without "
+    "whatever post-processes its logits, or give that one as search_model."
+)
+
+
+class _Anchors(NamedTuple):
+    """Inputs that meet each row's goal: other rows, and last the row's own from a huge budget.
+
+    Attributes:
+        inputs: The other rows.
+        order: For each row, which anchors to take in turn. Any after `count` do not meet its goal.
+        count: How many do.
+        reachable: Whether the huge budget holds one of the other rows that do.
+    """
+
+    inputs: Float[Array, "anchors *features"]
+    order: Int[Array, "rows anchors"]
+    count: Int[Array, " rows"]
+    reachable: Bool[Array, " rows"]
+
+
+class _Evidence(NamedTuple):
+    rows: dict[str, Array]
+    crossing: Crossing
+    attack: Outcome
+    records: list[Record]
+
+
+def huge_budget(threat: Threat) -> Threat:
+    """The whole domain, or without bounds a large multiple of the radius."""
+    xp: Any = jnp if is_traced(threat) else np
+    bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
+    return threat.with_eps(xp.where(bounded & (threat.eps > 0), np.inf, HUGE_FACTOR * threat.eps))
+
+
+class Boundary(SanityCheck):
+    """Finds the decision boundary of every survivor, tests the gradient there, and attacks with it.
+
+    Attributes:
+        strict: Whether a single flip fails.
+        full: Whether the huge budget has 3 restarts of 200 steps, and the attack 64 survivors.
+    """
+
+    strict: bool = eqx.field(static=True, default=False)
+    full: bool = eqx.field(static=True, default=False)
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+        """A few flipped rows are examined too, so that a few survivors leave enough evidence."""
+        driver, goal, huge = problem.driver, problem.goal, huge_budget(problem.threat)
+        sample, scale = draw_sample(problem, state), _COARSE if _is_approximate(problem) else _FINE
+        anchors, rows, lacking = _prepare(goal, huge, problem.rows, state, sample)
+
+        # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
+        # leave it to the gradient.
+        effort = (200, 3) if self.full else (50, 1)
+        pgd = plain_pgd(problem, *effort, step_size=0.1, decay=1, start_radius=1 / HUGE_FACTOR)
+        driver.announce(name := "check: huge budget")
+        now, far = attack_rows(problem, state, pgd, key, lacking, threat=huge)
+        records = [Record.of(problem, name, pgd, effort_between(problem, state, now))]
+
+        loss = margin if goal.classifies else problem.loss
+        scores = problem.logit_model is not None
+        task = problem.task(
+            key=key, search_model=problem.guide, loss=loss, search_model_scores=scores
+        )
+
+        def step(state: State, path: Path, index: Any, rows: Array, probing: bool) -> Any:
+            path, rows = _next_path(problem.rows.x, state, anchors, far, path, index, rows, probing)
+            crossing, path, passes = problem.launch(
+                cross, task, np.bool_(probing), rows=(path, rows)
+            )
+            judged = score(problem, path.start, state.tie_margin, rows)
+            return driver.compute(_add, state, path.start, judged, rows, passes), path, crossing
+
+        def attempt(state: State, rows: Array) -> tuple[State, Judgement]:
+            def again(carry: tuple[State, Path, Any]) -> tuple[State, Path, Any]:
+                return *step(*carry, rows, False)[:2], carry[2] + np.int32(1)
+
+            state = repeat(lambda carry: carry[2] < _STEPS, again, (state, path, np.int32(1)))[0]
+            return state, state.best
+
+        driver.announce(_NAME)
+        blank = driver.compute(_no_path, problem.rows.x, state, scale)
+        probed, path, crossing = step(now, blank, np.int32(0), rows, True)
+        first = 64 if self.full else _FIRST_ROWS
+        after, attack = challenge(problem, probed, attempt, first, crossing.distance)
+        records.append(Record.of(problem, _NAME, None, effort_between(problem, now, after)))
+        seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far)
+        return after, _Evidence(seen, crossing, attack, records)
+
+    def verdicts(self, evidence: Any) -> list[Check]:
+        """With no survivor, or no room to move, there is nothing for them to find."""
+        rows = evidence.rows
+        if not (rows["standing"].any() and rows["room"]):
+            why = "No row needed it." if rows["room"] else "Nothing may move."
+            return [skipped(name, why) for name in ("huge_budget", "response", "boundary")]
+        return [_huge_budget(rows), _response(rows, evidence.crossing), self._boundary(evidence)]
+
+    def _boundary(self, evidence: _Evidence) -> Check:
+        found, sides = evidence.crossing.found, evidence.crossing.sides
+        counts = tally(evidence.attack, evidence.rows["valid"].sum())
+        counts["flips"] += int(evidence.rows["fell"].sum())
+        counts |= {
+            "crossings": int(found.sum()),
+            "uphill": int(np.sum(sides.uphill > 0)),
+            "downhill": int(np.sum(sides.uphill < 0)),
+            "misled": int(np.sum(sides.against >= MISLED)),
+        }
+        finding = (
+            "Decisions alone found the boundary for {crossings} rows. A step up the gradient "
+            "crosses it on {uphill}, and a step down on {downhill}. On {misled} it is flat, and the "
+            "gradient is not its normal. Attacks from there flipped {flips} survivors."
+        )
+        misled = counts["misled"] > max(1, NEGLIGIBLE * counts["rows"])
+        failed = misled or too_many(counts["flips"], counts["rows"], self.strict)
+        if failed or counts["uphill"] > counts["downhill"]:
+            return judged("boundary", failed, finding, counts, _MISLEADS)
+        todo = _MISLEADS if found.any() else "Include rows on which the model meets the goal."
+        return Check("boundary", Verdict.INCONCLUSIVE, finding.format(**counts), todo, counts)
+
+
+def _is_approximate(problem: Problem) -> bool:
+    """Whether the gradient is not meant to be that of each small piece of the boundary."""
+    model, x = problem.model, problem.rows.x
+    inexact = problem.guide is not model or model.stochastic or survey(model, x).bpda_stages
+    return bool(inexact or uses_half_precision(model, x, problem.key))
+
+
+@jax.jit
+def _prepare(
+    goal: Rule, huge: Threat, rows: Rows, state: State, sample: Sample
+) -> tuple[_Anchors, Array, Array]:
+    """The anchors, the rows to examine, and those of them that get the huge budget."""
+    anchors, left = _anchors(goal, huge, rows, state.clean, sample), standing(state)
+    some = sample.first(_SAMPLE) & left.any()
+    return anchors, left | some, some | (left & ~anchors.reachable)
+
+
+def _anchors(goal: Rule, huge: Threat, rows: Rows, clean: Judgement, sample: Sample) -> _Anchors:
+    """Take a row of each predicted class first, and put each row's likeliest classes first."""
+    n, most = len(rows.x), min(_ANCHORS, len(rows.x))
+    logits = goal.logits(clean.outputs) if goal.classifies else jnp.zeros((n, 1))
+    classes = logits.argmax(1)
+    repeated = sample.place > jax.ops.segment_min(sample.place, classes, logits.shape[1])[classes]
+    chosen = places(~clean.valid, repeated, sample.place) == jnp.arange(most)[:, None]
+
+    def gather(values: Array) -> Array:  # As a sum, it moves no other row between devices.
+        picked = jax.lax.map(lambda row: jnp.where(per_row(row, values), values, 0).sum(0), chosen)
+        return picked.astype(values.dtype)
+
+    def meets(anchor: tuple[Array, Array]) -> tuple[Array, Array]:
+        outputs = jnp.broadcast_to(anchor[1], clean.outputs.shape)
+        within = jax.vmap(huge.contains, (None, 0))(widen(anchor[0]), widen(rows.x))
+        return goal.met(outputs, rows.aim, jnp.zeros(n, jnp.float32)), within
+
+    inputs = gather(rows.x)
+    met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))
+    keys = jnp.broadcast_arrays(-logits[:, gather(classes)], gather(repeated), ~met)
+    order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
+    return _Anchors(inputs, order, met.sum(1, dtype=jnp.int32), (met & within).any(1))
+
+
+def _no_path(x: Array, state: State, scale: Any) -> Path:
+    """Probes grow with the rounding that was measured."""
+    rounding = jnp.nan_to_num(64 * state.tie_margin / magnitude(state.clean.outputs))
+    scale = jnp.clip(rounding, scale, _COARSE).astype(jnp.float32)
+    return Path(x, x, jnp.zeros_like(widen(x)), scale)
+
+
+@jax.jit
+def _next_path(
+    x: Array,
+    state: State,
+    anchors: _Anchors,
+    far: Findings,
+    path: Path,
+    index: Any,
+    rows: Array,
+    probing: Any,
+) -> tuple[Path, Array]:
+    """The path of one step, and the rows that have one. A row's own anchor comes first."""
+    turn = jnp.maximum(index - _CHAINED + 1, 0) - far.judged.met
+    other = anchors.inputs[anchors.order[jnp.arange(len(x)), jnp.maximum(turn, 0)]]
+    chained = (index > 0) & (index < _CHAINED)
+    path = path._replace(
+        start=jnp.where(chained, path.start, x),
+        end=where_rows(turn < 0, far.points, other),
+        normals=jnp.where(chained, path.normals, 0),
+    )
+    return path, rows & (turn < anchors.count) & (probing | standing(state))
+
+
+def _add(state: State, points: Array, judged: Judgement, rows: Array, passes: Array) -> State:
+    judged = judged._replace(passes=judged.passes + passes)
+    untold = jnp.zeros_like(state.tally), state.race.scores
+    return state.add(Findings(points, judged, rows, rows, rows, rows & judged.met, *untold))
+
+
+@jax.jit
+def _by_row(
+    goal: Rule,
+    threat: Threat,
+    rows: Rows,
+    before: State,
+    after: State,
+    anchors: _Anchors,
+    far: Findings,
+) -> dict[str, Array]:
+    moves = threat.movable(jnp.broadcast_to(threat.radius(widen(rows.x[0])), rows.x.shape[1:]))
+    return {
+        "room": moves.any(),
+        "valid": before.clean.valid,
+        "standing": standing(before),
+        "by_gradients": before.gradient_distance < jnp.inf,
+        "fell": after.best.met
+        & ~before.best.met
+        & (after.best.failure > before.best.failure + 0.25),
+        "clean": height(goal, before.clean, rows.aim),
+        "best": height(goal, before.best, rows.aim),
+        "reachable": far.tried & (anchors.reachable | far.judged.met),
+        "reached": far.judged.met,
+    }
+
+
+def _huge_budget(rows: dict[str, Any]) -> Check:
+    n, left = int(rows["reachable"].sum()), int(np.sum(rows["reachable"] & ~rows["reached"]))
+    if not n:
+        return skipped("huge_budget", "No budget is known to be enough for any row.")
+    finding = "With a budget that is known to be enough, {survivors} of {rows} rows survived."
+    failed = lower_bound(left, n) > _HUGE_SURVIVORS
+    return judged("huge_budget", failed, finding, {"rows": n, "survivors": left})
+
+
+def _response(rows: dict[str, Any], crossing: Crossing) -> Check:
+    """Fail if the loss falls on the way to the boundary, or if nothing moves it."""
+    clean, slack = rows["clean"], 1e-6 * np.abs(rows["clean"])
+    counts = {
+        "paths": int(crossing.found.sum()),
+        "falling": int(np.sum(crossing.found & (crossing.loss < clean - slack))),
+        "survivors": int(rows["standing"].sum()),
+        "unmoved": int(np.sum(rows["standing"] & ~(rows["best"] > clean + slack))),
+    }
+    finding = (
+        "The search left the loss where it was on {unmoved} of {survivors} survivors. On the way to "
+        "an input that meets the goal, the loss falls on {falling} of {paths} rows."
+    )
+    if 2 * counts["falling"] > counts["paths"] and counts["falling"] > 1:
+        return judged("response", True, finding, counts, _MISLEADS)
+    idle = rows["by_gradients"].sum() <= 2 * NEGLIGIBLE * rows["valid"].sum()
+    return judged("response", idle and 2 * counts["unmoved"] > counts["survivors"], finding, counts)

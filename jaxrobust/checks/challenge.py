@@ -1,0 +1,137 @@
+"""Challenging a search: another attack on its survivors, for as long as that pays.
+
+The survivors that are nearest to falling go first, and their number doubles until a batch gives no
+flip. Flips are counted against all the rows and not against those tried, so the count only rises,
+and a verdict at any look would stand at the last.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxrobust.arrays import where_rows
+from jaxrobust.attacks.pgd import PGD
+from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.checks.sample import places
+from jaxrobust.core.judge import Judgement
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import Effort, State
+from jaxrobust.objectives.goals import Aim, Rule, row_losses
+from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.runtime.loops import repeat
+from jaxrobust.statistics import lower_bound
+
+NEGLIGIBLE = 0.01
+"""The share of the rows that a search may be shown to have missed."""
+MASKED = (
+    "This is a sign of gradient masking. Wrap any step that rounds, compares or is not smooth in "
+    "jrb.bpda, or give a smooth search_model, and evaluate again."
+)
+_CLEAR_GAP = 0.25
+"""On a stochastic model, a row falls if it fails more often by more than draws do by chance."""
+_MOST_EOT_SAMPLES = 4
+
+Attempt = Callable[[State, Array], tuple[State, Judgement]]
+"""Attacks the flagged rows, and gives the next state and the verdict on its own points."""
+
+
+class Outcome(NamedTuple):
+    """How a challenger did.
+
+    Attributes:
+        tried: The rows that it had.
+        fell: Those that it was the first to flip, within the threat.
+        met: Those on which it met the goal, in whatever threat it had.
+        loss: The loss at its points.
+        effort: What it spent.
+    """
+
+    tried: Bool[Array, " rows"]
+    fell: Bool[Array, " rows"]
+    met: Bool[Array, " rows"]
+    loss: Float[Array, " rows"]
+    effort: Effort
+
+
+def challenge(
+    problem: Problem, state: State, attempt: Attempt, first: Any, distance: Array
+) -> tuple[State, Outcome]:
+    """Attempt the `first` so many survivors at the least `distance`, and more while they fall."""
+    compute, given = problem.driver.compute, (problem.rows.ids, distance)
+
+    def more(carry: tuple[State, Outcome, Array]) -> tuple[State, Outcome, Array]:
+        before, outcome, rows = carry
+        after, judged = attempt(before, rows)
+        outcome, size = compute(_note, before, after, rows, judged, outcome)
+        return after, outcome, compute(_nearest, standing(after), outcome.tried, size, *given)
+
+    outcome, size = compute(_untried, state, first)
+    rows = compute(_nearest, standing(state), outcome.tried, size, *given)
+    return repeat(lambda carry: carry[2].any(), more, (state, outcome, rows))[:2]
+
+
+@jax.jit
+def standing(state: State) -> Bool[Array, " rows"]:
+    """The rows that the figure could be wrong about."""
+    return state.open if state.stochastic else state.survivors
+
+
+def height(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, " rows"]:
+    """A classifier's margin, which is zero on its boundary at any scale, or else the loss."""
+    found = row_losses(goal, margin, judged.outputs, aim) if goal.classifies else judged.loss
+    return found.astype(jnp.float32)
+
+
+def plain_pgd(problem: Problem, steps: int, restarts: int = 1, **settings: Any) -> PGD:
+    """PGD whose momentum and smoothing are zero. So written, it shares the presets' program."""
+    shared = {
+        "momentum": 0,
+        "smoothing": 0 if problem.smooth else None,
+        "loss": log_odds if problem.goal.classifies else problem.loss,
+        "eot_samples": problem.eot_samples.clip(max=_MOST_EOT_SAMPLES),
+    }
+    return PGD(steps, restarts, **shared | settings)
+
+
+def too_many(flips: int, rows: int, strict: bool) -> bool:
+    """Whether so many flips show, by an exact bound, that a search missed more than it may."""
+    return flips > 0 if strict else flips > 1 and lower_bound(flips, rows) > NEGLIGIBLE
+
+
+def tally(outcome: Outcome, rows: Any) -> dict[str, int]:
+    """The counts behind a verdict, out of so many rows in all."""
+    return {"rows": int(rows), "tried": int(outcome.tried.sum()), "flips": int(outcome.fell.sum())}
+
+
+def judged(
+    name: str, failed: Any, finding: str, counts: dict[str, Any], advice: str = MASKED
+) -> Check:
+    """A pass or a failure, with the counts filled into the finding."""
+    verdict = Verdict.FAIL if failed else Verdict.PASS
+    return Check(name, verdict, finding.format(**counts), advice * bool(failed), counts)
+
+
+def _untried(state: State, first: Any) -> tuple[Outcome, Array]:
+    effort = jax.tree.map(jnp.zeros_like, state.effort)
+    no, loss = effort.flips > 0, jnp.zeros_like(state.best.loss)
+    return Outcome(no, no, no, loss, effort), effort.flips + jnp.asarray(first, np.int32)
+
+
+def _nearest(standing: Array, tried: Array, size: Array, ids: Array, distance: Array) -> Array:
+    left = standing & ~tried
+    return left & (places(~left, distance, ids) < size)
+
+
+def _note(
+    before: State, after: State, rows: Array, judged: Judgement, outcome: Outcome
+) -> tuple[Outcome, Array]:
+    was, now = (state.best.failure * state.best.feasible for state in (before, after))
+    spent = jax.tree.map(lambda a, b, c: a + b - c, outcome.effort, after.effort, before.effort)
+    new = Outcome(rows, now > was + _CLEAR_GAP, judged.met, judged.loss, spent)
+    outcome = where_rows(rows, new, outcome)._replace(effort=spent)
+    size = jnp.where(jnp.any(rows & new.fell), outcome.tried.sum(dtype=jnp.int32), 0)
+    return outcome, jnp.full(len(rows), size)

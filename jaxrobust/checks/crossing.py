@@ -1,0 +1,206 @@
+"""Finding the decision boundary by decisions alone, and what the gradient says there.
+
+Scores can be made to mislead a search, and its score-based checks with it. Decisions cannot. So a
+path from a row to an input that meets the goal is bisected. Wherever scores are a distorted margin,
+the gradient at the crossing is still the boundary's normal, and gives an attack. Wherever it is not
+the normal, decisions on either side of the crossing show that.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrobust.arrays import per_row, total, unit_l2, unit_max, where_rows, widen
+from jaxrobust.core.problem import Rows, Task, row_keys
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.goals import row_losses
+from jaxrobust.runtime.loops import map_rows, share_out
+from jaxrobust.runtime.tiles import Backend
+from jaxrobust.threats.base import Point, Threat, fit
+from jaxrobust.transforms.fast import plain_layout
+
+_HALVINGS = 18
+_TILT = 0.1
+"""How far a probe leans up the gradient, against a random one. It resolves about 5 degrees."""
+_FEWEST_PAIRS, _MOST_PAIRS = 5, 48
+_REVERSED, _ONE_SIDED = np.log(0.9 / (1 / 3)), np.log(0.1 / (2 / 3))
+"""What a pair adds to the log of a likelihood ratio. Where roughness alone upsets each probe, at
+most a third of the upset pairs are reversed. About a flat boundary, nine in ten are or more."""
+MISLED, _ROUGH = np.log(1000), -3
+"""By Ville's inequality, roughness takes the ratio to 1,000 once in 1,000 rows, at any look."""
+_FAR = 1000
+_CPU_ROWS = 4
+"""Most calls have few rows, and would leave a wider tile idle."""
+
+Ask = Callable[[Array], tuple[Array, Array]]
+"""Gives the loss at a tile of points, and whether each meets the goal."""
+
+
+class Path(NamedTuple):
+    """A line to bisect for each row.
+
+    Attributes:
+        start: A point of the threat that does not meet the goal.
+        end: Any input that does.
+        normals: The sum of the normals that this row's earlier crossings gave.
+        scale: The size of a probe, as a share of the distance from the row to `end`.
+    """
+
+    start: Float[Array, "rows *features"]
+    end: Float[Array, "rows *features"]
+    normals: Float[Array, "rows *features"]
+    scale: Float[Array, " rows"]
+
+
+class Sides(NamedTuple):
+    """What pairs of probes, on either side of a crossing, have shown.
+
+    Attributes:
+        uphill: 1 if a step up the gradient meets the goal and a step down does not, and -1 if it
+            is the other way round.
+        against: The log of the likelihood ratio for a flat boundary with another normal.
+    """
+
+    uphill: Int[Array, " rows"]
+    against: Float[Array, " rows"]
+
+
+class Crossing(NamedTuple):
+    """What was seen where a path meets the boundary.
+
+    Attributes:
+        found: Whether it does.
+        loss: The loss just short of it.
+        distance: How far the boundary would be if it were flat, as a multiple of the threat's room.
+        sides: What the probes showed.
+    """
+
+    found: Bool[Array, " rows"]
+    loss: Float[Array, " rows"]
+    distance: Float[Array, " rows"]
+    sides: Sides
+
+
+def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path, Array]) -> Any:
+    """Bisect the chosen rows' paths, and probe each crossing if the flag says so.
+
+    Returns:
+        The crossings, the paths as they go on from the point of the threat that is furthest along
+        the normals, and the passes.
+    """
+    (task, probing), (rows, path, chosen) = shared, batch
+    width = min(backend.tile, len(chosen), _CPU_ROWS if backend.on_cpu else backend.tile)
+    examine = lambda tile: _examine(backend, task, probing, *tile)  # noqa: E731
+    (crossing, path, asked), _ = map_rows(examine, (rows, path), chosen, width)
+    # A tile asks as often for each of its rows, and for the copies that fill it.
+    first = chosen & (jnp.cumsum(chosen) % width == 1 % width)
+    nearby = (task.search_model or task.model).nearby_points
+    each = jnp.stack([asked + _HALVINGS + 1 + nearby, 0 * asked + max(nearby, 1)], axis=1)
+    return crossing, path, share_out(width * jnp.sum(each * first[:, None], axis=0), chosen)
+
+
+def _examine(
+    backend: Backend, task: Task, probing: Array, rows: Rows, path: Path
+) -> tuple[Crossing, Path, Array]:
+    threat, x = task.threat, widen(rows.x)
+    # With the same key in every call, a stochastic model is a deterministic one.
+    keys = row_keys(task.key, rows.ids)
+
+    def answer(model: Model, points: Array) -> tuple[Array, Array]:
+        outputs = widen(model.predict_rows(points.astype(rows.x.dtype), keys))
+        met = task.goal.met(outputs, rows.aim, jnp.zeros(len(x), jnp.float32))
+        return row_losses(task.goal, task.loss, outputs, rows.aim).astype(jnp.float32), met
+
+    def ask(points: Array) -> tuple[Array, Array]:
+        return answer(task.model, points)
+
+    ask = plain_layout(ask) if backend.on_cpu else ask
+    reach = jax.vmap(_reach, (None, 0, 0, 0))(threat, x, widen(path.end), path.scale)
+    lower, upper = (fit(bound, x[0]).astype(x.dtype) for bound in (threat.lower, threat.upper))
+    start, end = (jnp.clip(widen(p), lower + reach, upper - reach) for p in (path.start, path.end))
+    point, found, loss = _bisect(ask, start, end)
+
+    guide = task.search_model or task.model
+    own, pull = jax.vjp(lambda points: answer(guide, points)[0], point)
+    slope = jnp.nan_to_num(pull(jnp.ones_like(own))[0], posinf=0, neginf=0)
+    gradient = jax.vmap(threat.movable)(slope)
+    sides, pairs = _probe(ask, point, gradient, reach, keys, found & probing)
+
+    # The goal lies further along the path, so a gradient that points back is to be descended.
+    normal = jax.vmap(unit_l2)(gradient)
+    normal = where_rows(jax.vmap(total)(slope * (end - start)) < 0, -normal, normal)
+    normals = path.normals + normal
+    best = jax.vmap(_furthest, (None, 0, 0))(threat, normals, rows.x)
+    needed, room = (jnp.abs(jax.vmap(total)(slope * (widen(to) - x))) for to in (point, best))
+    distance = jnp.where(found & (room > 0), needed / room, jnp.inf).astype(jnp.float32)
+    crossing = Crossing(found, own if task.search_model_scores else loss, distance, sides)
+    return crossing, path._replace(start=best, normals=normals), jnp.full(len(x), 2 * pairs)
+
+
+def _reach(threat: Threat, origin: Point, end: Point, scale: Array) -> Point:
+    """How far a probe moves each feature. The path keeps that far from the bounds."""
+    shape = unit_l2(jnp.broadcast_to(threat.radius(origin), origin.shape))
+    reach = scale * jnp.sqrt(total((end - origin) ** 2)) * threat.movable(shape)
+    return jnp.minimum(reach, fit(threat.upper - threat.lower, origin) / 8).astype(origin.dtype)
+
+
+def _bisect(ask: Ask, start: Array, end: Array) -> tuple[Array, Array, Array]:
+    """The last point short of the goal, whether the path has both sides, and the loss there."""
+
+    def at(share: Array) -> Array:
+        return start + per_row(share, start) * (end - start)
+
+    def halve(_: Array, known: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, loss = known
+        there, met = ask(at(middle := (low + high) / 2))
+        return where_rows(met, (low, middle, loss), (middle, high, there))
+
+    zero = jnp.zeros(len(start), start.dtype)
+    known = zero, zero + 1, zero.astype(jnp.float32)
+    low, high, loss = lax.fori_loop(0, _HALVINGS, halve, known)
+    return at(low), (low > 0) & (high < 1), loss
+
+
+def _probe(
+    ask: Ask, point: Array, gradient: Array, reach: Array, keys: PRNGKeyArray, rows: Array
+) -> tuple[Sides, Array]:
+    """Test each row's normal sequentially (Wald 1945), and give the number of pairs asked.
+
+    The first pair lies along the gradient. The others lie nearly at right angles to it, so that a
+    small error in the normal puts many on the wrong side.
+    """
+    slope = jax.vmap(unit_l2)(jax.vmap(unit_max)(gradient) * reach)
+
+    def direction(key: PRNGKeyArray, slope: Point, pair: Array) -> Point:
+        signs = jax.random.rademacher(jax.random.fold_in(key, pair), slope.shape, slope.dtype)
+        leaning = unit_max(signs + (_TILT - total(signs * slope)) * slope)
+        return jnp.where(pair == 0, jnp.sign(slope), leaning)
+
+    def one_pair(carry: tuple[Array, Array, Sides]) -> tuple[Array, Array, Sides]:
+        pair, going, sides = carry
+        step = reach * jax.vmap(direction, (0, 0, None))(keys, slope, pair)
+        losses, (up, down) = lax.map(ask, jnp.stack([point + step, point - step]))
+        # A custom loss may rightly rise where its success rule turns the other way.
+        reversed_ = down & ~up & ~(losses[0] > losses[1])
+        against = sides.against + reversed_ * _REVERSED + (up == down) * _ONE_SIDED
+        uphill = jnp.where(pair == 0, (up & ~down).astype(jnp.int32) - reversed_, sides.uphill)
+        sides = where_rows(going, Sides(uphill, against.astype(jnp.float32)), sides)
+        least = jnp.where(pair + 1 < _FEWEST_PAIRS, _ROUGH, 0)
+        going &= (sides.against > least) & (sides.against < MISLED) & (pair + 1 < _MOST_PAIRS)
+        return pair + 1, going, sides
+
+    blank = Sides(jnp.zeros(len(rows), jnp.int32), jnp.zeros(len(rows), jnp.float32))
+    pairs, _, sides = lax.while_loop(lambda c: c[1].any(), one_pair, (jnp.int32(0), rows, blank))
+    return sides, pairs
+
+
+def _furthest(threat: Threat, direction: Point, clean: Point) -> Point:
+    """The point of the threat that lies furthest in a direction."""
+    origin = widen(clean)
+    far = origin + _FAR * threat.radius(origin) * threat.steepest(direction)
+    return threat.realise(threat.project(far, origin), clean)
