@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from jaxrobust.importers.pytorch.tensors import map_leaves, to_numpy
-from jaxrobust.models.captured import is_users, named_values
+from jaxrobust.models.reflection import is_users, named_values
 
 _MOST_OBJECTS = 200_000
 _LONGEST_LIST = 256
