@@ -184,3 +184,25 @@ def test_randomness_that_would_be_frozen_or_switched_off_is_refused():
         jrb.from_nnx(Noisy())(X)
     with pytest.raises(jrb.InputError, match="train=True or train=False"):
         jrb.from_nnx(Noisy(), stochastic=True)
+
+
+class Recurrent(nnx.Module):
+    def __init__(self, noisy=False):
+        self.rnn = nnx.RNN(nnx.LSTMCell(2, 3, rngs=nnx.Rngs(0)))
+        self.noisy = noisy
+
+    def __call__(self, x):
+        carry = None
+        if self.noisy:
+            carry = (jax.random.normal(self.rnn.rngs(), (len(x), 3)),) * 2
+        return self.rnn(x.reshape(len(x), 3, 2), initial_carry=carry)[:, -1]
+
+
+def test_a_key_that_never_reaches_the_output_is_not_randomness():
+    model, expected = jrb.from_nnx(Recurrent()), Recurrent()(X)
+    np.testing.assert_allclose(model(X), expected, atol=1e-6)
+    result = jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), X, expected.argmax(1), key=KEY)
+    assert (result.loss > jrb.cross_entropy(expected, expected.argmax(1))).all()
+    assert not jrb.find_obstacles(model, X)
+    with pytest.raises(jrb.InputError, match="stochastic=True"):
+        jrb.from_nnx(Recurrent(noisy=True))(X)

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
@@ -48,6 +49,23 @@ def from_nnx(
 
 
 def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
+    outputs, drew = _call_nnx(params, x, key)
+    if drew and key is None and _depends_on_key(params, x):
+        raise InputError(
+            "The module draws random numbers in evaluation mode, and one frozen draw would be "
+            "attacked. Pass stochastic=True, or the flag that turns the randomness off."
+        )
+    return outputs
+
+
+def _depends_on_key(params: PyTree, x: Array) -> bool:
+    """A key may be taken and never used, as it is for the zeros that a recurrent cell starts at."""
+    closed = jax.make_jaxpr(lambda key: _call_nnx(params, x, key)[0])(jax.random.key(0))
+    return any(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1])
+
+
+def _call_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None) -> tuple[Array, bool]:
+    """The outputs, and whether the module took a key from any of its streams."""
     from flax import nnx
 
     graph, structure, leaves, kwargs = params
@@ -61,12 +79,7 @@ def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Arr
     before = [stream.count.get_value() for stream in streams]
     outputs = module(x, **kwargs)
     drew = any(s.count.get_value() is not old for s, old in zip(streams, before, strict=True))
-    if drew and key is None:
-        raise InputError(
-            "The module draws random numbers in evaluation mode, and one frozen draw would be "
-            "attacked. Pass stochastic=True, or the flag that turns the randomness off."
-        )
-    return outputs
+    return outputs, drew
 
 
 def from_linen(
