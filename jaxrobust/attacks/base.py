@@ -8,6 +8,7 @@ import warnings
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
@@ -112,22 +113,40 @@ class Attack(eqx.Module):
 
     def settings(self) -> dict[str, Any]:
         """The fields that are set, as plain values."""
-        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        names = (field.name for field in dataclasses.fields(self))
+        values = ((name, getattr(self, name)) for name in names if not name.startswith("_"))
         return {name: _plain(value) for name, value in values if value is not None}
 
     def replace(self, **changes: Any) -> Self:
-        """The same attack with some settings changed. Values are read as the constructor does."""
+        """The same attack with some settings changed, as if it had been built with them."""
         parameters = inspect.signature(type(self)).parameters
         if unknown := [name for name in changes if name not in parameters]:
             raise InputError(
                 f"{self.name} has no setting {unknown[0]!r}: it has {list(parameters)}."
             )
-        needed = {n: getattr(self, n) for n, p in parameters.items() if p.default is p.empty}
-        with warnings.catch_warnings(action="ignore"):  # The others are at their defaults here.
+        with warnings.catch_warnings(action="ignore"):
+            if self._can_be_rebuilt():
+                return type(self)(**(self._arguments() | changes))
+            needed = {n: getattr(self, n) for n, p in parameters.items() if p.default is p.empty}
             read, changed = type(self)(**(needed | changes)), copy.copy(self)
         for name in changes:
             object.__setattr__(changed, name, getattr(read, name))
         return changed
+
+    def _arguments(self) -> dict[str, Any]:
+        """What the constructor was given, as far as the fields tell."""
+        names = inspect.signature(type(self)).parameters
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def _can_be_rebuilt(self) -> bool:
+        """Not if it is traced, or if its constructor stores an argument in another form."""
+        if is_traced(self):
+            return False
+        try:
+            rebuilt = type(self)(**self._arguments())
+            return all(jax.tree.leaves(jax.tree.map(np.array_equal, rebuilt, self)))
+        except (TypeError, ValueError, LookupError):  # Refused, or of another structure.
+            return False
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"

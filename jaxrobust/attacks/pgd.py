@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -64,6 +65,7 @@ class PGD(GradientAttack):
     momentum: AnyArray | None
     smoothing: AnyArray | None
     eot_samples: AnyArray
+    _given: AnyArray  # Whether step_size and decay were. As a leaf, it compiles nothing again.
     schedule: optax.Schedule | None = eqx.field(static=True)
     optimiser: optax.GradientTransformation | None = eqx.field(static=True)
     loss: Loss | None = eqx.field(static=True)
@@ -94,6 +96,7 @@ class PGD(GradientAttack):
             raise InputError(f"schedule must be a function of the step number: got {schedule!r}.")
         if optimiser is not None and momentum is not None:
             raise InputError("Give momentum to the optimiser, as in optax.sgd(0.1, momentum=0.9).")
+        self._given = np.array([step_size is not None, decay is not None])
         if decay is None:
             decay = step_size is None and schedule is None and optimiser is None
         self.steps, self.restarts = count(steps, "steps", low=0), count(restarts, "restarts")
@@ -147,6 +150,15 @@ class PGD(GradientAttack):
         if not is_traced(self.start):
             settings["start"] = _STARTS[int(self.start)]
         return settings | ({"history": True} if self.history else {})
+
+    def _arguments(self) -> dict[str, Any]:
+        step_size, decay = np.asarray(self._given)
+        return super()._arguments() | {
+            "step_size": self.step_size if step_size else None,
+            "decay": self.decay if decay else None,
+            "start": _STARTS[int(self.start)],
+            "history": self.history is not None,
+        }
 
 
 def _warn_if_short(steps: AnyArray, step_size: AnyArray) -> None:
