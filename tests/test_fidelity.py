@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.host.oracle_fidelity import oracle_fidelity
 from tests.models import KEY, cnn, convnet
 from tests.rounding import BFLOAT16, TF32, rounded_cnn
 
@@ -92,3 +93,68 @@ def test_a_clear_case_asks_the_deployed_system_once_a_row(factor):
     asked = []
     jrb.check_fidelity(MODEL, lambda x: asked.append(len(x)) or factor * MODEL(x), X)
     assert sum(asked) == len(X)
+
+
+PIXELS = np.round(X * 255).astype(np.float32) / 255
+
+
+def top_two(z):
+    return np.where(z >= np.sort(z)[:, [-2]], z, np.nan)
+
+
+def softmax(z):
+    return np.asarray(jax.nn.softmax(z))
+
+
+INTERFACES = {
+    "bytes": (lambda f, x: f(x / np.float32(255)), {"output": "logits", "encoding": "uint8"}),
+    "rounded logits": (lambda f, x: (f(x) + 3).round(2), {"output": "logits", "decimals": 2}),
+    "rounded": (lambda f, x: softmax(f(x)).round(2), {"output": "probabilities", "decimals": 2}),
+    "top logits": (lambda f, x: top_two(f(x)), {"output": "logits", "top_k": 2}),
+    "top": (lambda f, x: top_two(softmax(f(x))), {"output": "probabilities", "top_k": 2}),
+    "labels": (lambda f, x: f(x).argmax(1).astype(float), {"output": "labels"}),
+}
+
+
+def through(oracle, x=PIXELS):
+    return oracle_fidelity(MODEL, oracle, x, jrb.Linf(0.1))
+
+
+@pytest.mark.parametrize("name", INTERFACES)
+def test_an_oracle_is_read_through_its_interface(name):
+    answer, interface = INTERFACES[name]
+    same = jrb.Oracle(lambda x: answer(lambda x: np.asarray(MODEL(x)), x), **interface)
+    other = jrb.Oracle(lambda x: answer(lambda x: np.asarray(MODEL(x))[:, ::-1], x), **interface)
+    assert (through(same).verdict, through(other).verdict) == ("pass", "fail")
+    assert through(same, X).verdict == through(jrb.Oracle(MODEL, **interface)).verdict == "pass"
+
+
+def test_rounding_excuses_only_itself():
+    scaled = jrb.Oracle(lambda x: np.round(1.1 * MODEL(x), 2), output="logits", decimals=2)
+    assert through(scaled).verdict == "fail"
+
+
+@pytest.mark.parametrize("output", ["logits", "labels"])
+def test_a_refusal_is_neither_a_difference_nor_a_pass(output):
+    def refusing(x):
+        answers = np.array(MODEL(x) if output == "logits" else MODEL(x).argmax(1), float)
+        answers[:3] = np.nan
+        return answers
+
+    check = through(jrb.Oracle(refusing, output=output))
+    assert (check.verdict, check.withholds) == ("inconclusive", False)
+    assert "refused 3 of 64" in check.finding
+
+
+def test_evaluate_sends_an_oracle_bytes():
+    sent = []
+    oracle = jrb.Oracle(
+        lambda x: sent.append(x.dtype) or MODEL(x / np.float32(255)),
+        output="logits",
+        encoding="uint8",
+    )
+    options = {"key": KEY, "attacks": jrb.FGSM(), "checks": False, "adapt": False}
+    report = jrb.evaluate(MODEL, jrb.Linf(0.1), PIXELS, Y, deployed=oracle, **options)
+    assert (report.checks["fidelity"].verdict, sent) == ("pass", [np.uint8])
+    with pytest.raises(jrb.InputError, match="bounds="):
+        jrb.evaluate(MODEL, jrb.Linf(0.1, None), PIXELS, Y, deployed=oracle, **options)

@@ -21,6 +21,7 @@ from jaxrobust.host.adaptation import Adapter
 from jaxrobust.host.batches import read_data
 from jaxrobust.host.binarization import check_binarization
 from jaxrobust.host.detector import Detector, Evasion, guarded
+from jaxrobust.host.oracle_fidelity import oracle_fidelity
 from jaxrobust.host.reporting import budget_in_words, least_steps, randomness_of
 from jaxrobust.host.search import checked_search
 from jaxrobust.host.session import Session, open_session
@@ -191,8 +192,10 @@ def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
     x = session.problem.rows.x
     x = x[np.random.default_rng(0).permutation(len(x))[:_FIDELITY_ROWS]]
     session.charge(Cost(len(x)))
-    declared: Any = {"output": deployed.interface.output} if isinstance(deployed, Oracle) else {}
-    return check_fidelity(model, deployed.fn if declared else deployed, x, **declared)
+    if not isinstance(deployed, Oracle):
+        return check_fidelity(model, deployed, x)
+    session.charge(Cost(len(x)))  # Its answers are read beside the wrapper's own.
+    return oracle_fidelity(model, deployed, x, session.problem.threat)
 
 
 def _binarization(session: Session, features: Model | None, plan: Plan) -> Check:

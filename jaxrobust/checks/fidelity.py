@@ -72,7 +72,8 @@ def check_fidelity(
         raise InputError(f"output must be one of {get_args(Answers)}: got {output!r}.")
     if not callable(deployed):
         raise InputError(
-            f"deployed must be a function of a batch: got a {type(deployed).__name__}."
+            f"deployed must be a function of a batch: got a {type(deployed).__name__}. "
+            "An Oracle goes to jrb.evaluate, as deployed=."
         )
     if model.stochastic:
         return skipped("fidelity", "The model is stochastic. Compare both with the noise off.")

@@ -131,17 +131,22 @@ class Oracle:
 
     def send(self, points: np.ndarray, threat: Threat, key: Callable[[], Any]) -> np.ndarray:
         """Make one call, uncounted, and read the answers as `read_answers` does."""
+        return read_answers(self.call(points, threat, key), self.interface, len(points))
+
+    def call(self, points: np.ndarray, threat: Threat, key: Callable[[], Any]) -> Any:
+        """Make one call, uncounted, in the oracle's encoding, and give its answers as they come."""
         if isinstance(self.fn, Model):
-            answers = _simulate(
-                self.fn, self.interface, points, key() if self.fn.stochastic else None
-            )
-        elif self.interface.encoding == "uint8":
-            lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
-            levels = (points - lower) / np.where(upper > lower, upper - lower, 1) * 255
-            answers = self.fn(np.round(levels).astype(np.uint8))
-        else:
-            answers = self.fn(points.copy())
-        return read_answers(answers, self.interface, len(points))
+            return _simulate(self.fn, self.interface, points, key() if self.fn.stochastic else None)
+        return self.fn(
+            to_bytes(points, threat) if self.interface.encoding == "uint8" else points.copy()
+        )
+
+
+def to_bytes(points: np.ndarray, threat: Threat) -> np.ndarray:
+    """Each value as its nearest of 256 levels between the threat's bounds."""
+    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    levels = (points - lower) / np.where(upper > lower, upper - lower, 1) * 255
+    return np.round(levels).astype(np.uint8)
 
 
 def read_answers(answers: Any, interface: Interface, rows: int) -> np.ndarray:
