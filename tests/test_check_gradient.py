@@ -334,3 +334,9 @@ def test_sharded_rows_give_the_same_answers(kind, entered):
         assert (check.verdict, check.evidence["rows"]) == ("pass", whole.evidence["rows"])
     for sharded in found:
         np.testing.assert_allclose(sharded.measured, errors.measured, atol=1e-3)
+
+
+def test_an_automatic_repair_is_not_called_declared():
+    check = jrb.check_gradient(jrb.repair(behind(jnp.round), X), X, Y, key=KEY)
+    assert "surrogate derivative" in check.finding
+    assert "declared" not in check.finding

@@ -14,7 +14,7 @@ from jaxrobust.checks.gradient.points import Inputs, Points, choose_points
 from jaxrobust.checks.gradient.subject import Subject
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule
-from jaxrobust.objectives.losses import Loss, loss_name
+from jaxrobust.objectives.losses import BUILT_IN, Loss, loss_name
 from jaxrobust.transforms.precision import in_float32, uses_half_precision
 
 
@@ -22,7 +22,7 @@ class GradientEvidence(eqx.Module):
     """What `measure_gradient` saw, for `gradient_verdict` to read."""
 
     inputs: Inputs
-    size: Float[Array, " inputs"]  # The gradient's mean magnitude, at the inputs themselves.
+    size: Float[Array, " inputs"]  # The gradient's mean magnitude, at the inputs or just beside.
     non_finite: Int[Array, ""]
     change: Float[Array, "2"]  # In a row's gradient: on a repeat, and among other rows.
     slopes: Slopes
@@ -70,18 +70,24 @@ def compare(
     """The evidence on the subject's own gradient, or on one `given` for `points.batches`."""
     if given is None:
         stack = points.batches, points.aims
-        gradients, (_, outputs, _, _) = jax.lax.map(lambda b: subject.gradient(*b), stack)
+        gradients, (clean, outputs, _, _) = jax.lax.map(lambda b: subject.gradient(*b), stack)
+        pull = jax.grad(lambda z: subject.losses(z, take_rows(points.aims, 0)).sum())(clean)
+        stationary = (pull == 0).reshape(len(pull), -1).all(1)
         if subject.bpda_stages:  # At the inputs, what must not vanish is what attacks get.
             gradients = gradients.at[0].set(subject.gradient(*take_rows(stack, 0), smooth=False)[0])
     else:
         gradients, outputs = given, subject.predict(points.batches[1])
+        stationary = jnp.all(gradients[0] == 0, tuple(range(1, gradients.ndim - 1)))
     gradients, inputs = widen(gradients), len(points.inputs.rows)
     flat = gradients.reshape(4, 2 * inputs, -1)
+    # The user's own loss may have its minimum at the input, as a distance from its outputs has.
+    beside = stationary & (subject.loss not in BUILT_IN.values())
+    size = jnp.where(beside, abs(flat[1]).mean(1), abs(flat[0]).mean(1))
     backwards = 2 * inputs * (4 + bool(subject.bpda_stages))
     forwards = backwards + 2 * inputs * (2 * (len(STEPS) + coordinates + 1) + (given is not None))
     return GradientEvidence(
         inputs=points.inputs,
-        size=abs(flat[0, :inputs]).mean(1),
+        size=size[:inputs],
         non_finite=jnp.sum(~jnp.isfinite(flat[:2]), (1, 2)).max(),
         change=abs(flat[2:, 0] - flat[1, 0]).sum(1) / abs(flat[1, 0]).sum(),
         slopes=measure_slopes(subject, points, gradients[1], outputs, coordinates),

@@ -15,7 +15,7 @@ from jaxrobust.checks.gradient.causes import misshapen, or_batch_mean
 from jaxrobust.checks.gradient.measurement import compare
 from jaxrobust.checks.gradient.points import choose_points
 from jaxrobust.checks.gradient.subject import Subject, replicated
-from jaxrobust.checks.gradient.verdict import gradient_verdict
+from jaxrobust.checks.gradient.verdict import by_design, gradient_verdict
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
@@ -92,8 +92,9 @@ def check_gradient(
     if not points.inputs.usable.any():
         raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
     if given and (stages := subject.bpda_stages):
-        finding = f"The gradient differs by design, at {stages} declared BPDA stage(s)."
-        return Check("gradient", Verdict.SKIPPED, finding, evidence={"bpda_stages": stages})
+        return Check(
+            "gradient", Verdict.SKIPPED, by_design(stages), evidence={"bpda_stages": stages}
+        )
 
     batches, aims = jax.device_get((points.batches, points.aims))
     host, found = model.function.value, []

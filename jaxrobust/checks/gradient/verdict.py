@@ -29,6 +29,11 @@ def gradient_verdict(evidence: GradientEvidence) -> Check:
     return replace(check, finding=finding, evidence=recorded | spent | check.evidence)
 
 
+def by_design(stages: int) -> str:
+    """What is said of surrogates, whether the user wrote them or a repair did."""
+    return f"The gradient differs by design, at {stages} stage(s) with a surrogate derivative."
+
+
 def _screen(evidence: GradientEvidence) -> Check | None:
     """What shows in the gradient itself, with no need of differences."""
     _, usable, correct, saturated = evidence.inputs
@@ -91,8 +96,7 @@ def _compare(evidence: GradientEvidence) -> Check:
     if noisy := np.sum(agrees.any(0) & ~close.any(0)):
         tally += f", and {noisy} more are within their measured noise"
     if stages := evidence.bpda_stages:
-        by_design = f"The gradient differs by design, at {stages} declared BPDA stage(s)."
-        tally = f"{by_design} With the surrogates in the forward pass too, {tally}"
+        tally = f"{by_design(stages)} With the surrogates in the forward pass too, {tally}"
     return Check("gradient", Verdict.PASS, f"{tally}.", evidence=figures)
 
 
