@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -21,12 +22,7 @@ def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows
     if known:
         y = np.asarray(y)
     if y.ndim == 2 and y.shape[1] > 1:
-        if known and not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
-            raise InputError(
-                f"{name} has shape {y.shape}, but its rows are not one-hot. If they are soft "
-                f"labels or scores, pass {name}.argmax(1)."
-            )
-        y = y.argmax(1)
+        y = _hot_classes(y, name)
     y = y.reshape(rows)
     if known and not (whole := np.isfinite(y) & (np.round(y) == y)).all():
         raise InputError(
@@ -39,6 +35,23 @@ def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows
             f"For labels of -1 and 1, pass {name} > 0."
         )
     return y.astype(np.int32)
+
+
+def _hot_classes(y: Any, name: str) -> Any:
+    """Each one-hot row's class. Under a trace, a row with several labels or none gets -1."""
+    binary, single = ((y == 0) | (y == 1)).all(1), (y != 0).sum(1) == 1
+    if is_traced(y):
+        return jnp.where(binary & ~single, -1, y.argmax(1))
+    if (binary & single).all():
+        return y.argmax(1)
+    fault = f"{name} has shape {y.shape}, but its rows are not one-hot."
+    goal = "pass them as y, with goal=jrb.Goal(loss, success)"
+    if binary.all():
+        raise InputError(f"{fault} For any number of labels a row, {goal}.")
+    raise InputError(
+        f"{fault} If they are scores for a loss of your own, such as a KL divergence, {goal}. "
+        f"If only each row's top class matters, pass {name}.argmax(1)."
+    )
 
 
 def check_classes(labels: Any, classes: int, name: str = "y") -> None:
