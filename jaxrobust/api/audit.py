@@ -121,11 +121,14 @@ def _find_faults(
     judged, within, outside = replay(session, points)
     no_margin = np.full(len(points), -np.finfo(np.float32).tiny)
     fooled, naive = judged.fooled, session.judge(points, no_margin).fooled
+    clean = session.state.clean
     faults = {
-        "already_wrong": ~session.state.clean.correct,
+        "already_wrong": ~clean.correct & ~clean.already_target,
         "over_budget": ~within & np.isfinite(judged.distance),
         "out_of_bounds": outside,
         "not_fooling": ~naive,
         "tied": naive & ~fooled,
     }
+    if clean.already_target.any():
+        faults["already_target"] = clean.already_target
     return judged, faults, naive

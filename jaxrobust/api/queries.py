@@ -86,7 +86,7 @@ def evaluate_queries(
         with open_journal(folder, digests) as journal:
             run = job.drive(proposer, loss, attack.starts_outside, progress, journal)
     fields = job.report_fields(run, "Black box", digests)
-    correct, flips = int(np.sum(run.examples.clean_correct)), int(np.sum(run.examples.success))
+    correct, flips = int(np.sum(run.examples.eligible)), int(np.sum(run.examples.success))
     tried = Attempt("search", attack.name, attack.settings(), correct, flips, flips, fields["cost"])
     return kept_in(folder, QueryReport(attacks=(tried,), **fields))
 

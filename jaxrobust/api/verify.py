@@ -63,7 +63,8 @@ def verify(
 
     unchecked = (stored.status == Status.CUT_SHORT) & ~stored.clean_correct
     differing = {
-        "clean_differs": (clean.correct != stored.clean_correct) & ~unchecked,
+        "clean_differs": ((clean.correct | clean.already_target) != stored.clean_correct)
+        & ~unchecked,
         "flips_lost": stored.success & ~success,
         "flips_gained": success & ~stored.success & stored.clean_correct,
     }
@@ -86,7 +87,7 @@ def verify(
 def _goal(report: Report, goal: Rule | None, detector: Any) -> Rule:
     if (getattr(report, "detection", None) is None) != (detector is None):
         raise InputError("Pass detector= if the report was made with one, and only then.")
-    if goal is None and report.threat_model.goal.startswith("the user's rule"):
+    if goal is None and report.threat_model.has_custom_goal:
         raise InputError(f"Success was that {report.threat_model.goal}. Pass that goal as goal=.")
     targets = report.inputs.targets
     return goal or (Misclassify() if targets is None else Targeted(targets))

@@ -35,10 +35,11 @@ class Judgement(NamedTuple):
     Attributes:
         outputs: The model's outputs.
         accuracy: How often the model is right.
-        failure: How often the goal is met.
+        failure: How often the goal is met. A stochastic model's draws are judged by `Rule.fails`.
         loss: The task's objective.
         fooled: Whether the goal is shown to be met on most draws.
-        valid: Whether the clean input and its labels are valid.
+        valid: Whether the clean input and its labels are valid, and can be attacked.
+        at_target: Whether they could be, but that the label is the target.
         feasible: Whether the point is within the threat.
         distance: Its distance from the clean input.
         passes: The forward and backward passes that this row is charged.
@@ -50,14 +51,20 @@ class Judgement(NamedTuple):
     loss: Float[Array, " rows"]
     fooled: Bool[Array, " rows"]
     valid: Bool[Array, " rows"]
+    at_target: Bool[Array, " rows"]
     feasible: Bool[Array, " rows"]
     distance: Float[Array, " rows"]
     passes: Int[Array, "rows 2"]
 
     @property
     def correct(self) -> Bool[Array, " rows"]:
-        """Whether the model is right, on most draws."""
+        """Whether the model is right, on most draws, on a row that can be attacked."""
         return self.valid & (self.accuracy > 0.5)
+
+    @property
+    def already_target(self) -> Bool[Array, " rows"]:
+        """Whether it is right on a row whose label is its target."""
+        return self.at_target & (self.accuracy > 0.5)
 
     @property
     def met(self) -> Bool[Array, " rows"]:
@@ -102,7 +109,9 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         predict = plain_layout(model.predict_rows) if backend.on_cpu else model.predict_rows
         outputs = widen(predict(points, keys))
         goal.check_outputs(outputs)
-        flags = goal.correct(outputs, rows.aim), goal.met(outputs, rows.aim, tie_margin)
+        met = goal.met(outputs, rows.aim, tie_margin)
+        fails = goal.fails(outputs, rows.aim) if model.stochastic else met
+        flags = goal.correct(outputs, rows.aim), fails, met
         loss = row_losses(goal, task.loss, outputs, rows.aim)
         return outputs, *(flag.astype(jnp.float32) for flag in flags), loss
 
@@ -115,7 +124,7 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         )
 
     totals, scored = map_rows(sums, (rows, points, tie_margin), chosen, backend.forward_tile)
-    outputs, accuracy, failure, loss = (total / draws.astype(total.dtype) for total in totals)
+    outputs, accuracy, failure, _, loss = (total / draws.astype(total.dtype) for total in totals)
     origin, point = widen(rows.x), widen(points)
     valid = jax.vmap(is_valid_input, (None, 0))(threat, origin) & goal.valid(outputs, rows.aim)
     return Judgement(
@@ -123,8 +132,9 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         accuracy=accuracy,
         failure=failure,
         loss=loss,
-        fooled=totals[2] >= majority,
-        valid=chosen & valid,
+        fooled=totals[3] >= majority,
+        valid=chosen & valid & ~rows.aim.at_target,
+        at_target=chosen & valid & rows.aim.at_target,
         feasible=chosen & jax.vmap(threat.contains)(point, origin),
         distance=jax.vmap(threat.norm)(point - origin),
         passes=share_out(jnp.stack([scored * draws, 0]), chosen),

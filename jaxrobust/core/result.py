@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 6
     NO_START = 7
     CUT_SHORT = 8
+    ALREADY_TARGET = 9
 
     @property
     def message(self) -> str:
@@ -57,6 +58,10 @@ _MESSAGES = {
         "never began. Try a larger budget, or another attack."
     ),
     Status.CUT_SHORT: "It did not get its whole budget, and counts as unbroken.",
+    Status.ALREADY_TARGET: (
+        "Its label is its target, and the model gets it right. It was not attacked, and is neither "
+        "a flip nor a survivor."
+    ),
 }
 
 
@@ -82,12 +87,14 @@ class AttackResult(eqx.Module):
             survivor, and the winning restart of a row that was retired.
         zero_gradients: At how many of them the gradient was zero.
         non_finite: At how many the loss or the gradient was NaN or infinite.
-        failure_probability: For a stochastic model, the share of fresh draws on which `x_adv`
-            meets the goal. `clean_correct` means right on more than half, and `success` that a
-            one-sided 95% bound puts this share over a half.
+        failure_probability: For a stochastic model, the share of fresh draws on which it is wrong
+            at `x_adv`, or gives the target, with ties broken as by `argmax`. `clean_correct` means
+            right on more than half, and `success` that a one-sided 95% bound puts the share that
+            meets the goal over a half.
         history: If asked for, the loss at every point, and NaN where a row had been retired.
         closest: For an attack that starts outside the ball, the distance of the nearest point
             that met the goal, within the threat or not. Infinite if there was none.
+        clean_accuracy: For a stochastic model, the share of draws on which it is right when clean.
     """
 
     x_adv: Float[AnyArray, "rows *features"]
@@ -102,6 +109,12 @@ class AttackResult(eqx.Module):
     failure_probability: Float[AnyArray, " rows"] | None = None
     history: Float[AnyArray, "rows restarts points"] | None = None
     closest: Float[AnyArray, " rows"] | None = None
+    clean_accuracy: Float[AnyArray, " rows"] | None = None
+
+    @property
+    def eligible(self) -> Bool[AnyArray, " rows"]:
+        """The rows that could be flipped: those right when clean, unless already of the target."""
+        return self.clean_correct & (self.status != Status.ALREADY_TARGET.value)
 
     @classmethod
     def of(
@@ -120,7 +133,8 @@ class AttackResult(eqx.Module):
         scored, zero_gradients, non_finite = tally.T
         success = clean.correct & final.met
         endings = {
-            Status.INVALID_INPUT: ~clean.valid,
+            Status.INVALID_INPUT: ~clean.valid & ~clean.at_target,
+            Status.ALREADY_TARGET: clean.already_target,
             Status.CLEAN_ERROR: ~clean.correct,
             Status.SUCCESS: success,
             Status.UNVERIFIED: claimed,
@@ -131,7 +145,7 @@ class AttackResult(eqx.Module):
             endings[Status.NO_START] = closest == np.inf
         return cls(
             x_adv=points,
-            clean_correct=clean.correct,
+            clean_correct=clean.correct | clean.already_target,
             success=success,
             distance=final.distance,
             status=first_that_applies(endings, np if isinstance(success, np.ndarray) else jnp),
@@ -142,4 +156,5 @@ class AttackResult(eqx.Module):
             failure_probability=final.failure if stochastic else None,
             history=history,
             closest=closest,
+            clean_accuracy=clean.accuracy if stochastic else None,
         )

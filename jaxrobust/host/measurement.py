@@ -98,5 +98,5 @@ class Measurement(eqx.Module):
         if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
             fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
         checks, evidence = zip(*self.evidence, strict=True)
-        later = verdicts(checks, evidence, self.examples.clean_correct.any())
+        later = verdicts(checks, evidence, self.examples.eligible.any())
         return [check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault), *later]

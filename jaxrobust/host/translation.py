@@ -108,7 +108,7 @@ def confirmed(problem: Any, model: Model, examples: AttackResult) -> tuple[Attac
         state = begin(replace(on_module, rows=take_rows(rows, block)))
         fooled[block], failure[block] = state.clean.fooled, state.clean.failure
         cost += Cost.of(state.effort)
-    success = fooled & np.asarray(examples.clean_correct)
+    success = fooled & np.asarray(examples.eligible)
     lost = Status.SURVIVED if model.stochastic else Status.UNVERIFIED
     status = np.where(success, Status.SUCCESS, np.where(examples.success, lost, examples.status))
     probability = failure if model.stochastic else None

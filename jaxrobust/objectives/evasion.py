@@ -60,6 +60,10 @@ class Evade(Rule):
         """Whether the classifier is right. False alarms are reported apart."""
         return self.goal.correct(self.logits(outputs), aim)
 
+    def fails(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the classifier fails, with no alarm."""
+        return self.goal.fails(self.logits(outputs), aim) & (outputs[:, -1] <= self.threshold)
+
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
         """Above zero only if both the loss and the room under the threshold are."""
         room = self.weight * (self.threshold - outputs[:, -1])

@@ -30,6 +30,11 @@ class Aim(NamedTuple):
     y: PyTree
     target: Labels | None = None
 
+    @property
+    def at_target(self) -> Any:
+        """Whether each row's label is its target, so that a right answer would meet the goal."""
+        return np.False_ if self.target is None else self.target == self.y
+
 
 class Rule(eqx.Module):
     """A goal, less anything that differs by row. That travels with the rows, as an `Aim`."""
@@ -83,6 +88,10 @@ class Rule(eqx.Module):
         """Whether the model is right. As in `argmax`, the lowest class wins a tie."""
         return _usable(outputs) & (jnp.argmax(outputs, axis=1) == aim.y)
 
+    def fails(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether a stochastic model's draw counts against it. Ties go as they do in `correct`."""
+        return ~self.correct(outputs, aim)
+
     def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
         """The loss that an attack climbs: the one that it was given, or else its default."""
         return requested or default
@@ -130,7 +139,8 @@ class Targeted(Rule):
     """The goal that a chosen class beats every other.
 
     Args:
-        targets: One class for all rows, or one for each. None may equal its row's label.
+        targets: One class for all rows, or one for each. A correct row whose label is its target
+            is not attacked, and is counted apart, as `Status.ALREADY_TARGET`.
     """
 
     targets: AnyArray | None
@@ -145,10 +155,10 @@ class Targeted(Rule):
         if targets.ndim == 0:
             targets = targets.reshape(1).repeat(rows)
         targets = read_labels(targets, rows, "targets")
-        if not is_traced((labels, targets)) and (same := np.flatnonzero(labels == targets)).size:
+        if not is_traced((labels, targets)) and (labels == targets).all() and np.ptp(labels):
             raise InputError(
-                f"The target equals the label in {same.size} rows, first in row {same[0]}, where "
-                "a correct answer would count as a success. Drop those rows, or change the target."
+                "The target equals the label in every row, so there is nothing to attack. Give "
+                "the classes to steer towards, such as (y + 1) % classes, or leave goal out."
             )
         return Aim(labels, targets)
 
@@ -161,9 +171,12 @@ class Targeted(Rule):
         return Targeted(targets)
 
     def valid(self, outputs: Array, aim: Aim) -> Flags:
-        """Whether each row's label and target are two different classes of the model."""
-        in_range = super().valid(outputs, aim) & super().valid(outputs, Aim(aim.target))
-        return in_range & (aim.target != aim.y)
+        """Whether each row's label and target are classes of the model."""
+        return super().valid(outputs, aim) & super().valid(outputs, Aim(aim.target))
+
+    def fails(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the prediction is the target."""
+        return self.correct(outputs, Aim(aim.target))
 
     def check_labels(self, aim: Aim, classes: int) -> None:
         """Refuse labels and targets that are out of range."""

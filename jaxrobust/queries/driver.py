@@ -83,7 +83,9 @@ class Driver:
             self.meter.stopped = "The target changed."
 
     def _live(self) -> np.ndarray:
-        open_rows = self.correct & ~self.success & ~self.proposer.exhausted
+        open_rows = (
+            self.correct & ~self.assess.aim.at_target & ~self.success & ~self.proposer.exhausted
+        )
         return np.flatnonzero(open_rows & (self.meter.left >= self.needed))
 
     def _observe(
@@ -152,6 +154,7 @@ class Driver:
         endings = {
             Status.CUT_SHORT: cut_short,
             Status.CLEAN_ERROR: ~self.correct,
+            Status.ALREADY_TARGET: self.assess.aim.at_target,
             Status.SUCCESS: self.success,
             Status.UNVERIFIED: self.unverified,
             Status.NO_START: np.isinf(self.closest) & self.starts_outside,

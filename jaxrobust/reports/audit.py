@@ -10,6 +10,7 @@ from jaxrobust.reports.minimum import DistanceReport
 
 _FAULTS = {
     "already_wrong": "the model was wrong on the clean input",
+    "already_target": "the label is the target, so a right answer would meet the goal",
     "over_budget": "further than eps, or a frozen feature changed",
     "out_of_bounds": "outside the bounds, off the grid of levels, or not finite",
     "not_fooling": "the model is not fooled",
@@ -23,7 +24,8 @@ class AuditReport(DistanceReport):
 
     Attributes:
         faults: Which rows are `"already_wrong"`, `"over_budget"`, `"out_of_bounds"`,
-            `"not_fooling"` and `"tied"`. A row with none of these is a success.
+            `"not_fooling"` and `"tied"`, and `"already_target"` if any is. A row with none of
+            these is a success.
         naive_success: The rows that a count with no filter would take for successes.
     """
 
@@ -55,7 +57,7 @@ class AuditReport(DistanceReport):
             (
                 "successes",
                 f"{naive} of {counts.n_evaluated}",
-                f"{counts.n_flipped} of {counts.n_clean_correct}",
+                f"{counts.n_flipped} of {counts.n_eligible}",
             )
         ]
         if self.reportable:

@@ -42,7 +42,7 @@ class Comparison(Documented):
 
     Attributes:
         reports: Each by name.
-        common: The rows that every model gets right.
+        common: The rows that every model gets right, less any whose label is their target.
         gaps: One for each pair.
         caveats: How the attackers' knowledge or budgets differ.
     """
@@ -87,9 +87,13 @@ class Comparison(Documented):
     def _counts(self, name: str, report: Report, distances: bool) -> list[Any]:
         counts, examples = report.counts, report.examples
         cells: list[Any] = [name, "reportable" if report.reportable else "withheld"]
-        cells += [counts.n_clean_correct, counts.n_flipped, counts.n_evaluated - counts.n_survivors]
+        cells += [
+            counts.n_clean_correct,
+            counts.n_flipped,
+            counts.n_clean_errors + counts.n_flipped,
+        ]
         cells.append(int(examples.success[self.common].sum()))
-        for rows in (examples.clean_correct, self.common) * distances:
+        for rows in (examples.eligible, self.common) * distances:
             known = report.reportable and rows.any()
             cells.append(
                 censored_quantile(eligible_distances(examples)[rows], 0.5) if known else ""
@@ -128,7 +132,7 @@ def compare(*reports: Any, **named: Report) -> Comparison:
     for (one, first), (other, second) in itertools.pairwise(by_name.items()):
         _require_comparable(one, first, other, second)
         caveats += [f"Between {one} and {other}, {what}." for what in first.differences(second)]
-    common = np.all([report.examples.clean_correct for report in by_name.values()], axis=0)
+    common = np.all([report.examples.eligible for report in by_name.values()], axis=0)
     gaps = tuple(_gap(*a, *b, common) for a, b in itertools.combinations(by_name.items(), 2))
     return Comparison(by_name, common, gaps, tuple(caveats))
 

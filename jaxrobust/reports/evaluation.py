@@ -12,7 +12,7 @@ from jaxrobust.reports.document import Field, Table, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
-from jaxrobust.statistics import interval
+from jaxrobust.statistics import convincing_counts, interval
 from jaxrobust.transforms.repairs import Obstacle
 
 
@@ -78,8 +78,11 @@ class EvaluationReport(Report):
 
     @property
     def clean_accuracy(self) -> float:
-        """The share of all rows that the model gets right with no attack."""
-        return self.counts.n_clean_correct / self.counts.n_evaluated
+        """The share of all rows that the model gets right with no attack.
+
+        For a stochastic model it is the expected accuracy over draws, as `robust_accuracy` is.
+        """
+        return self._clean_rows() / self.counts.n_evaluated
 
     @property
     def robust_accuracy(self) -> float:
@@ -103,6 +106,8 @@ class EvaluationReport(Report):
     def target_success_rate(self) -> float | None:
         """The share of the correct rows that reached their target, or `None` if there are none.
 
+        Rows whose label is their target are left out.
+
         Raises:
             NotReportableError: If the report is not `reportable`, or the goal was not targeted.
         """
@@ -110,7 +115,7 @@ class EvaluationReport(Report):
             raise NotReportableError("This evaluation had no targets. Use robust_accuracy.")
         self.require_reportable("target_success_rate")
         counts = self.counts
-        return counts.n_flipped / counts.n_clean_correct if counts.n_clean_correct else None
+        return counts.n_flipped / counts.n_eligible if counts.n_eligible else None
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -118,7 +123,7 @@ class EvaluationReport(Report):
         self.require_reportable("The interval")
         counts = self.counts
         if self.targeted:
-            return interval(counts.n_flipped, counts.n_clean_correct)
+            return interval(counts.n_flipped, counts.n_eligible)
         return interval(self._surviving(), counts.n_evaluated)
 
     @property
@@ -135,7 +140,7 @@ class EvaluationReport(Report):
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
         """Draw the survivors against the passes spent, on Matplotlib axes, and return those."""
-        axes, correct = axes_or_new(axes), self.counts.n_clean_correct
+        axes, correct = axes_or_new(axes), self.counts.n_eligible
         passes = np.cumsum([0, *(attempt.cost.passes for attempt in self.attacks)])
         left = correct - np.cumsum([0, *(attempt.new_flips for attempt in self.attacks)])
         name = literal(label or "after each attack") + " (withheld)" * (not self.reportable)
@@ -155,13 +160,17 @@ class EvaluationReport(Report):
         axes.plot(*zip(*curve, strict=True), ".-")
         axes.plot(given.false_alarms, given.evasions, "o", label=f"threshold {given.threshold:.4g}")
         axes.set_xlabel(f"False alarms, of {counts.n_evaluated} clean rows")
-        axes.set_ylabel(f"Flipped and not flagged, of {counts.n_clean_correct} correct")
+        axes.set_ylabel(f"Flipped and not flagged, of {counts.n_eligible} correct")
         axes.legend()
         return axes
 
     def _surviving(self) -> float:
-        failure = self.examples.failure_probability
-        return self.counts.n_survivors if failure is None else float(np.sum(1 - failure))
+        failure, clean = self.examples.failure_probability, self.examples.clean_accuracy
+        if failure is None:
+            return self.counts.n_survivors
+        # The two have different draws, and an attacker can always leave the rows as they are.
+        most = np.inf if clean is None else self._clean_rows()
+        return float(min(np.sum(1 - failure, dtype=np.float64), most))
 
     def _headline(self) -> str:
         if not self.reportable:
@@ -169,11 +178,13 @@ class EvaluationReport(Report):
         if self.targeted:
             rate = self.target_success_rate
             shown = "undefined" if rate is None else percent(rate, self.interval)
-            return f"Target success rate {shown}, over the correct rows."
-        name = "Robust" if self.examples.failure_probability is None else "Expected"
+            return f"Target success rate {shown}, over the {self._over_eligible()}."
+        random = self.examples.failure_probability is not None
+        name, clean = "Expected" if random else "Robust", f"{self.clean_accuracy:.2%}"
+        clean += " by each row's majority" * (random and self.examples.clean_accuracy is None)
         return (
             f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean "
-            f"{self.clean_accuracy:.2%}. A stronger search may find more: this is no certificate."
+            f"{clean}. A stronger search may find more: this is no certificate."
         )
 
     def _fields(self) -> list[Field]:
@@ -182,12 +193,39 @@ class EvaluationReport(Report):
         return [
             ("Result", self._headline()),
             self._rows(f"{self.counts.n_survivors:,} survived"),
+            *self._draws(),
             *threat_fields(self.threat_model),
             *self._system_fields(),
             *adaptation_fields(self.obstacles, self.adaptations),
             ("Strongest", strongest),
             self._passes(),
         ]
+
+    def _draws(self) -> list[Field]:
+        """How the counts of a stochastic model, which are of whole rows, bear on its headline."""
+        examples, draws = self.examples, self.provenance.draws
+        if (failure := examples.failure_probability) is None:
+            return []
+        survivors = examples.eligible & ~examples.success
+        words = (
+            f"Those counts are of whole rows: correct means right on most of {draws} draws, and "
+            f"flipped means fooled on at least {convincing_counts(draws, 0.5)}."
+        )
+        if undecided := int(np.sum(failure[survivors] > 0.5)):
+            words += (
+                f" {undecided:,} of the survivors failed on most draws all the same. The checks, "
+                "on draws of their own, count such rows as flipped."
+            )
+        if not self.targeted:
+            held = 1 - failure
+            words += (
+                " Expected accuracy counts each row by its share of right draws instead: "
+                f"{held[survivors].sum():,.1f} rows' worth from the survivors, and "
+                f"{held[~survivors].sum():,.1f} from the flipped and the mostly wrong."
+            )
+            if held.sum(dtype=np.float64) > self._surviving():
+                words += " That is more than when clean, so the clean figure stands in for it."
+        return [("Draws", words)]
 
     def _system_fields(self) -> list[Field]:
         fields, n = [], self.counts.n_evaluated

@@ -34,7 +34,7 @@ class DistanceReport(Report):
         """The share of the correct rows that were flipped, or `None` if there are none."""
         self.require_reportable("success_rate")
         counts = self.counts
-        return counts.n_flipped / counts.n_clean_correct if counts.n_clean_correct else None
+        return counts.n_flipped / counts.n_eligible if counts.n_eligible else None
 
     @property
     def mean_distance(self) -> float | None:
@@ -55,7 +55,7 @@ class DistanceReport(Report):
         It is `None` if no row is correct.
         """
         share = float(setting(share, "share", high=1))
-        if not self.counts.n_clean_correct:
+        if not self.counts.n_eligible:
             return None
         self.require_reportable("A quantile of the distances")
         return censored_quantile(self._eligible(), share)
@@ -100,21 +100,22 @@ class DistanceReport(Report):
         return np.sort(self.examples.distance[self.examples.success])
 
     def _eligible(self) -> np.ndarray:
-        return eligible_distances(self.examples)[self.examples.clean_correct]
+        return eligible_distances(self.examples)[self.examples.eligible]
 
     def _population(self) -> list[Field]:
         counts = self.counts
         rows = (
             f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean "
-            f"({counts.n_clean_errors:,} dropped), {counts.n_flipped:,} flipped."
+            f"({counts.n_clean_errors:,} dropped), {self._already_target()}"
+            f"{counts.n_flipped:,} flipped."
         )
         if not self.reportable:
             rate = WITHHELD
         elif (share := self.success_rate) is None:
-            rate = "Undefined, because no row was correct."
+            rate = f"Undefined, because {self._none_eligible()}."
         else:
-            bounds = interval(counts.n_flipped, counts.n_clean_correct)
-            rate = f"{percent(share, bounds)} of the correct rows."
+            bounds = interval(counts.n_flipped, counts.n_eligible)
+            rate = f"{percent(share, bounds)} of the {self._over_eligible()}."
         return [("Rows", rows), ("Success", rate), *threat_fields(self.threat_model)]
 
     def _distances(self) -> list[Field]:
@@ -132,7 +133,7 @@ class DistanceReport(Report):
         return [
             (
                 "Median",
-                f"{shown(0.5)}, over all {counts.n_clean_correct:,} correct rows. "
+                f"{shown(0.5)}, over all {counts.n_eligible:,} {self._over_eligible()}. "
                 f"Quantiles {quantiles}.",
             ),
             (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.core.result import AttackResult
+from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError
 from jaxrobust.threats import L0, L1, L2, Linf, Threat
 
@@ -45,6 +45,11 @@ class ThreatModel:
         free = None if mask is None else int(np.broadcast_to(mask, (1, *features)).sum())
         return cls(threat.name, eps, bounds, free, threat.levels, goal, knowledge, budget)
 
+    @property
+    def has_custom_goal(self) -> bool:
+        """Whether success was a `Goal` of the user's, so that `y` need not hold classes."""
+        return self.goal.startswith("the user's rule")
+
     def rebuild(self, mask: np.ndarray | None) -> Threat:
         """The threat that was stated."""
         kinds = {kind.__name__: kind for kind in (Linf, L2, L1, L0)}
@@ -53,7 +58,7 @@ class ThreatModel:
         return kinds[self.norm](self.eps, self.bounds, mask, self.levels)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Counts:
     """The rows behind a number. Clean errors are never counted as flips.
 
@@ -61,17 +66,25 @@ class Counts:
         n_evaluated: All rows.
         n_clean_correct: Those that the model got right before any attack.
         n_flipped: Those of them on which an attack met its goal, verified.
+        n_already_target: The correct rows whose label is their target. They are not attacked.
     """
 
     n_evaluated: int
     n_clean_correct: int
     n_flipped: int
+    n_already_target: int = 0
 
     @classmethod
     def of(cls, examples: AttackResult) -> "Counts":
         """Count a result."""
         correct, flipped = int(np.sum(examples.clean_correct)), int(np.sum(examples.success))
-        return cls(len(examples.success), correct, flipped)
+        apart = int(np.sum(examples.status == Status.ALREADY_TARGET))
+        return cls(len(examples.success), correct, flipped, apart)
+
+    @property
+    def n_eligible(self) -> int:
+        """The correct rows that could be flipped, which every success rate is taken over."""
+        return self.n_clean_correct - self.n_already_target
 
     @property
     def n_clean_errors(self) -> int:
@@ -81,7 +94,11 @@ class Counts:
     @property
     def n_survivors(self) -> int:
         """The correct rows that the search did not flip, which is no proof that none could."""
-        return self.n_clean_correct - self.n_flipped
+        return self.n_eligible - self.n_flipped
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={n}" for k, n in vars(self).items() if n or k != "n_already_target")
+        return f"Counts({', '.join(shown)})"
 
 
 @dataclass(frozen=True, eq=False)

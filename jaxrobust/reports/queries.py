@@ -21,7 +21,7 @@ class QueryCurve(NamedTuple):
     Attributes:
         queries: Budgets for each example, from 0 to the run's, wherever the count changes.
         failures: The correct rows that had been flipped within each, everything charged.
-        n_clean_correct: The one denominator.
+        n_clean_correct: The one denominator. It leaves out rows whose label is their target.
         n_clean_errors: The rows that were already wrong, which are never among the failures.
     """
 
@@ -56,7 +56,7 @@ class QueryReport(Report):
         """
         self.require_reportable("success_rate")
         counts = self.counts
-        return counts.n_flipped / counts.n_clean_correct if counts.n_clean_correct else None
+        return counts.n_flipped / counts.n_eligible if counts.n_eligible else None
 
     @property
     def cut_short(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class QueryReport(Report):
         queries = np.union1d(spent, [0, self.ledger.budget])
         errors = int(np.sum(self.examples.status == Status.CLEAN_ERROR))
         failures = np.searchsorted(spent, queries, side="right")
-        return QueryCurve(queries, failures, self.counts.n_clean_correct, errors)
+        return QueryCurve(queries, failures, self.counts.n_eligible, errors)
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
         """Draw `curve` on Matplotlib axes, new ones by default, and return them."""
@@ -97,9 +97,9 @@ class QueryReport(Report):
         if not self.reportable:
             return WITHHELD
         if (rate := self.success_rate) is None:
-            return "The success rate is undefined, because no row was correct."
-        bounds = interval(self.counts.n_flipped, self.counts.n_clean_correct)
-        return f"Success rate {percent(rate, bounds)}, over all correct rows."
+            return f"The success rate is undefined, because {self._none_eligible()}."
+        bounds = interval(self.counts.n_flipped, self.counts.n_eligible)
+        return f"Success rate {percent(rate, bounds)}, over all {self._over_eligible()}."
 
     def _withstood(self) -> int:
         return self.ledger.budget
@@ -108,7 +108,7 @@ class QueryReport(Report):
         return []
 
     def _fields(self) -> list[Field]:
-        ledger, stopped = self.ledger, int(np.sum(self.cut_short & self.examples.clean_correct))
+        ledger, stopped = self.ledger, int(np.sum(self.cut_short & self.examples.eligible))
         survivors = f"{self.counts.n_survivors - stopped:,} {self._withstood()}-query survivors"
         spent = ", ".join(f"{name} {column.sum():,}" for name, column in ledger.by_purpose.items())
         return [
@@ -146,7 +146,7 @@ class TransferReport(QueryReport):
     def given_surrogate_success(self) -> ConditionalRate:
         """The success rate on the correct rows that fooled a surrogate, with their share."""
         self.require_reportable("given_surrogate_success")
-        correct = np.asarray(self.examples.clean_correct)
+        correct = np.asarray(self.examples.eligible)
         selected = correct & self.fooled_surrogate
         return ConditionalRate(
             float(np.mean(self.examples.success[selected])) if selected.any() else None,
@@ -163,9 +163,9 @@ class TransferReport(QueryReport):
             "fixed": "Fixed list: made, and ordered, with no feedback from the target.",
             "adaptive": "Adaptive selection, by the target's answers. This is a query attack.",
         }
-        selected = self.examples.clean_correct & self.fooled_surrogate
+        selected = self.examples.eligible & self.fooled_surrogate
         fooled = (
-            f"Fooled on {selected.sum():,} of the {self.counts.n_clean_correct:,} correct rows, of "
+            f"Fooled on {selected.sum():,} of the {self.counts.n_eligible:,} correct rows, of "
             f"which {np.sum(self.examples.success & selected):,} flipped the target."
         )
         return [("Protocol", protocols[self.protocol]), ("Surrogates", fooled)]

@@ -16,9 +16,12 @@ from jaxrobust.reports import markup, page, saved
 from jaxrobust.reports.document import Document, Field, Table, listed
 from jaxrobust.reports.documented import Documented
 from jaxrobust.reports.parts import Counts, Inputs, Provenance, ThreatModel
+from jaxrobust.statistics import lower_bound
 
 WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
 _SHOWN_EXAMPLES = 8
+_CHANCE_LEVEL = 0.01
+"""How often a model that only guesses may pass for one that does better."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,7 +60,10 @@ class Report(Documented):
 
     @property
     def verdict(self) -> str:
-        """One line on whether the number stands, which names every check that did not pass."""
+        """One line on whether the number stands, which names every check that did not pass.
+
+        It also says if no row was correct, or if clean accuracy is at chance.
+        """
         labels = {
             Verdict.FAIL: "Failed",
             Verdict.INCONCLUSIVE: "Inconclusive",
@@ -68,6 +74,8 @@ class Report(Documented):
             for verdict, label in labels.items()
         }
         notes = [f" {label}: {', '.join(names)}." for label, names in groups.items() if names]
+        if doubt := self._doubt_about_labels():
+            notes.insert(0, f" {doubt} Check the labels, their order and the preprocessing.")
         return ("REPORTABLE." if self.reportable else "WITHHELD.") + "".join(notes)
 
     def differences(self, other: "Report") -> list[str]:
@@ -114,7 +122,7 @@ class Report(Documented):
     ) -> str:
         """Give one self-contained page, which needs Matplotlib, and write it if there is a path."""
         document, examples, labels = self.document(), self.examples, self._labels(class_names)
-        shown = np.lexsort((~examples.clean_correct, ~examples.success))[:_SHOWN_EXAMPLES]
+        shown = np.lexsort((~examples.eligible, ~examples.success))[:_SHOWN_EXAMPLES]
         gallery = []
         for row in shown:
             label = "" if labels is None else f", labelled {labels[row]}"
@@ -157,11 +165,51 @@ class Report(Documented):
         notes = [f"{a.attack}({listed(a.settings.items())})" for a in self.attacks]
         return [Table("Attacks", header, rows, notes)] * bool(rows)
 
+    def _clean_rows(self) -> float:
+        """How many rows are right when clean: for a stochastic model, on average."""
+        shares = self.examples.clean_accuracy
+        return self.counts.n_clean_correct if shares is None else float(shares.sum(dtype=float))
+
+    def _doubt_about_labels(self) -> str:
+        correct = self._clean_rows()
+        scored = self.counts.n_clean_correct + int(
+            np.sum(self.examples.status == Status.CLEAN_ERROR)
+        )
+        if not correct:
+            return "No row was correct." * bool(scored)
+        if self.threat_model.has_custom_goal or not scored:
+            return ""
+        classes = max(int(np.max(self.inputs.y)) + 1, 2)
+        # A few rows prove nothing either way, so accuracy that is nearer to perfect gets no remark.
+        near_perfect = 2 * correct / scored >= 1 + 1 / classes
+        if near_perfect or lower_bound(correct, scored, _CHANCE_LEVEL) > 1 / classes:
+            return ""
+        return (
+            f"Clean accuracy is at chance, as far as these rows show: {round(correct, 1):,} of "
+            f"{scored:,}, where guessing among {classes:,} classes gets {scored / classes:,.1f}."
+        )
+
+    def _already_target(self) -> str:
+        apart = self.counts.n_already_target
+        return f"{apart:,} of them already of the target class, " * bool(apart)
+
+    def _over_eligible(self) -> str:
+        """The rows that a success rate is taken over."""
+        return "correct rows" + " of other classes than the target" * bool(
+            self.counts.n_already_target
+        )
+
+    def _none_eligible(self) -> str:
+        """Why a success rate is undefined."""
+        if self.counts.n_already_target:
+            return "every correct row is already of the target class"
+        return "no row was correct"
+
     def _rows(self, survivors: str) -> Field:
         counts = self.counts
         return "Rows", (
             f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
-            f"{counts.n_flipped:,} flipped, {survivors}."
+            f"{self._already_target()}{counts.n_flipped:,} flipped, {survivors}."
         )
 
     def _passes(self) -> Field:

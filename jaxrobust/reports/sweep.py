@@ -69,7 +69,7 @@ class SweepReport(Report):
             axes.text(column, row, count, ha="center", va="center", color=colour)
         axes.set_xticks(range(len(values[x])), [literal(number(value)) for value in values[x]])
         axes.set_yticks(range(len(rows)), [literal(number(v)) * (y != x) for v in rows])
-        title = f"Rows flipped, of {self.counts.n_clean_correct} correct"
+        title = f"Rows flipped, of {self.counts.n_eligible} correct"
         title += "" if np.ptp(self.tried.sum(1)) == 0 else "; weak settings ran on fewer"
         axes.set(xlabel=literal(x), ylabel=literal(y) * (y != x), title=title)
         return axes
