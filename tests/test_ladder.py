@@ -4,30 +4,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
 
 import jaxrobust as jrb
-from jaxrobust.checks.inequality import Sample, few_survive, no_weaker
-from jaxrobust.statistics import excess_is_below
-from tests.models import KEY, boundary_distance, linear, splitting_eps
+from jaxrobust.checks.challenge import too_many
+from tests.models import KEY, affine, boundary_distance, linear, splitting_eps
 
-X = np.full((64, 16), 0.5, np.float32) + np.linspace(0, 1e-3, 64, dtype=np.float32)[:, None]
-Y = np.zeros(64, int)
-THREAT = jrb.Linf(0.1)
+X = np.full((72, 16), 0.5, np.float32) + np.linspace(0, 1e-3, 72, dtype=np.float32)[:, None]
+X[64:] -= 0.3  # These cannot be flipped, so that the figure is not exact.
+Y = np.zeros(72, int)
+THREAT, PGD_1 = jrb.Linf(0.1), [jrb.PGD(1)]
 
 
 def binary(score):
     return jrb.from_function(lambda x: score((x - 0.5) / 0.1), output="binary_logit")
 
 
+def ramp(u):
+    return u.mean(1) - 0.8
+
+
 def trap(u):
     """The boundary is near the corner of ones. Off the diagonal, the slope leads elsewhere."""
-    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -3 + u[:, 0] - u[:, 1])
+    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -9 + u[:, 0] - u[:, 1])
 
 
 def evaluate(model, **options):
     report = jrb.evaluate(
-        model, THREAT, X, Y, key=KEY, attacks=[jrb.PGD(1)], adapt=False, **options
+        model, THREAT, X, Y, key=KEY, attacks=PGD_1, adapt=False, **options
     )
     assert not report.examples.zero_gradients.any()
     return report
@@ -40,36 +43,40 @@ def test_a_single_step_that_beats_twenty_is_caught():
     assert not report.reportable
 
 
-def test_twenty_steps_that_beat_two_hundred_are_caught():
+def test_a_restart_that_still_flips_rows_after_the_long_run_is_caught():
     # Searches bounce around 0.99. The failures are where the short schedule's bounces land.
     sizes = (1 + np.cos(np.pi * np.arange(8, 12) / 20)) / 2
     spots = (1 + np.diff(sizes)).astype(np.float32)
 
     def score(u):
-        landed = jnp.abs(u[:, :1] - spots).min(1) < 5e-6
+        landed = (jnp.abs(u[:, :1] - spots).min(1) < 5e-6) & (u[:, 1] > 0.5)
         return jnp.where(landed, 1.0, -1 - jnp.abs(u[:, 0] - 0.99))
 
-    x = np.full((64, 16), 0.5, np.float32)
-    report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=[jrb.PGD(1)], adapt=False)
+    x = np.full_like(X, 0.5)
+    report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=PGD_1, adapt=False)
+    assert "After 200 steps x 10" in report.checks["more_restarts"].finding
     assert report.checks["more_restarts"].verdict == "fail"
     assert not report.reportable
 
 
 def test_a_surrogate_that_beats_the_white_box_is_caught():
-    smooth = binary(lambda u: u.mean(1) - 0.8)
+    smooth = binary(ramp)
     shattered = binary(lambda u: u.mean(1) - 0.8 + 0.01 * jnp.sin(2000 * u).mean(1))
     report = evaluate(shattered, surrogate=smooth)
     assert report.checks["transfer"].verdict == "fail"
     assert report.counts.n_flipped == 64
 
 
-def test_survivors_of_a_huge_budget_are_caught():
-    report = evaluate(
-        binary(lambda u: jnp.where(u.mean(1) > 3, 1.0, -1 - ((u - 0.3) ** 2).mean(1)))
-    )
-    assert report.checks["gradient"].verdict == "pass"
+def test_survivors_of_a_budget_that_is_known_to_be_enough_are_caught():
+    model = binary(lambda u: jnp.where(u.mean(1) > 3, 1.0, -1 - ((u - 0.3) ** 2).mean(1)))
+    x = np.concatenate([X[:-1], np.full((1, 16), 0.9, np.float32)])
+    report = jrb.evaluate(model, THREAT, x, Y, key=KEY, attacks=PGD_1, adapt=False)
     assert report.checks["huge_budget"].verdict == "fail"
-    assert not report.reportable
+    unknown = evaluate(model)
+    assert unknown.checks["gradient"].verdict == "pass"
+    assert unknown.checks["huge_budget"].verdict == "skipped"
+    assert unknown.checks["boundary"].verdict == "inconclusive"
+    assert not unknown.reportable
 
 
 def test_the_pure_ladder_runs_under_jit():
@@ -82,49 +89,49 @@ def test_the_pure_ladder_runs_under_jit():
     assert flips["huge budget"].all()
 
 
-def flips_at(*rows):
-    return np.isin(np.arange(1000), rows).astype(np.float32)
+def test_with_no_survivor_the_figure_is_exact_whatever_the_gradient():
+    model = binary(lambda u: jax.lax.stop_gradient(jnp.abs(u).mean(1)) - 0.3)
+    report = jrb.evaluate(model, THREAT, X[:64], Y[:64], key=KEY, attacks=PGD_1, adapt=False)
+    assert report.robust_accuracy == 0
+    assert "the figure is exact. The gradient is all zero" in report.checks["gradient"].finding
+    assert not [attempt for attempt in report.attacks if attempt.name.startswith("check")]
 
 
-def first(available):
-    return Sample(jnp.arange(1000), jnp.int32(available))
+def test_the_long_run_waits_for_evidence_unless_the_checks_are_strict():
+    def runs(**options):
+        report = jrb.evaluate(binary(ramp), THREAT, X, Y, key=KEY, adapt=False, **options)
+        assert report.robust_accuracy == 8 / 72
+        return {attempt.name: attempt.rows for attempt in report.attacks}
+
+    assert "check: 200 steps x 10" not in runs(attacks=jrb.PGD(20))
+    assert runs(attacks=jrb.PGD(20), strict=True)["check: 200 steps x 10"] == 8
 
 
 @pytest.mark.parametrize(
-    ("weak_only", "available", "strict", "verdict", "rows"),
+    ("flips", "rows", "strict", "fails"),
     [
-        ((), 1000, False, "pass", 64),
-        (range(5), 1000, False, "fail", 64),
-        ((0,), 1000, False, "pass", 512),
-        ((0,), 200, False, "inconclusive", 200),
-        ((0,), 1000, True, "fail", 64),
-        (range(0, 1000, 40), 1000, False, "fail", 256),
+        (0, 1, True, False),
+        (1, 1000, True, True),
+        (1, 2, False, False),
+        (2, 16, False, True),
+        (2, 64, False, False),
+        (3, 64, False, True),
+        (15, 1000, False, False),
+        (16, 1000, False, True),
     ],
 )
-def test_a_violation_never_passes_for_lack_of_power(weak_only, available, strict, verdict, rows):
-    decision = no_weaker(flips_at(9), flips_at(9, *weak_only), first(available), strict)
-    assert (decision.verdict(), decision.counts["rows"]) == (verdict, rows)
+def test_a_challenger_may_flip_one_row_or_one_in_a_hundred(flips, rows, strict, fails):
+    assert too_many(flips, rows, strict) == fails
 
 
-@pytest.mark.parametrize(
-    ("survivors", "available", "verdict"),
-    [((), 64, "pass"), ((0,), 64, "inconclusive"), ((0,), 200, "pass"), (range(4), 64, "fail")],
-)
-def test_the_huge_budget_allows_one_survivor_in_a_hundred(survivors, available, verdict):
-    assert few_survive(1 - flips_at(*survivors), 0.01, first(available), False).verdict() == verdict
-
-
-def test_a_chance_violation_passes_only_on_rows_that_the_search_flipped():
-    def verdict(weak_only, searched):
-        weak, known = flips_at(9, *weak_only), flips_at(*searched) > 0
-        return no_weaker(flips_at(9), weak, first(200), False, known).verdict()
-
-    assert verdict([0], searched=[0]) == "pass"
-    assert verdict([0, 1], searched=[0]) == "inconclusive"
-    assert verdict(range(5), searched=range(5)) == "fail"
-
-
-def test_the_paired_bound_keeps_its_level():
-    draws = stats.multinomial(1000, [0.02, 0.01, 0.97]).rvs(4000, random_state=0)
-    wrongly_passed = np.mean([excess_is_below(more, fewer, 1000, 0.01) for more, fewer, _ in draws])
-    assert 0.03 < wrongly_passed < 0.065
+def test_an_attack_without_gradients_runs_on_a_model_without_them():
+    plain, x, y = linear()
+    model, options = jrb.from_numpy(lambda x: affine(plain.weights, x)), {"key": KEY}
+    distance = boundary_distance(plain, x, y, "Linf")
+    threat = jrb.Linf(splitting_eps(distance))
+    report = jrb.evaluate(model, threat, x, y, attacks=jrb.Square(300), **options)
+    np.testing.assert_array_equal(report.examples.success, distance < threat.eps)
+    with pytest.raises(jrb.NotReportableError, match="no white-box search"):
+        _ = report.robust_accuracy
+    with pytest.raises(jrb.InputError, match=r"attacks=\[jrb.Square"):
+        jrb.evaluate(model, threat, x, y, **options)

@@ -71,5 +71,5 @@ def masking_ladder(
             rescore = PGD(0, start="clean", loss=margin if rule.classifies else None)
             judged = run(rescore, model, room, made.x_adv, y, **own)
             met = judged.loss > 0 if rule.classifies else ~judged.clean_correct
-            flips[name] = flips["clean_correct"] & met
+            flips[name] = result.eligible & met
     return flips

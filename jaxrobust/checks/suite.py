@@ -72,7 +72,7 @@ def verdicts(
 ) -> list[Check]:
     """Judge evidence on the host. With no correct row, the masking checks have seen nothing."""
     found = [v for check, seen in zip(checks, evidence, strict=True) for v in check.verdicts(seen)]
-    why = "The model gets no row right, so there is nothing to attack."
+    why = "No row is both right and open to attack, so nothing was searched."
     todo = "Check the labels, the preprocessing and the channel order."
     return [
         check

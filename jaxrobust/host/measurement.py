@@ -100,6 +100,6 @@ class Measurement(eqx.Module):
         if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
             fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
         checks, evidence = ([pair[side] for pair in self.evidence] for side in (0, 1))
-        later = verdicts(checks, evidence, self.examples.clean_correct.any()) or without_gradient()
+        later = verdicts(checks, evidence, self.examples.eligible.any()) or without_gradient()
         model = check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault)
         return [model, *excused(later, self.exact)]
