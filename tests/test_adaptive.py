@@ -118,10 +118,10 @@ def test_the_binarization_test_passes_a_search_that_works():
     assert check.evidence["found"] == check.evidence["rows"] > 2 * check.evidence["by_noise"]
 
 
-def test_success_that_falls_with_the_radius_is_caught():
+def test_a_loss_that_falls_with_the_radius_is_caught():
     def score(x):
         u = (x - 0.5) / 0.1
-        return jnp.where(jnp.abs(u).max(1) < 1.02, u.mean(1) - 0.9, jnp.abs(u).mean(1) - 9)
+        return jnp.where(jnp.abs(u).max(1) < 1.02, u.mean(1) - 1.1, jnp.abs(u).mean(1) - 9)
 
     model, x = jrb.from_function(score, output="binary_logit"), 0.5 + 1e-3 * X
     report = jrb.evaluate(model, jrb.Linf(0.1), x, 0 * Y, key=KEY, attacks=jrb.PGD(), adapt=False)

@@ -110,7 +110,7 @@ def test_a_targeted_report_has_a_success_rate_and_no_robust_accuracy():
         _ = report.robust_accuracy
 
 
-def test_regression_under_a_mask_skips_the_huge_budget_and_says_so():
+def test_regression_under_a_mask_is_reportable():
     _, x, _ = linear(rows=ROWS)
     w = np.arange(12, dtype=np.float32)
     y = x @ w + np.linspace(-0.9, 0.9, ROWS, dtype=np.float32)
@@ -118,7 +118,7 @@ def test_regression_under_a_mask_skips_the_huge_budget_and_says_so():
     threat = jrb.Linf(0.1, mask=w < 4)
     report = jrb.evaluate(jrb.from_function(lambda x: x @ w), threat, x, y, key=KEY, goal=goal)
     assert report.robust_accuracy == np.mean(np.abs(y - x @ w) < 0.4)
-    assert "huge_budget" in report.verdict
+    assert report.checks["boundary"].verdict == "pass"
 
 
 def test_a_stochastic_model_gets_its_expected_accuracy():

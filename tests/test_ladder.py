@@ -25,13 +25,11 @@ def ramp(u):
 
 def trap(u):
     """The boundary is near the corner of ones. Off the diagonal, the slope leads elsewhere."""
-    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -9 + u[:, 0] - u[:, 1])
+    return jnp.where(u.std(1) < 0.01, u.mean(1) - 0.9, -0.5 + 0.1 * (u[:, 0] - u[:, 1]))
 
 
 def evaluate(model, **options):
-    report = jrb.evaluate(
-        model, THREAT, X, Y, key=KEY, attacks=PGD_1, adapt=False, **options
-    )
+    report = jrb.evaluate(model, THREAT, X, Y, key=KEY, attacks=PGD_1, adapt=False, **options)
     assert not report.examples.zero_gradients.any()
     return report
 

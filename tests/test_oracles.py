@@ -108,18 +108,11 @@ def test_a_search_model_that_points_the_wrong_way_is_followed_and_withholds_the_
     assert not jrb.evaluate(MODEL, THREAT, X, Y, **options).reportable
 
 
-def test_strict_fails_on_one_row_that_could_be_chance():
-    # Class 2 never wins, so no budget takes a row there.
+def test_a_target_that_no_input_reaches_is_no_sign_of_masking():
     w, b = np.pad(PARAMS[0], ((0, 0), (0, 1))), np.append(PARAMS[1], np.float32(-50))
-    model, reachable = jrb.from_function(affine, (w, b)), 1 - Y
-
-    def verdict(targets, strict):
-        options = {"goal": jrb.Targeted(targets), "attacks": jrb.PGD(), "strict": strict}
-        return jrb.evaluate(model, THREAT, X, Y, key=KEY, **options).checks["huge_budget"].verdict
-
-    one_out_of_reach = np.where(np.arange(ROWS) == 5, 2, reachable)
-    assert verdict(one_out_of_reach, strict=True) == "fail"
-    assert verdict(one_out_of_reach, strict=False) != "fail"
+    goal = jrb.Targeted(np.where(np.arange(ROWS) % 2, 2, 1 - Y))
+    options = {"key": KEY, "goal": goal, "attacks": jrb.PGD()}
+    assert jrb.evaluate(jrb.from_function(affine, (w, b)), THREAT, X, Y, **options).reportable
     assert verdict(reachable, strict=True) == "pass"
 
 

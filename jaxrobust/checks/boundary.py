@@ -6,13 +6,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced, per_row, where_rows, widen
+from jaxrobust.arrays import is_traced, where_rows, widen
+from jaxrobust.checks.anchors import Anchors, find_anchors
 from jaxrobust.checks.challenge import (
     NEGLIGIBLE,
     Outcome,
     challenge,
+    fallen,
     height,
     judged,
     plain_pgd,
@@ -22,7 +24,7 @@ from jaxrobust.checks.challenge import (
 )
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.crossing import MISLED, Crossing, Path, cross
-from jaxrobust.checks.sample import Sample, draw_sample, places
+from jaxrobust.checks.sample import FIRST_SAMPLE, Sample, draw_sample
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Rows
@@ -39,7 +41,7 @@ from jaxrobust.transforms.survey import survey
 
 HUGE_FACTOR = 100
 _HUGE_SURVIVORS = 0.1
-_ANCHORS, _SAMPLE = 16, 16
+_SAMPLE = 16
 _FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
 """The attack from the boundary follows up one anchor for some steps, and then tries the others."""
 _FINE, _COARSE = 2.0**-7, 2.0**-2
@@ -49,22 +51,6 @@ _MISLEADS = (
     "The scores or their gradient lead away from the decisions. Evaluate the model without "
     "whatever post-processes its logits, or give that one as search_model."
 )
-
-
-class _Anchors(NamedTuple):
-    """Inputs that meet each row's goal: other rows, and last the row's own from a huge budget.
-
-    Attributes:
-        inputs: The other rows.
-        order: For each row, which anchors to take in turn. Any after `count` do not meet its goal.
-        count: How many do.
-        reachable: Whether the huge budget holds one of the other rows that do.
-    """
-
-    inputs: Float[Array, "anchors *features"]
-    order: Int[Array, "rows anchors"]
-    count: Int[Array, " rows"]
-    reachable: Bool[Array, " rows"]
 
 
 class _Evidence(NamedTuple):
@@ -130,7 +116,7 @@ class Boundary(SanityCheck):
         driver.announce(_NAME)
         blank = driver.compute(_no_path, problem.rows.x, state, scale)
         probed, path, crossing = step(now, blank, np.int32(0), rows, True)
-        first = 64 if self.full else _FIRST_ROWS
+        first = FIRST_SAMPLE if self.full else _FIRST_ROWS
         after, attack = challenge(problem, probed, attempt, first, crossing.distance)
         records.append(Record.of(problem, _NAME, None, effort_between(problem, now, after)))
         seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far)
@@ -156,8 +142,8 @@ class Boundary(SanityCheck):
         }
         finding = (
             "Decisions alone found the boundary for {crossings} rows. A step up the gradient "
-            "crosses it on {uphill}, and a step down on {downhill}. On {misled} it is flat, and the "
-            "gradient is not its normal. Attacks from there flipped {flips} survivors."
+            "crosses it on {uphill}, and a step down on {downhill}. On {misled} it is flat, and "
+            "the gradient is not its normal. Attacks from there flipped {flips} survivors."
         )
         misled = counts["misled"] > max(1, NEGLIGIBLE * counts["rows"])
         failed = misled or too_many(counts["flips"], counts["rows"], self.strict)
@@ -177,35 +163,11 @@ def _is_approximate(problem: Problem) -> bool:
 @jax.jit
 def _prepare(
     goal: Rule, huge: Threat, rows: Rows, state: State, sample: Sample
-) -> tuple[_Anchors, Array, Array]:
+) -> tuple[Anchors, Array, Array]:
     """The anchors, the rows to examine, and those of them that get the huge budget."""
-    anchors, left = _anchors(goal, huge, rows, state.clean, sample), standing(state)
+    anchors, left = find_anchors(goal, huge, rows, state.clean, sample), standing(state)
     some = sample.first(_SAMPLE) & left.any()
     return anchors, left | some, some | (left & ~anchors.reachable)
-
-
-def _anchors(goal: Rule, huge: Threat, rows: Rows, clean: Judgement, sample: Sample) -> _Anchors:
-    """Take a row of each predicted class first, and put each row's likeliest classes first."""
-    n, most = len(rows.x), min(_ANCHORS, len(rows.x))
-    logits = goal.logits(clean.outputs) if goal.classifies else jnp.zeros((n, 1))
-    classes = logits.argmax(1)
-    repeated = sample.place > jax.ops.segment_min(sample.place, classes, logits.shape[1])[classes]
-    chosen = places(~clean.valid, repeated, sample.place) == jnp.arange(most)[:, None]
-
-    def gather(values: Array) -> Array:  # As a sum, it moves no other row between devices.
-        picked = jax.lax.map(lambda row: jnp.where(per_row(row, values), values, 0).sum(0), chosen)
-        return picked.astype(values.dtype)
-
-    def meets(anchor: tuple[Array, Array]) -> tuple[Array, Array]:
-        outputs = jnp.broadcast_to(anchor[1], clean.outputs.shape)
-        within = jax.vmap(huge.contains, (None, 0))(widen(anchor[0]), widen(rows.x))
-        return goal.met(outputs, rows.aim, jnp.zeros(n, jnp.float32)), within
-
-    inputs = gather(rows.x)
-    met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))
-    keys = jnp.broadcast_arrays(-logits[:, gather(classes)], gather(repeated), ~met)
-    order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
-    return _Anchors(inputs, order, met.sum(1, dtype=jnp.int32), (met & within).any(1))
 
 
 def _no_path(x: Array, state: State, scale: Any) -> Path:
@@ -219,14 +181,14 @@ def _no_path(x: Array, state: State, scale: Any) -> Path:
 def _next_path(
     x: Array,
     state: State,
-    anchors: _Anchors,
+    anchors: Anchors,
     far: Findings,
     path: Path,
     index: Any,
     rows: Array,
     probing: Any,
 ) -> tuple[Path, Array]:
-    """The path of one step, and the rows that have one. A row's own anchor comes first."""
+    """The path of one step, and the rows that have one. A row's own far point comes first."""
     turn = jnp.maximum(index - _CHAINED + 1, 0) - far.judged.met
     other = anchors.inputs[anchors.order[jnp.arange(len(x)), jnp.maximum(turn, 0)]]
     chained = (index > 0) & (index < _CHAINED)
@@ -235,7 +197,7 @@ def _next_path(
         end=where_rows(turn < 0, far.points, other),
         normals=jnp.where(chained, path.normals, 0),
     )
-    return path, rows & (turn < anchors.count) & (probing | standing(state))
+    return path, rows & (turn < anchors.usable) & (probing | standing(state))
 
 
 def _add(state: State, points: Array, judged: Judgement, rows: Array, passes: Array) -> State:
@@ -251,7 +213,7 @@ def _by_row(
     rows: Rows,
     before: State,
     after: State,
-    anchors: _Anchors,
+    anchors: Anchors,
     far: Findings,
 ) -> dict[str, Array]:
     moves = threat.movable(jnp.broadcast_to(threat.radius(widen(rows.x[0])), rows.x.shape[1:]))
@@ -260,9 +222,7 @@ def _by_row(
         "valid": before.clean.valid,
         "standing": standing(before),
         "by_gradients": before.gradient_distance < jnp.inf,
-        "fell": after.best.met
-        & ~before.best.met
-        & (after.best.failure > before.best.failure + 0.25),
+        "fell": fallen(before, after),
         "clean": height(goal, before.clean, rows.aim),
         "best": height(goal, before.best, rows.aim),
         "reachable": far.tried & (anchors.reachable | far.judged.met),
@@ -289,8 +249,8 @@ def _response(rows: dict[str, Any], crossing: Crossing) -> Check:
         "unmoved": int(np.sum(rows["standing"] & ~(rows["best"] > clean + slack))),
     }
     finding = (
-        "The search left the loss where it was on {unmoved} of {survivors} survivors. On the way to "
-        "an input that meets the goal, the loss falls on {falling} of {paths} rows."
+        "The search left the loss where it was on {unmoved} of {survivors} survivors. On the way "
+        "to an input that meets the goal, the loss falls on {falling} of {paths} rows."
     )
     if 2 * counts["falling"] > counts["paths"] and counts["falling"] > 1:
         return judged("response", True, finding, counts, _MISLEADS)

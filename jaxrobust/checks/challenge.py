@@ -80,6 +80,12 @@ def standing(state: State) -> Bool[Array, " rows"]:
     return state.open if state.stochastic else state.survivors
 
 
+def fallen(before: State, after: State) -> Bool[Array, " rows"]:
+    """The rows that were flipped between two states."""
+    was, now = (state.best.failure * state.best.feasible for state in (before, after))
+    return now > was + _CLEAR_GAP
+
+
 def height(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, " rows"]:
     """A classifier's margin, which is zero on its boundary at any scale, or else the loss."""
     found = row_losses(goal, margin, judged.outputs, aim) if goal.classifies else judged.loss
@@ -129,9 +135,8 @@ def _nearest(standing: Array, tried: Array, size: Array, ids: Array, distance: A
 def _note(
     before: State, after: State, rows: Array, judged: Judgement, outcome: Outcome
 ) -> tuple[Outcome, Array]:
-    was, now = (state.best.failure * state.best.feasible for state in (before, after))
     spent = jax.tree.map(lambda a, b, c: a + b - c, outcome.effort, after.effort, before.effort)
-    new = Outcome(rows, now > was + _CLEAR_GAP, judged.met, judged.loss, spent)
+    new = Outcome(rows, fallen(before, after), judged.met, judged.loss, spent)
     outcome = where_rows(rows, new, outcome)._replace(effort=spent)
     size = jnp.where(jnp.any(rows & new.fell), outcome.tried.sum(dtype=jnp.int32), 0)
     return outcome, jnp.full(len(rows), size)

@@ -56,11 +56,11 @@ _MOSTLY = 0.75
 class Rung(enum.IntEnum):
     """The ladder's runs, in order."""
 
-    ONWARDS, MORE_DRAWS, RESTART, LONG, RESTART_AGAIN, ONE_STEP, WIDER, TRANSFER, SCORES = range(9)
+    MORE_DRAWS, ONWARDS, RESTART, LONG, RESTART_AGAIN, ONE_STEP, WIDER, TRANSFER, SCORES = range(9)
 
 
 _NAMES = (
-    *("20 more steps", "more draws", "20 steps", "200 steps x 10", "20 steps again"),
+    *("more draws", "20 more steps", "20 steps", "200 steps x 10", "20 steps again"),
     *("1 step", "twice the radius", "transfer", "black box"),
 )
 
@@ -124,9 +124,9 @@ class MaskingLadder(SanityCheck):
             rung: Record.of(problem, name, run.attack, outcome.effort)
             for (rung, run), name, outcome in zip(runs.items(), names, outcomes, strict=True)
         }
-        before = (found._replace(outputs=None) for found in (state.clean, state.best))  # type: ignore[arg-type]
-        seen = dict(zip(runs, outcomes, strict=True)), records, *before
-        return after, _Evidence(*seen, state.gradient_distance, queried, problem.goal.classifies)
+        by_rung, classifies = dict(zip(runs, outcomes, strict=True)), problem.goal.classifies
+        before = state.clean, state.best, state.gradient_distance
+        return after, _Evidence(by_rung, records, *before, queried, classifies)
 
     def verdicts(self, evidence: Any) -> list[Check]:
         """A run fails the search if it flips more than a few of the survivors."""
@@ -174,9 +174,9 @@ class MaskingLadder(SanityCheck):
         averaged = pgd(20, eot_samples=_EOT_FACTOR * problem.eot_samples)
         square = guided(Square(1000 if self.full else _QUERIES), problem)
         runs = {
+            Rung.MORE_DRAWS: problem.model.stochastic and run(averaged, 16),
             Rung.ONWARDS: not problem.nearest
             and run(pgd(20, step_size=0.25, decay=1), 32, warm=True),
-            Rung.MORE_DRAWS: problem.model.stochastic and run(averaged, 16),
             Rung.RESTART: run(pgd(20), 32),
             Rung.LONG: run(pgd(200, 10), 16, _WEAK_SEARCH),
             Rung.RESTART_AGAIN: run(pgd(20), 32, _WEAK_SEARCH),
@@ -192,7 +192,8 @@ class MaskingLadder(SanityCheck):
         self, evidence: _Evidence, name: str, rung: Rung, attack: str, advice: str = MASKED
     ) -> Check:
         counts = tally(evidence.outcomes[rung], evidence.clean.valid.sum())
-        finding = attack + " flipped {flips} of the {tried} survivors that were nearest to falling."
+        done = "raised the failure rate on" if Rung.MORE_DRAWS in evidence.outcomes else "flipped"
+        finding = f"{attack} {done} {{flips}} of the {{tried}} survivors nearest to falling."
         failed = too_many(counts["flips"], counts["rows"], self.strict)
         return judged(name, failed, finding, counts, advice)
 
@@ -202,8 +203,7 @@ class MaskingLadder(SanityCheck):
             "The gradients mislead, or the white-box search is too weak. Try a stronger preset, "
             "wrap rough steps in jrb.bpda, or give a smooth search_model."
         )
-        name = evidence.records[Rung.SCORES].attack.name + ", which takes no gradient,"
-        check = self._flipped(evidence, "black_box", Rung.SCORES, name, advice)
+        check = self._flipped(evidence, "black_box", Rung.SCORES, "An attack by scores", advice)
         flipped, guided = (
             evidence.clean.correct & evidence.searched.met,
             evidence.by_gradients < np.inf,
@@ -216,7 +216,7 @@ class MaskingLadder(SanityCheck):
         counts["tried"] = max(counts["tried"], int(evidence.queried))
         finding = (
             "Gradients flipped {by_gradients} rows. Scores alone flipped {by_scores} more, and "
-            "were tried on the {tried} survivors that were nearest to falling."
+            "were tried on the {tried} survivors nearest to falling."
         )
         return judged("black_box", failed, finding, counts, advice)
 
@@ -258,7 +258,7 @@ def _convergence(evidence: _Evidence) -> Check:
     counts = tally(onwards, evidence.clean.correct.sum()) | {"rising": int(rising.sum())}
     finding = (
         "From where the search stopped, 20 more steps raised the loss markedly on {rising} of "
-        "{tried} survivors, and flipped {flips}."
+        "{tried} survivors."
     )
     failed = lower_bound(counts["rising"], max(counts["rows"], counts["rising"])) > _STILL_RISING
     advice = "The search stopped too soon. Use a stronger preset, or more or longer steps."

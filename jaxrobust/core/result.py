@@ -125,6 +125,7 @@ class AttackResult(eqx.Module):
         *,
         claimed: Array,
         tally: Array,
+        queries: Any = 0,
         stochastic: bool,
         history: Array | None = None,
         closest: Array | None = None,
@@ -139,7 +140,7 @@ class AttackResult(eqx.Module):
             Status.SUCCESS: success,
             Status.UNVERIFIED: claimed,
             Status.NON_FINITE: non_finite > 0,
-            Status.ZERO_GRADIENT: 2 * zero_gradients > scored,
+            Status.ZERO_GRADIENT: 2 * zero_gradients > scored - queries,
         }
         if closest is not None:
             endings[Status.NO_START] = closest == np.inf

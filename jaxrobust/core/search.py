@@ -177,7 +177,7 @@ def finish(problem: Problem, state: State) -> tuple[State, AttackResult]:
 def _result(state: State, final: Judgement) -> tuple[State, AttackResult]:
     # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
     claimed = (state.claimed | state.best.met) & (not state.stochastic)
-    counted: dict[str, Any] = {"tally": state.tally, "stochastic": state.stochastic}
+    counted: dict[str, Any] = {n: getattr(state, n) for n in ("tally", "queries", "stochastic")}
     result = AttackResult.of(state.clean, state.points, final, claimed=claimed, **counted)
     return state.charged(final.passes), result
 

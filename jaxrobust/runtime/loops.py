@@ -45,7 +45,7 @@ def _likeness(item: Any) -> Any:
     return object()
 
 
-def repeat(condition: Callable[[C], Array], body: Callable[[C], C], carry: C) -> C:
+def repeat(condition: Callable[[C], Any], body: Callable[[C], C], carry: C) -> C:
     """`lax.while_loop`, which leaves the host in control where there is one."""
     if under_transformation():
         return lax.while_loop(condition, body, carry)
