@@ -130,6 +130,46 @@ def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     assert narrow < passes() < 1.25 * narrow
 
 
+def test_no_entry_point_needs_a_cpu_platform(monkeypatch):
+    for name in ("devices", "local_devices"):
+
+        def without_cpu(*args, listed=getattr(jax, name), **options):
+            if "cpu" in (*args, *options.values()):
+                raise RuntimeError("Unknown backend cpu")
+            return listed(*args, **options)
+
+        monkeypatch.setattr(jax, name, without_cpu)
+    model, x, y = linear()
+    assert jrb.check_gradient(model, x, y, key=KEY)
+    oracle = jrb.Oracle(lambda x: affine(model.weights, x), output="logits")
+    report = jrb.evaluate_queries(oracle, jrb.Linf(0.3), x, y, key=KEY, budget=20)
+    assert report.counts.n_flipped
+
+
+def test_a_step_on_a_gpu_waits_for_the_host_only_to_ask_whether_to_go_on():
+    model, x, y = cnn()
+    attack = jax.jit(lambda x: jrb.run(jrb.PGD(), model, jrb.Linf(0.01), x, y, key=KEY).x_adv)
+    module = attack.trace(x).lower(lowering_platforms=("cuda",)).compiler_ir()
+    functions = {str(op.attributes["sym_name"])[1:-1]: op for op in module.body}
+
+    def inside(op):
+        called = str(op.attributes["callee"])[1:] if op.operation.name == "func.call" else None
+        for region in functions.get(called, op).regions:
+            for child in (child for block in region for child in block):
+                yield child
+                yield from inside(child)
+
+    loops = [op for op in inside(functions["main"]) if op.operation.name == "stablehlo.while"]
+    bodies = [[child.operation.name for child in inside(loop)] for loop in loops]
+    # Forwards and backwards, the network has four convolutions.
+    step = min((body for body in bodies if body.count("stablehlo.convolution") == 4), key=len)
+    branches = [
+        op for op in inside(loops[bodies.index(step)]) if op.operation.name == "stablehlo.case"
+    ]
+    assert "stablehlo.while" not in step
+    assert all(len(op.regions) == 1 for op in branches)
+
+
 def test_weights_are_sent_once_and_the_data_makes_one_round_trip(monkeypatch):
     _, x, _ = linear(shape=(3072,), rows=72)
     params = linear_params(10, 3072)

@@ -29,10 +29,11 @@ if processes > 1:
         address, processes, number, coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-from tests.test_scale import evaluate, jrb, Y
+from tests.test_scale import evaluate, evaluate_with_sharded_weights, jrb, Y
 first, again = (evaluate(devices=jax.devices(), folder=folder) for _ in range(2))
 assert str(first) == str(again)
 if processes > 1:
+    assert evaluate_with_sharded_weights().robust_accuracy == first.counts.n_survivors / len(Y)
     try:
         evaluate(devices=jax.devices(), y=(Y + number) % 3)
     except jrb.InputError as error:
@@ -42,6 +43,16 @@ if processes > 1:
 
 def evaluate(x=X, y=Y, **options):
     return jrb.evaluate(MODEL, THREAT, x, y, key=KEY, **({"checks": False} | options))
+
+
+def evaluate_with_sharded_weights():
+    """No host holds all of them."""
+    mesh = jax.make_mesh((2, 2), ("model", "data"), (AxisType.Auto,) * 2)
+    weights = tuple(
+        jax.make_array_from_callback(w.shape, NamedSharding(mesh, spec), w.__getitem__)
+        for w, spec in zip(MODEL.weights, (PartitionSpec("model"), PartitionSpec()), strict=True)
+    )
+    return jrb.evaluate(jrb.from_function(affine, weights), THREAT, X, Y, key=KEY, preset="quick")
 
 
 def assert_same(report, expected):

@@ -12,6 +12,7 @@ from jaxrobust.attacks.base import Probe
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.core.problem import row_keys
 from jaxrobust.core.scorer import submitted
+from jaxrobust.runtime.devices import host_device
 from jaxrobust.threats.base import Threat
 
 _CHUNK = 64
@@ -50,7 +51,7 @@ class AttackProposer:
         self.points, self.distance = np.array(x), np.zeros(n, np.float32)
         self.feasible, self.exhausted = np.zeros(n, bool), np.zeros(n, bool)
         # Every row's state lasts for the whole run, so it is kept out of an accelerator's memory.
-        host = jax.local_devices(backend="cpu")[0]
+        host = host_device()
         self._shared, key = jax.device_put(((attack, threat), key), host)
         self._chunks: list[Any] = []
         for start in range(0, n, self._size):

@@ -37,6 +37,14 @@ def use_cpu_cores(cores: int | None = None) -> int:
     return cores
 
 
+def host_device() -> jax.Device:
+    """A CPU, or the default device where `JAX_PLATFORMS` leaves out the CPU."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
 def read_devices(devices: Any) -> list[jax.Device]:
     """Accept a list of devices, one device, how many, or `None` for all local ones."""
     local = jax.local_devices()
