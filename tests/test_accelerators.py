@@ -1,5 +1,7 @@
 """What GPUs and TPUs do differently: rounding, keys, wide tiles, memory and transfers."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,14 +133,13 @@ def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
 
 
 def test_no_entry_point_needs_a_cpu_platform(monkeypatch):
+    def without_cpu(listed, *args, **options):
+        if "cpu" in (*args, *options.values()):
+            raise RuntimeError("Unknown backend cpu")
+        return listed(*args, **options)
+
     for name in ("devices", "local_devices"):
-
-        def without_cpu(*args, listed=getattr(jax, name), **options):
-            if "cpu" in (*args, *options.values()):
-                raise RuntimeError("Unknown backend cpu")
-            return listed(*args, **options)
-
-        monkeypatch.setattr(jax, name, without_cpu)
+        monkeypatch.setattr(jax, name, partial(without_cpu, getattr(jax, name)))
     model, x, y = linear()
     assert jrb.check_gradient(model, x, y, key=KEY)
     oracle = jrb.Oracle(lambda x: affine(model.weights, x), output="logits")

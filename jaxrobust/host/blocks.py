@@ -51,7 +51,7 @@ class Blocks:
         return result
 
     def state(self, *, points: bool = False) -> Any:
-        """The state of all rows, as NumPy arrays. The points are up to date only if asked for."""
+        """The state of all rows, as NumPy arrays. Points and race are current only if asked for."""
         self._store(points)
         return self._stored
 
@@ -90,7 +90,7 @@ class Blocks:
                     mapped = np.memmap(file, like.dtype, "w+", shape=like.shape)
                 self._stored = replace(self._stored, points=np.asarray(mapped))
         parts = (state, self._stored)
-        part, whole = parts if points else (replace(each, points=None) for each in parts)
+        part, whole = parts if points else (replace(each, points=None, race=None) for each in parts)
         self.spread(self._placement.fetch(part), index, whole)
         self._current = True
 
