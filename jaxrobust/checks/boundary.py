@@ -48,8 +48,9 @@ _FINE, _COARSE = 2.0**-7, 2.0**-2
 """The size of a probe, for an exact gradient and for one that only holds on a larger scale."""
 _NAME = "check: from the boundary"
 _MISLEADS = (
-    "The scores or their gradient lead away from the decisions. Evaluate the model without "
-    "whatever post-processes its logits, or give that one as search_model."
+    "The scores or their gradient lead away from the decisions. If the logits are post-processed, "
+    "give the model without that as search_model. If a step rounds or compares, give it a closer "
+    "surrogate with jrb.bpda."
 )
 
 
