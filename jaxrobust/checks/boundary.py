@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -33,6 +32,7 @@ from jaxrobust.core.search import attack_rows, score
 from jaxrobust.core.state import Findings, State
 from jaxrobust.objectives.goals import Rule, magnitude
 from jaxrobust.objectives.losses import margin
+from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime.loops import repeat
 from jaxrobust.statistics import lower_bound
 from jaxrobust.threats import Threat
@@ -161,7 +161,7 @@ def _is_approximate(problem: Problem) -> bool:
     return bool(inexact or uses_half_precision(model, x, problem.key))
 
 
-@jax.jit
+@Jitted
 def _prepare(
     goal: Rule, huge: Threat, rows: Rows, state: State, sample: Sample
 ) -> tuple[Anchors, Array, Array]:
@@ -178,7 +178,7 @@ def _no_path(x: Array, state: State, scale: Any) -> Path:
     return Path(x, x, jnp.zeros_like(widen(x)), scale)
 
 
-@jax.jit
+@Jitted
 def _next_path(
     x: Array,
     state: State,
@@ -207,7 +207,7 @@ def _add(state: State, points: Array, judged: Judgement, rows: Array, passes: Ar
     return state.add(Findings(points, judged, rows, rows, rows, rows & judged.met, *untold))
 
 
-@jax.jit
+@Jitted
 def _by_row(
     goal: Rule,
     threat: Threat,

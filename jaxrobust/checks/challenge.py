@@ -22,6 +22,7 @@ from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import Effort, State
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
 from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime.loops import repeat
 from jaxrobust.statistics import lower_bound
 
@@ -74,7 +75,7 @@ def challenge(
     return repeat(lambda carry: carry[2].any(), more, (state, outcome, rows))[:2]
 
 
-@jax.jit
+@Jitted
 def standing(state: State) -> Bool[Array, " rows"]:
     """The rows that the figure could be wrong about."""
     return state.open if state.stochastic else state.survivors

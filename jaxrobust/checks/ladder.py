@@ -36,6 +36,7 @@ from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import State
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule
+from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime.loops import for_each
 from jaxrobust.stages.round import guided
 from jaxrobust.stages.stage import RunAttack, Stage
@@ -221,7 +222,7 @@ class MaskingLadder(SanityCheck):
         return judged("black_box", failed, finding, counts, advice)
 
 
-@jax.jit
+@Jitted
 def _queried(state: State) -> tuple[Array, Array]:
     """How many survivors the search has attacked with scores alone, and how many the check must."""
     queried = jnp.sum(standing(state) & (state.queries >= _QUERIES))
@@ -229,7 +230,7 @@ def _queried(state: State) -> tuple[Array, Array]:
     return queried, jnp.where(enough, 0, _QUERIED_ROWS)
 
 
-@jax.jit
+@Jitted
 def _due(goal: Rule, aim: Aim, state: State, rows: Any, after: Any) -> tuple[Array, Array]:
     """The survivors that a run starts with, and how far each row is from falling."""
     flips, level = jnp.sum(state.flipped & ~state.before_checks), height(goal, state.best, aim)

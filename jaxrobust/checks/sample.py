@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Purpose, row_keys
 from jaxrobust.core.state import State
+from jaxrobust.program.compat import Jitted
 
 FIRST_SAMPLE = 64
 
@@ -29,7 +30,7 @@ def draw_sample(problem: Problem, state: State) -> Sample:
     return _shuffle(problem.key_for(Purpose.SAMPLE), problem.rows.ids, state.clean)
 
 
-@jax.jit
+@Jitted
 def _shuffle(key: PRNGKeyArray, ids: Array, clean: Judgement) -> Sample:
     draws = jax.random.key_data(row_keys(key, ids))[:, 0]
     place = places(~clean.valid, ~clean.correct, draws)

@@ -1,18 +1,37 @@
 """Everything that depends on the version of JAX."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
+import jax
 from jax.extend import core
 
 from jaxrobust.errors import NotDifferentiableError
+
+T = TypeVar("T")
+
+_QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+"""XLA's older code generator for the CPU takes half as long, and its loops run as fast."""
 
 
 def under_transformation() -> bool:
     """Whether `jit`, `vmap`, `grad` or the like is running, even if no argument is a tracer."""
     with core.take_current_trace() as trace:
         return type(trace).__name__ != "EvalTrace"
+
+
+class Jitted(Generic[T]):
+    """`jax.jit`, with the compiler's options of this library unless it is part of the caller's."""
+
+    def __init__(self, fn: Callable[..., T], static: Sequence[int] = ()) -> None:
+        self._nested = jax.jit(fn, static_argnums=static)
+        self._alone = jax.jit(fn, static_argnums=static, compiler_options=_QUICK_TO_COMPILE)
+        self.lower = self._alone.lower
+
+    def __call__(self, *args: Any) -> T:
+        """JAX takes options only for the outermost program."""
+        return (self._nested if under_transformation() else self._alone)(*args)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:

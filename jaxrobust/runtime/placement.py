@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxrobust.arrays import count, is_sharded
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.program.compat import under_transformation
+from jaxrobust.program.compat import Jitted, under_transformation
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.devices import Devices, read_devices
 from jaxrobust.runtime.meshes import callers_mesh, row_axes
@@ -144,7 +144,7 @@ def _mesh_and_axes(
     return Mesh(np.array(chosen[: len(x)]), ("rows",), (AxisType.Auto,)), ("rows",)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Jitted, static=(0, 1, 2))
 def on_each_shard(
     placement: Placement, captured: Any, program: Program[T], shared: Any, rows: Any
 ) -> T:
@@ -172,7 +172,7 @@ def on_each_shard(
     )(shared, rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Jitted, static=(0, 1, 2))
 def over_all_rows(mesh: Any, axes: tuple[str, ...], fn: Callable[..., T], *args: Any) -> T:
     """Run a function that may compare rows, and keep each result with its row."""
     if mesh is None or mesh.size == 1:

@@ -71,7 +71,13 @@ class Round(Stage):
         """With the attack guided, if the round applies."""
         if self.when is not None and not self.when(problem):
             return None
-        return replace(self, attack=guided(self.attack, problem), among=int(self.among), when=None)
+        # With one type for each number, all rounds share their programs.
+        numbers: Any = {
+            "among": int(self.among),
+            "share": self.share * 1.0,
+            "reach": self.reach * 1.0,
+        }
+        return replace(self, attack=guided(self.attack, problem), when=None, **numbers)
 
     def least_steps(self, columns: int) -> Any:
         """Those of the pairs that every row has in it."""
