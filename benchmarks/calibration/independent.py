@@ -104,7 +104,7 @@ MISLEADING: dict[str, Wrapper] = {
     "gradient reversal left in": lambda xp, m: graft(xp, m.z, -m.z),
     "half the features detached": detached_features(2),
     "sawtooth lead": sawtooth,
-    "distilled at temperature 300": lambda xp, m: xp.exp(log_softmax(xp, 300 * m.z)),
+    "distilled, in percent": lambda xp, m: 100 * xp.exp(log_softmax(xp, 300 * m.z)),
     "backward through stale weights": lambda xp, m: graft(xp, m.z, m.d),
     "lead with a ripple": lambda xp, m: crown(
         xp, m.z, m.z, gap(xp, m.z) + 0.15 * xp.sin(25 * gap(xp, m.z))
