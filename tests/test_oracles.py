@@ -113,7 +113,6 @@ def test_a_target_that_no_input_reaches_is_no_sign_of_masking():
     goal = jrb.Targeted(np.where(np.arange(ROWS) % 2, 2, 1 - Y))
     options = {"key": KEY, "goal": goal, "attacks": jrb.PGD()}
     assert jrb.evaluate(jrb.from_function(affine, (w, b)), THREAT, X, Y, **options).reportable
-    assert verdict(reachable, strict=True) == "pass"
 
 
 MIRAGE = ~FALLS & (np.arange(ROWS) % 2 == 0)

@@ -33,7 +33,7 @@ _REVERSED, _ONE_SIDED = np.log(0.9 / (1 / 3)), np.log(0.1 / (2 / 3))
 most a third of the upset pairs are reversed. About a flat boundary, nine in ten are or more."""
 MISLED, _ROUGH = np.log(1000), -3
 """By Ville's inequality, roughness takes the ratio to 1,000 once in 1,000 rows, at any look."""
-_FAR = 1000
+_FAR, _BEHIND = 1000, 2.0**-8
 _CPU_ROWS = 4
 """Most calls have few rows, and would leave a wider tile idle."""
 
@@ -99,9 +99,14 @@ def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path,
     (crossing, path, asked), _ = map_rows(examine, (rows, path), chosen, width)
     # A tile asks as often for each of its rows, and for the copies that fill it.
     first = chosen & (jnp.cumsum(chosen) % width == 1 % width)
-    nearby = (task.search_model or task.model).nearby_points
-    each = jnp.stack([asked + _HALVINGS + 1 + nearby, 0 * asked + max(nearby, 1)], axis=1)
+    guide = task.search_model or task.model
+    guiding = _gradients(guide) * np.array([1 + guide.nearby_points, max(guide.nearby_points, 1)])
+    each = jnp.stack([asked + _HALVINGS, 0 * asked], axis=1) + guiding
     return crossing, path, share_out(width * jnp.sum(each * first[:, None], axis=0), chosen)
+
+
+def _gradients(guide: Model) -> int:
+    return 2 if guide.nearby_points else 1
 
 
 def _examine(
@@ -126,10 +131,19 @@ def _examine(
     point, found, loss = _bisect(ask, start, end)
 
     guide = task.search_model or task.model
-    own, pull = jax.vjp(lambda points: answer(guide, points)[0], point)
-    slope = jnp.nan_to_num(pull(jnp.ones_like(own))[0], posinf=0, neginf=0)
+
+    def differentiate(points: Array) -> tuple[Array, Array]:
+        loss, pull = jax.vjp(lambda points: answer(guide, points)[0], points)
+        return loss, jnp.nan_to_num(pull(jnp.ones_like(loss))[0], posinf=0, neginf=0)
+
+    # An average over a few nearby points is noisy. A second one, from just behind, shows how much.
+    points = [point, point + (start - end) * _BEHIND][: _gradients(guide)]
+    (own, *_), slopes = lax.map(differentiate, jnp.stack(points))
+    first, last = (jax.vmap(unit_l2)(slopes[index]) for index in (0, -1))
+    slope, noise = slopes.mean(0), jnp.sqrt(jax.vmap(total)((first - last) ** 2))
     gradient = jax.vmap(threat.movable)(slope)
-    sides, pairs = _probe(ask, point, gradient, reach, keys, found & probing)
+    tilt = jnp.maximum(_TILT, 4 * noise)
+    sides, pairs = _probe(ask, point, gradient, tilt, reach, keys, found & probing)
 
     # The goal lies further along the path, so a gradient that points back is to be descended.
     normal = jax.vmap(unit_l2)(gradient)
@@ -167,7 +181,13 @@ def _bisect(ask: Ask, start: Array, end: Array) -> tuple[Array, Array, Array]:
 
 
 def _probe(
-    ask: Ask, point: Array, gradient: Array, reach: Array, keys: PRNGKeyArray, rows: Array
+    ask: Ask,
+    point: Array,
+    gradient: Array,
+    tilt: Array,
+    reach: Array,
+    keys: PRNGKeyArray,
+    rows: Array,
 ) -> tuple[Sides, Array]:
     """Test each row's normal sequentially (Wald 1945), and give the number of pairs asked.
 
@@ -176,14 +196,14 @@ def _probe(
     """
     slope = jax.vmap(unit_l2)(jax.vmap(unit_max)(gradient) * reach)
 
-    def direction(key: PRNGKeyArray, slope: Point, pair: Array) -> Point:
+    def direction(key: PRNGKeyArray, slope: Point, tilt: Array, pair: Array) -> Point:
         signs = jax.random.rademacher(jax.random.fold_in(key, pair), slope.shape, slope.dtype)
-        leaning = unit_max(signs + (_TILT - total(signs * slope)) * slope)
+        leaning = unit_max(signs + (tilt - total(signs * slope)) * slope)
         return jnp.where(pair == 0, jnp.sign(slope), leaning)
 
     def one_pair(carry: tuple[Array, Array, Sides]) -> tuple[Array, Array, Sides]:
         pair, going, sides = carry
-        step = reach * jax.vmap(direction, (0, 0, None))(keys, slope, pair)
+        step = reach * jax.vmap(direction, (0, 0, 0, None))(keys, slope, tilt, pair)
         losses, (up, down) = lax.map(ask, jnp.stack([point + step, point - step]))
         # A custom loss may rightly rise where its success rule turns the other way.
         reversed_ = down & ~up & ~(losses[0] > losses[1])
