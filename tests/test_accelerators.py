@@ -91,7 +91,7 @@ def test_a_long_scan_narrows_the_tile():
         model = jrb.from_function(apply, np.eye(512, dtype=np.float32))
         return choose_tiling(model, np.zeros((1, 512), np.float32), 1 << 30).accelerator
 
-    assert recurrent(1600) == recurrent(100) // 16
+    assert recurrent(6400) == recurrent(400) // 4  # Checkpoints grow with the root of its length.
 
 
 def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypatch):

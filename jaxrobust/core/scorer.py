@@ -18,6 +18,7 @@ from jaxrobust.objectives.goals import row_losses
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Threat
+from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.fast import fast_on_cpu
 from jaxrobust.transforms.smoothing import smoothed
 
@@ -91,7 +92,8 @@ def make_scorer(
             return loss, jnp.zeros((len(loss), 0), loss.dtype), met
         with explained_differentiation():
             scored = functools.partial(score, guide, tile, draw=draw)
-            loss, pull, met = jax.vjp(scored, tile.points, has_aux=True)
+            lean = scored if guide.on_host else checkpointed(scored)
+            loss, pull, met = jax.vjp(lean, tile.points, has_aux=True)
             gradient = widen(pull(jnp.ones_like(loss))[0])
         if guide is not task.model:
             real, met = score(task.model, tile, tile.points, draw)

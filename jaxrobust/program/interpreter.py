@@ -87,8 +87,10 @@ def call(
     return [rules.carry(a, values[b]) for a, b in zip(forms, program.outputs, strict=True)]
 
 
-def enter(step: Step, values: Values, rules: RuleSet, loop: Any = lax.while_loop) -> list[Any]:
-    """Run a step that has bodies. `loop` is what runs a `while`."""
+def enter(
+    step: Step, values: Values, rules: RuleSet, loop: Any = lax.while_loop, scan: Any = lax.scan
+) -> list[Any]:
+    """Run a step that has bodies. `loop` is what runs a `while`, and `scan` a scan."""
     body, params = step.bodies[0], step.params
     run = functools.partial(call, rules=rules, outer=values)
     if step.name == "remat2":
@@ -107,7 +109,7 @@ def enter(step: Step, values: Values, rules: RuleSet, loop: Any = lax.while_loop
 
     if step.name == "scan":
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        last, stacked = lax.scan(scanned, first, given[n:], **options)
+        last, stacked = scan(scanned, first, given[n:], **options)
         return last + stacked
 
     def going(carry: list[Any]) -> Any:

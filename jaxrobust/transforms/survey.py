@@ -13,6 +13,7 @@ from jaxrobust.models.model import Model
 from jaxrobust.program.compat import open_jaxpr, scan_arity
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.transforms.bpda import is_declared
+from jaxrobust.transforms.checkpointing import carries_kept, is_long_scan
 
 _ROWS = 13
 """A prime batch size tells activations from weights."""
@@ -25,7 +26,7 @@ class Survey(NamedTuple):
     Attributes:
         activation_bytes: The size of all that one row's forward pass computes.
         kept_bytes: About what its backward pass needs: the results of products and pools, and what
-            loops carry, twice over, at every step of each loop.
+            loops carry, twice over, for every round that is not computed again.
         bpda_stages: How many stages were declared.
         has_callback: Whether it calls the host.
         rounds: Whether it rounds values to fewer bits, as an emulation of an accelerator does.
@@ -77,7 +78,9 @@ def _kept_values(jaxpr: Any) -> int:
         name, inner = eqn.primitive.name, sum(map(_kept_values, core.jaxprs_in_params(eqn.params)))
         if name == "scan":
             carried = eqn.outvars[: scan_arity(eqn.params)[1]]
-            total += eqn.params["length"] * (inner + _row_values(carried))
+            length = eqn.params["length"]
+            rounds, carries = (1, carries_kept(length)) if is_long_scan(eqn) else (length, length)
+            total += rounds * inner + carries * _row_values(carried)
         else:
             total += inner + _row_values(eqn.outvars) * name.startswith(_KEPT)
     return total
