@@ -1,5 +1,6 @@
 """`find_obstacles`: read the suspects off the program, and confirm them on real inputs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.program.interpreter import call, equations
 from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.transforms.checkpointing import checkpointed
+from jaxrobust.transforms.repairs.iterates import Loop, find_loop
+from jaxrobust.transforms.repairs.probes import probe
 from jaxrobust.transforms.repairs.relaxation import relaxation
 from jaxrobust.transforms.repairs.sites import Site, path, read_model, site_of, softmax_of
 from jaxrobust.transforms.repairs.stages import Stage, find_stages, is_misleading
@@ -70,6 +74,7 @@ class Diagnosis(NamedTuple):
     obstacles: tuple[Obstacle, ...]
     head: Stage | None
     tail: Stage | None
+    loop: Loop | None
     reach: Any
     bounds: tuple[Any, Any]
 
@@ -124,7 +129,8 @@ def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
     found += {Site("random", step.source.line): "random_bits" for step in draws}.items()
     effects = _EFFECTS if model.stochastic else _EFFECTS | {"random": _FIXED_KEY}
     obstacles = tuple(Obstacle(*site, name, effects[site.kind]) for site, name in found)
-    return Diagnosis(obstacles, head, tail, reach, bounds)
+    loop = find_loop(model, few, key) if head else None
+    return Diagnosis(obstacles, head, tail, loop, reach, bounds)
 
 
 def _confirmed(
@@ -134,32 +140,34 @@ def _confirmed(
     if not sites:
         return sites, False
 
-    @jax.jit
-    def gradient(model: Model, x: Array, gates: Array) -> Array:
-        def probe(x: Array) -> Array:
-            program = read_model(model, x, key)
-            each = dict(zip(sites, gates, strict=True))
-            rules = relaxation(program, each, Softener(_NARROW, len(x)))
-            outputs = widen(call(program, [x], rules)[0])
-            return jnp.vdot(outputs, jax.random.normal(jax.random.key(0), outputs.shape))
+    @functools.cache
+    def at(*opened: Site) -> np.ndarray:
+        gates = np.array([site in opened for site in sites], np.float32)
+        return np.asarray(probe(_gradient, model, x, key, gates, sites=tuple(sites)), np.float64)
 
-        return jnp.nan_to_num(widen(jax.grad(probe)(x)))
-
-    def at(gates: np.ndarray) -> np.ndarray:
-        return np.asarray(gradient(model, x, gates.astype(np.float32)), np.float64)
-
-    alone = np.eye(len(sites))
-    on, off = at(alone.sum(0)), at(0 * alone[0])
+    on, off = at(*sites), at()
     if not on.any():
         return sites, True
     needed = _change(on, off) > _LEAST_CHANGE  # A straight-through estimator by hand needs none.
 
-    def matters(site: Site, own: np.ndarray) -> bool:
+    def matters(site: Site) -> bool:
         least = _SOFT_CHANGE if site.kind in _SOFT_KINDS else _LEAST_CHANGE
-        return needed and max(_change(on, at(1 - own)), _change(at(own), off)) > least
+        others = (other for other in sites if other != site)
+        return needed and (_change(at(site), off) > least or _change(on, at(*others)) > least)
 
-    judged = zip(sites, alone, strict=True)
-    return [s for s, own in judged if s.kind in _CERTAIN_KINDS or matters(s, own)], False
+    return [site for site in sites if site.kind in _CERTAIN_KINDS or matters(site)], False
+
+
+def _gradient(model: Model, x: Array, key: PRNGKeyArray, gates: Array, sites: Any) -> Array:
+    """That of a random mix of the outputs, with each site's surrogate on or off."""
+
+    def mixed(x: Array) -> Array:
+        program = read_model(model, x, key)
+        rules = relaxation(program, dict(zip(sites, gates, strict=True)), Softener(_NARROW, len(x)))
+        outputs = widen(call(program, [x], rules)[0])
+        return jnp.vdot(outputs, jax.random.normal(jax.random.key(0), outputs.shape))
+
+    return jnp.nan_to_num(widen(jax.grad(checkpointed(mixed))(x)))
 
 
 def _change(a: np.ndarray, b: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, Static
 from jaxrobust.program.interpreter import evaluate
 from jaxrobust.transforms.bpda import declared_derivative, with_derivative
+from jaxrobust.transforms.repairs.iterates import Loop, over_iterates
 from jaxrobust.transforms.repairs.obstacles import Obstacle, diagnose
 from jaxrobust.transforms.repairs.relaxation import relaxation
 from jaxrobust.transforms.repairs.sites import Site, read_model
@@ -32,12 +33,14 @@ class Plan(NamedTuple):
         width: The surrogates' width.
         head: A stage to give the derivative of the identity.
         tail: A stage to leave out, so that the outputs are the logits before it.
+        loop: A purifier, over whose iterates the derivative of what follows it is averaged.
     """
 
     sites: tuple[Site, ...] = ()
     width: float = USUAL_WIDTH
     head: Stage | None = None
     tail: Stage | None = None
+    loop: Loop | None = None
 
 
 def repair(
@@ -47,6 +50,7 @@ def repair(
     obstacles: Iterable[Obstacle] | None = None,
     width: float = USUAL_WIDTH,
     stage: bool | None = None,
+    iterates: bool = False,
     average: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
 ) -> Model:
@@ -64,6 +68,8 @@ def repair(
         width: The width of a soft step, as a fraction of the RMS distance from its threshold.
         stage: Whether to put BPDA around the whole of the preprocessing, which is the longest
             first stage whose output is like its input. By default, if it is an obstacle.
+        iterates: Whether to bypass a purifier's loop, and average the derivative of what follows it
+            over the loop's iterates. It takes the place of `stage`.
         average: Also average the gradient over 4 random points this far away in each feature, for
             a loss that is shattered.
         key: Fixes a stochastic model's draws while it is read.
@@ -83,11 +89,16 @@ def repair(
             "No first stage of the model has an output like its input. Wrap the one that you mean "
             "in jrb.bpda, with a surrogate of your own."
         )
+    if iterates and found.loop is None:
+        raise InputError(
+            "No scan, fori_loop or Python loop of the model has iterates that are like its input. "
+            "Leave out iterates=True, or pass stage=True for BPDA around the preprocessing."
+        )
     whole = any(obstacle.kind == "stage" for obstacle in chosen) if stage is None else stage
     tail = found.tail if obstacles is None else None
     width = float(setting(width, "width", low=1e-6))
-    plan = Plan(sites_of(chosen), width, found.head if whole else None, tail)
-    mended = follow_plan(model, plan)
+    head, loop = found.head if whole else None, found.loop if iterates else None
+    mended = follow_plan(model, Plan(sites_of(chosen), width, head, tail, loop))
     if tail is not None:
         mended = Model(_with_real_outputs, (model, mended), stochastic=model.stochastic)
     return mended if average is None else averaged(mended, average, found.bounds)
@@ -100,7 +111,7 @@ def sites_of(obstacles: Iterable[Obstacle]) -> tuple[Site, ...]:
 
 def follow_plan(model: Model, plan: Plan) -> Model:
     """The repaired model. If the plan has a tail, its outputs are the logits before that."""
-    if not (plan.sites or plan.head or plan.tail):
+    if not (plan.sites or plan.head or plan.tail or plan.loop):
         return model
     output = model.output
     if plan.tail is not None:
@@ -119,13 +130,14 @@ def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
 def _relaxed(params: tuple[Model, Static, Array], x: Array, key: PRNGKeyArray | None = None) -> Any:
     model, plan, width = params[0], params[1].value, params[2]
     program = read_model(model, x, key)
-    stage = bypass(program, plan.head) if plan.head else None
+    stage = bypass(program, plan.head) if plan.head and not plan.loop else None
     rules = relaxation(program, dict.fromkeys(plan.sites, 1.0), Softener(width, len(x)), stage)
-    values = evaluate(program, [x], rules)
-    if plan.tail is None:
-        return jnp.asarray(values[program.outputs[0]])
-    _, (logits,) = locate(program, plan.tail)[0]
-    return values[logits] * plan.tail.slope
+    last = locate(program, plan.tail)[0][1][0] if plan.tail else program.outputs[0]
+    if plan.loop:
+        outputs = over_iterates(program, plan.loop, x, rules, last)
+    else:
+        outputs = jnp.asarray(evaluate(program, [x], rules)[last])
+    return outputs * plan.tail.slope if plan.tail else outputs
 
 
 def _with_real_outputs(params: tuple[Model, Model], x: Array, key: Array | None = None) -> Array:

@@ -22,6 +22,8 @@ from jaxrobust.models.model import Model
 from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat
 from jaxrobust.program.interpreter import Rule, equations, evaluate
 from jaxrobust.transforms.bpda import with_derivative
+from jaxrobust.transforms.checkpointing import checkpointed
+from jaxrobust.transforms.repairs.probes import probe
 from jaxrobust.transforms.repairs.sites import read_model
 
 _LINEAR = ("add", "sub", "neg", "copy", "rev")
@@ -87,7 +89,7 @@ def locate(program: Program, stage: Stage) -> list[tuple[Program, list[Value]]]:
 
 def bypass(program: Program, head: Stage) -> Rule:
     """The rule that gives a head the derivative of the straight line that fits it."""
-    ends = {step: pair for body, pair in locate(program, head) for step in _between(body, *pair)}
+    ends = {step: pair for body, pair in locate(program, head) for step in between(body, *pair)}
 
     def apply(step: Step, values: Values) -> list[Any] | None:
         if step not in ends:
@@ -102,10 +104,10 @@ def bypass(program: Program, head: Stage) -> Rule:
 
 def find_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Stage | None, Stage | None]:
     """See whether any possible head or tail is one on `x`. The outermost and longest is taken."""
-    found = jax.jit(lambda model, x: _possible_stages(model, x, key))(model, x)
+    found = probe(_possible_stages, model, x, key)
     heads, tails = jax.tree.map(lambda array: np.asarray(array, np.float64), found)
     with np.errstate(all="ignore"):
-        fits = (_fit_head(ends, *values) for ends, values in heads.items())
+        fits = (fit_head(ends, *values) for ends, values in heads.items())
         reads = (_read_tail(cut, *values) for cut, values in tails.items())
         return next(filter(None, fits), None), next(filter(None, reads), None)
 
@@ -113,26 +115,26 @@ def find_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Stage | None
 def is_misleading(model: Model, head: Stage, x: Array, key: PRNGKeyArray, reach: Any) -> bool:
     """Whether a head's derivative says little of what it does over the length of an attack step."""
     body, ends = locate(read_model(model, x, key), head)[0]
-    inside = (eqn for step in _between(body, *ends) for eqn in equations(step.eqn))
+    inside = (eqn for step in between(body, *ends) for eqn in equations(step.eqn))
     if any(map(compat.has_users_derivative, inside)) or not np.ptp(x, axis=0).any():
         return False
+    return not probe(_is_faithful, model, x, key, reach, ends=head.cuts)
 
-    @jax.jit
-    def is_faithful(model: Model, x: Array) -> Array:
-        def stage(points: Array) -> Array:
-            heads, _ = _possible_stages(model, points.astype(x.dtype), key)
-            return widen(heads[head.cuts][1])
 
-        signs = jax.random.rademacher(jax.random.key(0), x.shape, jnp.float32)
-        move = jnp.clip(x + reach * signs, x.min(0), x.max(0)) - x
-        secant = stage(x + move) - stage(x)
-        points = jnp.stack([x + 0.37 * move, x + 0.71 * move])
-        near, far = lax.map(lambda point: jax.vjp(stage, point)[1](secant)[0].ravel(), points)
-        steadiness = near @ far / (jnp.linalg.norm(near) * jnp.linalg.norm(far))
-        slope = jnp.vdot(near + far, move) / (2 * jnp.vdot(secant, secant))
-        return (steadiness > _LEAST_STEADINESS) & (slope > _LEAST_SLOPE)
+def _is_faithful(model: Model, x: Array, key: PRNGKeyArray, reach: Array, ends: Any) -> Array:
+    @checkpointed
+    def stage(points: Array) -> Array:
+        heads, _ = _possible_stages(model, points.astype(x.dtype), key)
+        return widen(heads[ends][1])
 
-    return not is_faithful(model, x)
+    signs = jax.random.rademacher(jax.random.key(0), x.shape, jnp.float32)
+    move = jnp.clip(x + reach * signs, x.min(0), x.max(0)) - x
+    secant = stage(x + move) - stage(x)
+    points = jnp.stack([x + 0.37 * move, x + 0.71 * move])
+    near, far = lax.map(lambda point: jax.vjp(stage, point)[1](secant)[0].ravel(), points)
+    steadiness = near @ far / (jnp.linalg.norm(near) * jnp.linalg.norm(far))
+    slope = jnp.vdot(near + far, move) / (2 * jnp.vdot(secant, secant))
+    return (steadiness > _LEAST_STEADINESS) & (slope > _LEAST_SLOPE)
 
 
 def _possible_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Any, Any]:
@@ -148,7 +150,7 @@ def _possible_stages(model: Model, x: Array, key: PRNGKeyArray) -> tuple[Any, An
     return jax.tree.map(values.get, heads), reached
 
 
-def _between(body: Program, start: Value, end: Value) -> list[Step]:
+def between(body: Program, start: Value, end: Value) -> list[Step]:
     """The steps that lead from one cut to another."""
     found = body.leading_to({end} - {start}, lambda step: set(step.inputs) - {start})
     return [step for step in found if step.varies]
@@ -168,7 +170,7 @@ def _possible_heads(body: Program, size: int) -> Iterator[tuple[Any, Any]]:
     sized = [c for c, value in named.items() if size in (math.prod(c.shape), value.aval.size)]
     for end in reversed(sized):
         start = next(cut for cut in sized if cut.shape == end.shape)
-        if not all(map(_is_linear, _between(body, named[start], named[end]))):
+        if not all(map(_is_linear, between(body, named[start], named[end]))):
             yield (start, end), (named[start], named[end])
 
 
@@ -177,11 +179,12 @@ def _possible_tails(program: Program) -> dict[Cut, Value]:
     last, named = program.outputs[0], cuts(program)
     shape, nexts = last.aval.shape[1:], dict(itertools.pairwise([*named.values(), last]))
     alike = [cut for cut in list(named)[1:] if cut.shape == shape and len(shape) < 2]
-    steps = {cut: _between(program, named[cut], nexts[named[cut]]) for cut in alike}
+    steps = {cut: between(program, named[cut], nexts[named[cut]]) for cut in alike}
     return {cut: named[cut] for cut in alike if not all(map(_is_linear, steps[cut]))}
 
 
-def _fit_head(ends: tuple[Cut, Cut], before: np.ndarray, after: np.ndarray) -> Stage | None:
+def fit_head(ends: tuple[Cut, Cut], before: np.ndarray, after: np.ndarray) -> Stage | None:
+    """The stage between two cuts, if what leaves it is like what enters."""
     if not np.corrcoef(before.ravel(), after.ravel())[0, 1] > _LEAST_CORRELATION:
         return None
     slope = after.std() / before.std()
