@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import NotDifferentiableError
 from jaxrobust.host.session import Session
+from jaxrobust.host.trials import Candidate, Trial, Trials
 from jaxrobust.models.combine import parts_of, with_alarm
 from jaxrobust.models.model import Model
 from jaxrobust.reports.parts import Adaptation
@@ -27,27 +28,6 @@ _NEARLY_AS_GOOD, _MOST_CHECKED, _MOST_RUNNERS_UP = 0.9, 4, 2
 _WIDEST_REACH = 0.3
 
 GradientChecks = Callable[[Model], list[Check]]
-
-
-class Candidate(NamedTuple):
-    """One gradient to search with, and whether the outputs are the logits before a tail."""
-
-    name: str
-    model: Model
-    skips_tail: bool = False
-
-
-class Trial(NamedTuple):
-    """A candidate, and what a short search with it did to each row of the sample."""
-
-    candidate: Candidate
-    failure: np.ndarray
-    progress: float
-
-    @property
-    def score(self) -> tuple[float, float]:
-        """Flips come first."""
-        return round(float(self.failure.sum()), 1), self.progress
 
 
 class Adapter:
@@ -74,7 +54,7 @@ class Adapter:
         problem = session.problem
         self.adaptations: list[Adaptation] = []
         self._given = Candidate("the gradient as given", problem.guide)
-        self._trials: dict[str, Trial | None] = {}
+        self._checked: dict[str, list[Check]] = {}
         self._chosen, self._differentiable = self._given, True
         self._parts = parts_of(problem.model)
         self._found: list[Diagnosis] = []
@@ -94,33 +74,36 @@ class Adapter:
 
     def prepare(self) -> list[Check]:
         """Choose a gradient before the search, and give the checks of the one chosen."""
-        checks = self._check_as_given()
+        checks = self._checked[self._given.name] = self._check_as_given()
         failed = [check for check in checks if check.withholds]
-        if not self._found or not (failed or self._has_tail or self._blocked()):
+        if not self._found or not (failed or self._has_tail or self._suspect()):
             return checks
         rough = any(check.verdict == Verdict.INCONCLUSIVE for check in failed)
-        self._try_all(with_average=rough or any(o.kind in _ROUGH_KINDS for o in self.obstacles))
-        return self._choose(checks, failed)
+        rough |= any(obstacle.kind in _ROUGH_KINDS for obstacle in self.obstacles)
+        self._try(self._trials.race, rough)
+        best = self._best()
+        if best and not self._passes(best.candidate) and self.session.state.open.any():
+            self._try(self._trials.exhaust, rough)
+            best = self._best()
+        return checks if best is None else self._adopt(best, failed)
 
     def escalate(self, failed: Sequence[Check]) -> list[Check] | None:
         """After signs of masking, try what is left. If that does better, give its checks."""
         if not self._found:
             return None
-        self._try_all(with_average=True)
-        current, ranked = self._trials.get(self._chosen.name), self._ranked()
-        if current is None or ranked[0].score[0] <= current.score[0]:
-            return None
-        checks = self._choose([], failed, better_than=current.score[0])
-        return checks if self._chosen is not current.candidate else None
+        self._try(self._trials.exhaust, with_average=True)
+        current = self._trials.of(self._chosen)
+        best = current and self._best(better_than=current.score[0])
+        return None if best is None else self._adopt(best, failed)
 
     def follow_up(self, attack: Attack) -> None:
         """Give all survivors what the sample had in the trials that mattered.
 
         Those are the chosen candidate's, and any that flipped a row which that one did not.
         """
-        if (best := self._trials.get(self._chosen.name)) is None:
+        if not self._found or (best := self._trials.of(self._chosen)) is None:
             return
-        others = [t for t in self._ranked() if (t.failure > best.failure + 0.5).any()]
+        others = [t for t in self._trials.ranked() if (t.failure > best.failure + 0.5).any()]
         for name, model, _ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
             rows, attack = (
                 np.flatnonzero(self.session.state.open),
@@ -129,11 +112,12 @@ class Adapter:
             self.session.attack(f"every row: {name}", attack, rows, model=model)
 
     @functools.cached_property
-    def _rows(self) -> np.ndarray:
-        return self.session.sample()[:FIRST_SAMPLE]
+    def _trials(self) -> Trials:
+        return Trials(self.session, self.attack)
 
-    def _blocked(self) -> bool:
-        return any(obstacle.kind != "random" for obstacle in self.obstacles)
+    def _suspect(self) -> bool:
+        purifies = any(found.loop for found in self._found)
+        return purifies or any(obstacle.kind != "random" for obstacle in self.obstacles)
 
     def _check_as_given(self) -> list[Check]:
         try:
@@ -150,12 +134,15 @@ class Adapter:
         parts = [follow_plan(m, plan(f)) for m, f in zip(self._parts, self._found, strict=True)]
         return parts[0] if len(parts) == 1 else with_alarm(*parts)
 
-    def _candidates(self) -> Iterator[Candidate]:
-        def candidate(name: str, width: float = USUAL_WIDTH, stage: bool = False) -> Candidate:
-            model = self._mended(
-                lambda f: Plan(sites_of(f.obstacles), width, f.head if stage else None, f.tail)
-            )
-            return Candidate(name + ", on the logits" * self._has_tail, model, self._has_tail)
+    def _repairs(self) -> Iterator[Candidate]:
+        def candidate(name: str, width: float = USUAL_WIDTH, bypass: str = "") -> Candidate:
+            def plan(f: Diagnosis) -> Plan:
+                head = f.head if bypass == "head" else None
+                loop = f.loop if bypass == "loop" else None
+                return Plan(sites_of(f.obstacles), width, head, f.tail, loop)
+
+            name += ", on the logits" * self._has_tail
+            return Candidate(name, self._mended(plan), self._has_tail)
 
         kinds = {site.kind for site in sites_of(self.obstacles)}
         if kinds.intersection(_SOFT_KINDS):
@@ -163,61 +150,40 @@ class Adapter:
         elif kinds or self._has_tail:
             yield candidate("straight-through surrogates" if kinds else "the gradient as given")
         if any(found.head for found in self._found):
-            yield candidate("BPDA around the preprocessing", stage=True)
-        if self._differentiable:
-            yield self._given
+            yield candidate("BPDA around the preprocessing", bypass="head")
+        if any(found.loop for found in self._found):
+            yield candidate("the mean gradient over a loop's iterates", bypass="loop")
 
-    def _try_all(self, with_average: bool) -> None:
-        session, found = self.session, self._found[0]
+    def _try(self, run: Callable[[Sequence[Candidate]], None], with_average: bool) -> None:
+        session, found, trials = self.session, self._found[0], self._trials
         if self._has_tail:
             session.change(logit_model=self._mended(lambda found: Plan(tail=found.tail)))
-        for candidate in self._candidates():
-            self._try(candidate)
-        if with_average and self._ranked() and not session.problem.model.stochastic:
-            name, model, skips_tail = self._ranked()[0].candidate
+        given, known = [self._given] * self._differentiable, {self._given.name, *trials.untraceable}
+        # A gradient that has failed its check comes last, however cheap it is.
+        sound = self._passes(self._given)
+        run([*self._repairs(), *given * sound])
+        run(given * (not sound))
+        if with_average and trials.ranked() and not session.problem.model.stochastic:
+            name, model, skips_tail = trials.ranked()[0].candidate
             if not model.nearby_points:
                 nearby = averaged(model, found.reach, found.bounds)
-                self._try(Candidate(f"{name}, averaged over nearby points", nearby, skips_tail))
-
-    def _try(self, candidate: Candidate) -> None:
-        if candidate.name in self._trials:
-            return
-        try:
-            name, attack = f"trial: {candidate.name}", guided(self.attack, self.session.problem)
-            judged = self.session.attack(name, attack, self._rows, model=candidate.model)
-        except (NotImplementedError, TypeError, ValueError) as error:
-            self._trials[candidate.name] = None
-            if candidate is not self._given:
-                why = f"It could not be traced with {candidate.name}: {str(error).splitlines()[0]}"
+                run([Candidate(f"{name}, averaged over nearby points", nearby, skips_tail)])
+        for name, error in trials.untraceable.items():
+            if name not in known:
+                why = f"It could not be traced with {name}: {error}"
                 self.adaptations.append(Adaptation("obstacles", why, "That was left out."))
-            return
-        left = np.where(judged.met, 0, np.nan_to_num(judged.loss, nan=-1e30))
-        progress = -judged.distance[judged.met].sum() if attack.minimises else left.mean()
-        self._trials[candidate.name] = Trial(
-            candidate, judged.failure * judged.feasible, float(progress)
-        )
 
-    def _ranked(self) -> list[Trial]:
-        return sorted(filter(None, self._trials.values()), key=lambda t: t.score, reverse=True)
-
-    def _choose(
-        self, given: list[Check], failed: Sequence[Check], better_than: float = -1
-    ) -> list[Check]:
-        """Take the best candidate whose gradient passes its check, if one is nearly the best."""
-        ranked = [trial for trial in self._ranked() if trial.score[0] > better_than]
-        if not ranked:
-            return given
+    def _best(self, better_than: float = -1) -> Trial | None:
+        """The best trial whose gradient passes its check, if one is nearly the best."""
+        ranked = [trial for trial in self._trials.ranked() if trial.score[0] > better_than]
         good = [t for t in ranked if t.score[0] >= _NEARLY_AS_GOOD * ranked[0].score[0] - 1]
-        checked = []
-        for trial in good[:_MOST_CHECKED]:
-            as_given = trial.candidate is self._given and given
-            checked.append((trial, given if as_given else self._checks_of(trial.candidate)))
-            if not any(check.withholds for check in checked[-1][1]):
-                checked = checked[-1:]
-                break
-        trial, checks = checked[0]
-        self._adopt(trial, failed)
-        return checks
+        passing = (trial for trial in good[:_MOST_CHECKED] if self._passes(trial.candidate))
+        return next(passing, good[0]) if good else None
+
+    def _passes(self, candidate: Candidate) -> bool:
+        if candidate.name not in self._checked:
+            self._checked[candidate.name] = self._checks_of(candidate)
+        return not any(check.withholds for check in self._checked[candidate.name])
 
     def _checks_of(self, candidate: Candidate) -> list[Check]:
         checks = [] if self.check is None else self.check(candidate.model)
@@ -232,19 +198,20 @@ class Adapter:
         }
         return [replace(c, **excused) if c.verdict == Verdict.INCONCLUSIVE else c for c in checks]
 
-    def _adopt(self, trial: Trial, failed: Sequence[Check]) -> None:
+    def _adopt(self, trial: Trial, failed: Sequence[Check]) -> list[Check]:
         self._chosen = chosen = trial.candidate
         repaired = None if chosen is self._given else chosen.model
         self.session.problem = replace(self.session.problem, repaired=repaired)
         if self._has_tail and not chosen.skips_tail:
             self.session.change(logit_model=None)
         action = f"The search used {chosen.name}, "
-        action += f"which flipped {trial.score[0]:g} of {len(self._rows)} rows in a trial"
-        if (given := self._trials.get(self._given.name)) and chosen is not self._given:
+        action += f"which flipped {trial.score[0]:g} of {len(self._trials.rows)} rows in a trial"
+        if (given := self._trials.of(self._given)) and chosen is not self._given:
             action += f", against {given.score[0]:g}"
         faults = [(check.name, check.finding) for check in failed]
         for name, finding in faults or [("obstacles", "The program has steps that can mislead.")]:
             self.adaptations.append(Adaptation(name, finding, f"{action}."))
+        return self._checked[chosen.name]
 
 
 def _reach(problem: Problem) -> np.ndarray | None:
