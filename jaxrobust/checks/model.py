@@ -1,6 +1,7 @@
 """Checks of the model: its clean outputs, its gradient, and the fast form of that gradient."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -21,6 +22,7 @@ from jaxrobust.core.state import State
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.runtime.loops import share_out
 from jaxrobust.runtime.tiles import Backend
+from jaxrobust.transforms.fast import plain_layout
 from jaxrobust.transforms.precision import uses_half_precision
 
 _FAST_ROWS = 8
@@ -83,7 +85,9 @@ def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, A
     (task,), (rows, valid, place) = shared, batch
     bounds = task.threat.lower, task.threat.upper
     subject = task.model, task.goal, task.loss, rows.x, rows.aim
-    found = measure_gradient(*subject, key=task.key, bounds=bounds, usable=valid, widen_half=True)
+    options: dict[str, Any] = {"key": task.key, "bounds": bounds, "usable": valid}
+    measure = partial(measure_gradient, *subject, widen_half=True, **options)
+    found = plain_layout(measure)() if backend.on_cpu else measure()
     found = eqx.tree_at(lambda found: found.inputs.rows, found, rows.ids[found.inputs.rows])
     passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
     return take_rows((found, place.min()), None), passes

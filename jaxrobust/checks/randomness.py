@@ -21,6 +21,8 @@ from jaxrobust.models.host import has_gradient
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
 from jaxrobust.runtime.tiles import Backend
+from jaxrobust.transforms.checkpointing import checkpointed
+from jaxrobust.transforms.fast import plain_layout
 
 _ROWS, _DRAWS = 8, 32
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
@@ -48,7 +50,8 @@ def _noise(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -> 
                 outputs = task.model.predict_rows(x, row_keys(task.key, tile.ids, 1, draw))
                 return jnp.sum(row_losses(task.goal, task.loss, outputs, tile.aim))
 
-            moves = jax.vmap(task.threat.movable)(widen(jax.grad(total)(tile.x)))
+            lean = total if task.model.on_host else checkpointed(total)
+            moves = jax.vmap(task.threat.movable)(widen(jax.grad(lean)(tile.x)))
             return jnp.nan_to_num(moves, posinf=0, neginf=0).reshape(len(moves), -1)
 
         gradients = lax.map(gradient, jnp.arange(_DRAWS))
@@ -57,7 +60,8 @@ def _noise(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -> 
         signal = jnp.maximum((gradients.mean(0) ** 2).sum(1) - variance / _DRAWS, variance / _DRAWS)
         return jnp.nan_to_num(variance / signal)
 
-    found, scored = map_rows(noise, rows, chosen, min(_ROWS, backend.tile))
+    measure = plain_layout(noise) if backend.on_cpu else noise
+    found, scored = map_rows(measure, rows, chosen, min(_ROWS, backend.tile))
     return found, share_out(scored * np.array([_DRAWS, _DRAWS]), chosen)
 
 

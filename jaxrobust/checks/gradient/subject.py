@@ -15,6 +15,7 @@ from jaxrobust.objectives.goals import Aim, Rule, row_losses
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.transforms.bpda import through_surrogates
+from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.survey import survey
 
 
@@ -63,7 +64,8 @@ class Subject(eqx.Module):
     def gradient(self, x: Array, aim: Aim, *, smooth: bool = True) -> tuple[Array, Array]:
         """The gradient of each row's loss, and the outputs."""
         with explained_differentiation():
-            outputs, pull = jax.vjp(self.predict_smoothly if smooth else self.predict, x)
+            predict = self.predict_smoothly if smooth else self.predict
+            outputs, pull = jax.vjp(predict if self.model.on_host else checkpointed(predict), x)
             return pull(jax.grad(lambda z: self.losses(z, aim).sum())(outputs))[0], outputs
 
 
