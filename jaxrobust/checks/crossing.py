@@ -7,6 +7,7 @@ the normal, decisions on either side of the crossing show that.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Point, Threat, fit
+from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.fast import plain_layout
 
 _HALVINGS = 18
@@ -95,8 +97,9 @@ def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path,
     """
     (task, probing), (rows, path, chosen) = shared, batch
     width = min(backend.tile, len(chosen), _CPU_ROWS if backend.on_cpu else backend.tile)
-    examine = lambda tile: _examine(backend, task, probing, *tile)  # noqa: E731
-    (crossing, path, asked), _ = map_rows(examine, (rows, path), chosen, width)
+    examine = partial(_examine, task, probing)
+    laid_out = plain_layout(examine) if backend.on_cpu else examine
+    (crossing, path, asked), _ = map_rows(laid_out, (rows, path), chosen, width)
     # A tile asks as often for each of its rows, and for the copies that fill it.
     first = chosen & (jnp.cumsum(chosen) % width == 1 % width)
     guide = task.search_model or task.model
@@ -109,9 +112,8 @@ def _gradients(guide: Model) -> int:
     return 2 if guide.nearby_points else 1
 
 
-def _examine(
-    backend: Backend, task: Task, probing: Array, rows: Rows, path: Path
-) -> tuple[Crossing, Path, Array]:
+def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Crossing, Path, Array]:
+    rows, path = tile
     threat, x = task.threat, widen(rows.x)
     # With the same key in every call, a stochastic model is a deterministic one.
     keys = row_keys(task.key, rows.ids)
@@ -124,7 +126,6 @@ def _examine(
     def ask(points: Array) -> tuple[Array, Array]:
         return answer(task.model, points)
 
-    ask = plain_layout(ask) if backend.on_cpu else ask
     reach = jax.vmap(_reach, (None, 0, 0, 0))(threat, x, widen(path.end), path.scale)
     lower, upper = (fit(bound, x[0]).astype(x.dtype) for bound in (threat.lower, threat.upper))
     start, end = (jnp.clip(widen(p), lower + reach, upper - reach) for p in (path.start, path.end))
@@ -132,8 +133,11 @@ def _examine(
 
     guide = task.search_model or task.model
 
+    def guided(points: Array) -> Array:
+        return answer(guide, points)[0]
+
     def differentiate(points: Array) -> tuple[Array, Array]:
-        loss, pull = jax.vjp(lambda points: answer(guide, points)[0], points)
+        loss, pull = jax.vjp(guided if guide.on_host else checkpointed(guided), points)
         return loss, jnp.nan_to_num(pull(jnp.ones_like(loss))[0], posinf=0, neginf=0)
 
     # An average over a few nearby points is noisy. A second one, from just behind, shows how much.
