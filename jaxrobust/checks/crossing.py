@@ -29,13 +29,14 @@ from jaxrobust.transforms.fast import plain_layout
 _HALVINGS = 18
 _TILT = 0.1
 """How far a probe leans up the gradient, against a random one. It resolves about 5 degrees."""
+_TILT_FOR_NOISE = 4
 _FEWEST_PAIRS, _MOST_PAIRS = 5, 48
 _REVERSED, _ONE_SIDED = np.log(0.9 / (1 / 3)), np.log(0.1 / (2 / 3))
 """What a pair adds to the log of a likelihood ratio. Where roughness alone upsets each probe, at
 most a third of the upset pairs are reversed. About a flat boundary, nine in ten are or more."""
 MISLED, _ROUGH = np.log(1000), -3
 """By Ville's inequality, roughness takes the ratio to 1,000 once in 1,000 rows, at any look."""
-_FAR, _BEHIND = 1000, 2.0**-8
+_FAR, _BEHIND = 1000, 2.0**-10
 _CPU_ROWS = 4
 """Most calls have few rows, and would leave a wider tile idle."""
 
@@ -109,7 +110,7 @@ def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path,
 
 
 def _gradients(guide: Model) -> int:
-    return 2 if guide.nearby_points else 1
+    return 4 if guide.nearby_points else 1
 
 
 def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Crossing, Path, Array]:
@@ -140,13 +141,13 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
         loss, pull = jax.vjp(guided if guide.on_host else checkpointed(guided), points)
         return loss, jnp.nan_to_num(pull(jnp.ones_like(loss))[0], posinf=0, neginf=0)
 
-    # An average over a few nearby points is noisy. A second one, from just behind, shows how much.
-    points = [point, point + (start - end) * _BEHIND][: _gradients(guide)]
+    # An average over a few nearby points is noisy. Further ones, from just behind, show how much.
+    points = [point + n * _BEHIND * (start - end) for n in range(_gradients(guide))]
     (own, *_), slopes = lax.map(differentiate, jnp.stack(points))
-    first, last = (jax.vmap(unit_l2)(slopes[index]) for index in (0, -1))
-    slope, noise = slopes.mean(0), jnp.sqrt(jax.vmap(total)((first - last) ** 2))
+    slope, units = slopes.mean(0), jax.vmap(jax.vmap(unit_l2))(slopes)
+    noise = jnp.sqrt(jax.vmap(total)(units.var(0)))
     gradient = jax.vmap(threat.movable)(slope)
-    tilt = jnp.maximum(_TILT, 4 * noise)
+    tilt = jnp.maximum(_TILT, _TILT_FOR_NOISE * noise)
     sides, pairs = _probe(ask, point, gradient, tilt, reach, keys, found & probing)
 
     # The goal lies further along the path, so a gradient that points back is to be descended.
