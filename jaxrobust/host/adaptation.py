@@ -166,7 +166,8 @@ class Adapter:
         if with_average and trials.ranked() and not session.problem.model.stochastic:
             name, model, skips_tail = trials.ranked()[0].candidate
             if not model.nearby_points:
-                nearby = averaged(model, found.reach, found.bounds)
+                threat = self.session.problem.threat  # An attack goes beyond the data's range.
+                nearby = averaged(model, found.reach, (threat.lower, threat.upper))
                 run([Candidate(f"{name}, averaged over nearby points", nearby, skips_tail)])
         for name, error in trials.untraceable.items():
             if name not in known:
