@@ -71,7 +71,7 @@ def accuracy(model: jrb.Model, points: list[np.ndarray], y: np.ndarray) -> str:
     return f"{100 * right(np.stack(points)[worst, np.arange(len(y))], 2).mean():.1f}"
 
 
-def attack_by_hand(purifier: Purifier, threat: jrb.Threat, x: np.ndarray, y: np.ndarray) -> Any:
+def specific_points(purifier: Purifier, threat: jrb.Threat, x: np.ndarray, y: np.ndarray) -> Any:
     """Each defence-specific attack's points. Unless draws decide, a fallen row is left alone."""
     found = []
     for guide, attack in purifier.specific:
@@ -116,7 +116,7 @@ def measure(purifier: Purifier, eps: int, arguments: argparse.Namespace) -> None
         return figure(report, checks), seconds
 
     if "specific" in arguments.columns:
-        found, cells[6] = spent(partial(attack_by_hand, purifier, threat, x, y), arguments.warm)
+        found, cells[6] = spent(partial(specific_points, purifier, threat, x, y), arguments.warm)
         cells[4:6] = (accuracy(purifier.model, [x, *each], y) for each in (found[:1], found))
     if "jax" in arguments.columns:
         cells[7:9] = evaluated(purifier.model, x)
