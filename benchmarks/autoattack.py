@@ -76,6 +76,7 @@ def measure(case: dict[str, Any], data: Path, rows: Any, recorded: bool) -> floa
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--recorded", action="store_true", help="use AutoAttack's stored figures")
+    parser.add_argument("--headline", action="store_true", help="only the cases of 500 rows")
     arguments = parser.parse_args()
     jrb.use_cpu_cores()
     data = arguments.data
@@ -92,11 +93,15 @@ def main() -> None:
     )
     ratios = []
     for case in json.loads((data / "autoattack.json").read_text()):
+        if arguments.headline and case["rows"] != 500:
+            continue
         if case["rows"] == "mip_unsafe":
             measure(case, data, hard, arguments.recorded)
         elif case["model"] != "mnist_abs_binary_cnn":  # It has no gradient to compare.
             ratios.append(measure(case, data, slice(case["rows"]), arguments.recorded))
     print(f"\nGeometric mean without the 20-row case: {np.exp(np.log(ratios).mean()):.1f}x faster")
+    if arguments.headline:
+        return
     runs = run_ours(CHECKPOINTS["mnist_madry_tiny"], data, hard, preset="thorough", checks=False)
     print(f"`thorough` on the {len(hard)} `mip_unsafe` rows leaves {survivors(runs)}")
 

@@ -23,18 +23,26 @@ ROWS = {
 }
 
 
+def passes(report: jrb.EvaluationReport) -> tuple[int, int]:
+    """Those of the search, and those of the checks, the clean rows and the last verification."""
+    search = sum(a.cost.passes for a in report.attacks if not a.name.startswith("check:"))
+    return search, report.cost.passes - search
+
+
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--keys", type=int, nargs="+", default=range(5))
     parser.add_argument("--only", nargs="+", default=list(ROWS), choices=ROWS)
+    parser.add_argument("--rows", type=int, help="in place of each checkpoint's own number")
     arguments = parser.parse_args()
     data = arguments.data
     jrb.use_cpu_cores()
     proofs = json.loads((data / "ground_truth.json").read_text())
     common.print_hardware()
-    common.print_header("Checkpoint", "Rows", "Correct", "Survivors, by key", "Reportable")
+    titles = "Survivors, by key", "Reportable", "Passes: search", "All else"
+    common.print_header("Checkpoint", "Rows", "Correct", *titles)
     problems = []
-    for name, rows in ((name, ROWS[name]) for name in arguments.only):
+    for name, rows in ((name, arguments.rows or ROWS[name]) for name in arguments.only):
         (model, threat), masked = common.load(CHECKPOINTS[name], data), "binary" in name
         x, y = CHECKPOINTS[name].images(data, slice(rows))
         reports = [
@@ -43,7 +51,9 @@ def main() -> None:
         ]
         survivors = ", ".join(str(report.counts.n_survivors) for report in reports)
         passed = f"{sum(report.reportable for report in reports)} of {len(reports)}"
-        common.print_row([f"`{name}`", rows, reports[0].counts.n_clean_correct, survivors, passed])
+        dearest = max(map(passes, reports), key=lambda spent: spent[1])
+        cells = reports[0].counts.n_clean_correct, survivors, passed, *(f"{n:,}" for n in dearest)
+        common.print_row([f"`{name}`", rows, *cells])
         problems += [
             f"{name} has the wrong verdict:\n{r}" for r in reports if r.reportable == masked
         ]

@@ -47,7 +47,7 @@ def main() -> None:
                 print(
                     f"{case.name}: {report.counts.n_survivors} for {case.robust}. {report.verdict}"
                 )
-            if seed % 24 == 23:  # Each program holds many memory maps.
+            if seed % 12 == 11:  # Each program holds many memory maps.
                 jax.clear_caches()
     titles = "Models", "Reportable", "Search above the truth", "Reportable above the truth"
     common.print_header("Set", "Kind", *titles)
