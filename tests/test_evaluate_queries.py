@@ -263,4 +263,4 @@ def test_evaluate_withholds_a_number_when_scores_beat_gradients():
     model = jrb.from_function(shattered, linear_params())
     report = jrb.evaluate(model, jrb.Linf(0.05), x, y, key=KEY, attacks=[jrb.PGD()], adapt=False)
     assert report.checks["black_box"].verdict == "fail"
-    assert report.attacks[-1].new_flips > 0
+    assert report.checks["black_box"].evidence["flips"] > 0

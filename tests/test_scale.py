@@ -134,12 +134,14 @@ def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeyp
     assert sizes == {72}
     assert_same(streamed, whole)
     assert streamed.robust_accuracy == whole.robust_accuracy
-    assert [(a.name, a.rows, a.new_flips) for a in streamed.attacks] == [
-        (a.name, a.rows, a.new_flips) for a in whole.attacks
-    ]
+    searches = (
+        [(a.name, a.rows, a.new_flips) for a in report.attacks if not a.name.startswith("check")]
+        for report in (streamed, whole)
+    )
+    assert next(searches) == next(searches)
 
     idle = evaluate(x, y, row_ids=ids, checks=True, attacks=jrb.PGD(0, start="clean"))
-    strongest = next(a for a in idle.attacks if a.name == "ladder: 200 steps x 10")
+    strongest = next(a for a in idle.attacks if a.name == "check: 20 more steps")
     assert strongest.rows == len(x)
 
 

@@ -40,11 +40,11 @@ from jaxrobust.transforms.precision import uses_half_precision
 from jaxrobust.transforms.survey import survey
 
 HUGE_FACTOR = 100
-_HUGE_SURVIVORS = 0.1
+_HUGE_SURVIVORS = _DOWNHILL = 0.1
 _SAMPLE = 16
 _FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
 """The attack from the boundary follows up one anchor for some steps, and then tries the others."""
-_FINE, _COARSE = 2.0**-7, 2.0**-2
+_FINE, _COARSE = 2.0**-7, 1.0
 """The size of a probe, for an exact gradient and for one that only holds on a larger scale."""
 _NAME = "check: from the boundary"
 _MISLEADS = (
@@ -59,6 +59,7 @@ class _Evidence(NamedTuple):
     crossing: Crossing
     attack: Outcome
     records: list[Record]
+    approximate: Any
 
 
 def huge_budget(threat: Threat) -> Threat:
@@ -82,7 +83,7 @@ class Boundary(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A few flipped rows are examined too, so that a few survivors leave enough evidence."""
         driver, goal, huge = problem.driver, problem.goal, huge_budget(problem.threat)
-        sample, scale = draw_sample(problem, state), _COARSE if _is_approximate(problem) else _FINE
+        sample, approximate = draw_sample(problem, state), _is_approximate(problem)
         anchors, rows, lacking = _prepare(goal, huge, problem.rows, state, sample)
 
         # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
@@ -115,13 +116,13 @@ class Boundary(SanityCheck):
             return state, state.best
 
         driver.announce(_NAME)
-        blank = driver.compute(_no_path, problem.rows.x, state, scale)
+        blank = driver.compute(_no_path, problem.rows.x, state, _COARSE if approximate else _FINE)
         probed, path, crossing = step(now, blank, np.int32(0), rows, True)
         first = FIRST_SAMPLE if self.full else _FIRST_ROWS
         after, attack = challenge(problem, probed, attempt, first, crossing.distance)
         records.append(Record.of(problem, _NAME, None, effort_between(problem, now, after)))
         seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far)
-        return after, _Evidence(seen, crossing, attack, records)
+        return after, _Evidence(seen, crossing, attack, records, approximate)
 
     def verdicts(self, evidence: Any) -> list[Check]:
         """With no survivor, or no room to move, there is nothing for them to find."""
@@ -133,20 +134,27 @@ class Boundary(SanityCheck):
 
     def _boundary(self, evidence: _Evidence) -> Check:
         found, sides = evidence.crossing.found, evidence.crossing.sides
+        against = sides.against[evidence.rows["standing"]]
         counts = tally(evidence.attack, evidence.rows["valid"].sum())
         counts["flips"] += int(evidence.rows["fell"].sum())
         counts |= {
             "crossings": int(found.sum()),
             "uphill": int(np.sum(sides.uphill > 0)),
             "downhill": int(np.sum(sides.uphill < 0)),
-            "misled": int(np.sum(sides.against >= MISLED)),
+            "misled": int(np.sum(against >= MISLED)),
+            "rough": int(np.sum(against < 0)),
         }
         finding = (
             "Decisions alone found the boundary for {crossings} rows. A step up the gradient "
-            "crosses it on {uphill}, and a step down on {downhill}. On {misled} it is flat, and "
-            "the gradient is not its normal. Attacks from there flipped {flips} survivors."
+            "crosses it on {uphill}, and a step down on {downhill}. For {misled} survivors it is "
+            "flat, and the gradient is not its normal. Attacks from there flipped {flips}."
         )
-        misled = counts["misled"] > max(1, NEGLIGIBLE * counts["rows"])
+        # A boundary that is made of steps has flat pieces, which a surrogate is not meant to fit.
+        allowed = max(1, NEGLIGIBLE * counts["rows"], evidence.approximate * counts["rough"])
+        backwards = (
+            counts["downhill"] > 1 and lower_bound(counts["downhill"], found.sum()) > _DOWNHILL
+        )
+        misled = backwards or counts["misled"] > allowed
         failed = misled or too_many(counts["flips"], counts["rows"], self.strict)
         if failed or counts["uphill"] > counts["downhill"]:
             return judged("boundary", failed, finding, counts, _MISLEADS)

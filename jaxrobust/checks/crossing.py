@@ -203,7 +203,9 @@ def _probe(
 
     def direction(key: PRNGKeyArray, slope: Point, tilt: Array, pair: Array) -> Point:
         signs = jax.random.rademacher(jax.random.fold_in(key, pair), slope.shape, slope.dtype)
-        leaning = unit_max(signs + (tilt - total(signs * slope)) * slope)
+        # Steps in a boundary could look flat to probes of one length.
+        length = (1 - (pair % 4) / 5).astype(slope.dtype)
+        leaning = length * unit_max(signs + (tilt - total(signs * slope)) * slope)
         return jnp.where(pair == 0, jnp.sign(slope), leaning)
 
     def one_pair(carry: tuple[Array, Array, Sides]) -> tuple[Array, Array, Sides]:
