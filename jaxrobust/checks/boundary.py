@@ -44,7 +44,7 @@ _HUGE_SURVIVORS = _DOWNHILL = 0.1
 _SAMPLE = 16
 _FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
 """The attack from the boundary follows up one anchor for some steps, and then tries the others."""
-_FINE, _COARSE = 2.0**-7, 1.0
+_FINE, _COARSE = 2.0**-7, 2.0**-2
 """The size of a probe, for an exact gradient and for one that only holds on a larger scale."""
 _NAME = "check: from the boundary"
 _MISLEADS = (
@@ -116,7 +116,8 @@ class Boundary(SanityCheck):
             return state, state.best
 
         driver.announce(_NAME)
-        blank = driver.compute(_no_path, problem.rows.x, state, _COARSE if approximate else _FINE)
+        scale = _COARSE if approximate else _FINE
+        blank = driver.compute(_no_path, problem.rows.x, state, anchors, far, scale)
         probed, path, crossing = step(now, blank, np.int32(0), rows, True)
         first = FIRST_SAMPLE if self.full else _FIRST_ROWS
         after, attack = challenge(problem, probed, attempt, first, crossing.distance)
@@ -179,11 +180,13 @@ def _prepare(
     return anchors, left | some, some | (left & ~anchors.reachable)
 
 
-def _no_path(x: Array, state: State, scale: Any) -> Path:
-    """Probes grow with the rounding that was measured."""
+def _no_path(x: Array, state: State, anchors: Anchors, far: Findings, scale: Any) -> Path:
+    """A probe is a share of the distance between rows, which grows with the rounding measured."""
     rounding = jnp.nan_to_num(64 * state.tie_margin / magnitude(state.clean.outputs))
-    scale = jnp.clip(rounding, scale, _COARSE).astype(jnp.float32)
-    return Path(x, x, jnp.zeros_like(widen(x)), scale)
+    ends = anchors.inputs[anchors.order[:, 0]], where_rows(far.tried, far.points, x)
+    lengths = (jnp.linalg.norm(widen(end - x).reshape(len(x), -1), axis=1) for end in ends)
+    size = jnp.clip(rounding, scale, _COARSE) * jnp.fmax(*lengths)
+    return Path(x, x, jnp.zeros_like(widen(x)), size.astype(jnp.float32))
 
 
 @Jitted

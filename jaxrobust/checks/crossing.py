@@ -51,13 +51,13 @@ class Path(NamedTuple):
         start: A point of the threat that does not meet the goal.
         end: Any input that does.
         normals: The sum of the normals that this row's earlier crossings gave.
-        scale: The size of a probe, as a share of the distance from the row to `end`.
+        size: The length of a probe.
     """
 
     start: Float[Array, "rows *features"]
     end: Float[Array, "rows *features"]
     normals: Float[Array, "rows *features"]
-    scale: Float[Array, " rows"]
+    size: Float[Array, " rows"]
 
 
 class Sides(NamedTuple):
@@ -127,7 +127,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     def ask(points: Array) -> tuple[Array, Array]:
         return answer(task.model, points)
 
-    reach = jax.vmap(_reach, (None, 0, 0, 0))(threat, x, widen(path.end), path.scale)
+    reach = jax.vmap(_reach, (None, 0, 0))(threat, x, path.size)
     lower, upper = (fit(bound, x[0]).astype(x.dtype) for bound in (threat.lower, threat.upper))
     start, end = (jnp.clip(widen(p), lower + reach, upper - reach) for p in (path.start, path.end))
     point, found, loss = _bisect(ask, start, end)
@@ -161,10 +161,10 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     return crossing, path._replace(start=best, normals=normals), jnp.full(len(x), 2 * pairs)
 
 
-def _reach(threat: Threat, origin: Point, end: Point, scale: Array) -> Point:
+def _reach(threat: Threat, origin: Point, size: Array) -> Point:
     """How far a probe moves each feature. The path keeps that far from the bounds."""
     shape = unit_l2(jnp.broadcast_to(threat.radius(origin), origin.shape))
-    reach = scale * jnp.sqrt(total((end - origin) ** 2)) * threat.movable(shape)
+    reach = size * threat.movable(shape)
     return jnp.minimum(reach, fit(threat.upper - threat.lower, origin) / 8).astype(origin.dtype)
 
 
