@@ -54,14 +54,14 @@ def masking_ladder(
     pgd = partial(PGD, loss=log_odds if rule.classifies else None, eot_samples=eot_samples)
     from_nearby = pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / HUGE_FACTOR)
     runs = {
-        0: ("1 step", pgd(1, start="clean"), threat),
-        1: ("20 steps", pgd(20), threat),
-        2: ("200 steps x 10", pgd(200, 10), threat),
-        3: ("huge budget", from_nearby, huge_budget(threat)),
-        5: ("transfer", pgd(100), threat),
+        "1 step": (pgd(1, start="clean"), threat),
+        "20 steps": (pgd(20), threat),
+        "200 steps x 10": (pgd(200, 10), threat),
+        "huge budget": (from_nearby, huge_budget(threat)),
+        "transfer": (pgd(100), threat),
     }
     flips: dict[str, Any] = {}
-    for number, (name, attack, room) in runs.items():
+    for number, (name, (attack, room)) in enumerate(runs.items()):
         own = {"key": jax.random.fold_in(as_key(key), number), "goal": goal, **options}
         if name != "transfer":
             result = run(attack, model, room, x, y, **own)

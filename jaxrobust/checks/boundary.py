@@ -31,7 +31,7 @@ from jaxrobust.core.records import Record, effort_between
 from jaxrobust.core.search import attack_rows, score
 from jaxrobust.core.state import Findings, State
 from jaxrobust.objectives.goals import Rule, magnitude
-from jaxrobust.objectives.losses import margin
+from jaxrobust.objectives.losses import loss_name, margin
 from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime.loops import repeat
 from jaxrobust.statistics import lower_bound
@@ -121,7 +121,7 @@ class Boundary(SanityCheck):
         probed, path, crossing = step(now, blank, np.int32(0), rows, True)
         first = FIRST_SAMPLE if self.full else _FIRST_ROWS
         after, attack = challenge(problem, probed, attempt, first, crossing.distance)
-        records.append(Record.of(problem, _NAME, None, effort_between(problem, now, after)))
+        records.append(Record(_NAME, None, loss_name(loss), effort_between(problem, now, after)))
         seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far)
         return after, _Evidence(seen, crossing, attack, records, approximate)
 
