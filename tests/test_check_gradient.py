@@ -163,14 +163,31 @@ def test_low_precision_is_never_called_a_fault(dtype):
     assert "fail" not in verdicts
 
 
+def tf32(value):
+    torch = peer("torch")
+    bits = (value.detach().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF
+    return value + (bits.view(torch.float32) - value).detach()
+
+
+def test_a_deep_pytorch_network_with_tf32_convolutions_gets_its_number():
+    torch = peer("torch")
+    torch.manual_seed(0)
+    kernels = [torch.randn(16, n, 3, 3) / (4.5 * n) ** 0.5 for n in (3, *[16] * 11)]
+    head, x = torch.randn(1024, 10) / 32, torch.rand(16, 3, 8, 8)
+
+    def network(x):
+        for kernel in kernels:
+            x = torch.conv2d(tf32(x), tf32(kernel), padding=1).relu()
+        return x.flatten(1) @ head
+
+    model, y = jrb.from_torch(network, compile=False), network(x).argmax(1)
+    assert jrb.evaluate(model, jrb.Linf(0.001), x, y, key=KEY, preset="quick").robust_accuracy > 0
+
+
 def on_host(model, fault):
     """The CNN in PyTorch, with its convolutions' operands rounded to TF32 as on a GPU."""
     torch = peer("torch")
     first, second, last = (torch.tensor(w) for w in model.weights)
-
-    def tf32(value):
-        bits = (value.detach().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF
-        return value + (bits.view(torch.float32) - value).detach()
 
     def convolve(x, kernel, **options):
         return torch.conv2d(tf32(x), tf32(kernel.permute(3, 2, 0, 1)), **options).relu()
