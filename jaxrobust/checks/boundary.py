@@ -152,10 +152,8 @@ class Boundary(SanityCheck):
         )
         # A boundary that is made of steps has flat pieces, which a surrogate is not meant to fit.
         allowed = max(1, NEGLIGIBLE * counts["rows"], evidence.approximate * counts["rough"])
-        backwards = (
-            counts["downhill"] > 1 and lower_bound(counts["downhill"], found.sum()) > _DOWNHILL
-        )
-        misled = backwards or counts["misled"] > allowed
+        backwards = lower_bound(counts["downhill"], counts["crossings"]) > _DOWNHILL
+        misled = counts["misled"] > allowed or (backwards and counts["downhill"] > 1)
         failed = misled or too_many(counts["flips"], counts["rows"], self.strict)
         if failed or counts["uphill"] > counts["downhill"]:
             return judged("boundary", failed, finding, counts, _MISLEADS)
