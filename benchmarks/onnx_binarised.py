@@ -169,7 +169,7 @@ def main() -> None:
         correct, equal = theirs.argmax(1) == y, np.all(model(x) == theirs, axis=1)
         print(f"Of 1,000 rows, {correct.sum()} are correct, and {equal.sum()} have equal logits.\n")
         x, y, correct = (part[: arguments.rows] for part in (x, y, correct))
-        titles = "Broken by hand", "Broken by `evaluate`", "Only by hand", "Flips replayed"
+        titles = "Broken by STE", "Broken by `evaluate`", "Only by STE", "Flips replayed"
         common.print_header("Linf", f"Correct, of {len(x)}", *titles, "Reportable")
         passed = True
         for eps in arguments.eps:
