@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from jaxrobust.api.run import run
 from jaxrobust.arrays import as_key
 from jaxrobust.attacks.pgd import PGD
-from jaxrobust.checks.boundary import HUGE_FACTOR, huge_budget
+from jaxrobust.checks.boundary import FROM_NEARBY, huge_budget
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import log_odds, margin
@@ -52,12 +52,11 @@ def masking_ladder(
     """
     rule = read_goal(goal)
     pgd = partial(PGD, loss=log_odds if rule.classifies else None, eot_samples=eot_samples)
-    from_nearby = pgd(200, 3, step_size=0.1, decay=1, start_radius=1 / HUGE_FACTOR)
     runs = {
         "1 step": (pgd(1, start="clean"), threat),
         "20 steps": (pgd(20), threat),
         "200 steps x 10": (pgd(200, 10), threat),
-        "huge budget": (from_nearby, huge_budget(threat)),
+        "huge budget": (pgd(200, 3, **FROM_NEARBY), huge_budget(threat)),
         "transfer": (pgd(100), threat),
     }
     flips: dict[str, Any] = {}

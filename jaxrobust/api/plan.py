@@ -48,10 +48,8 @@ class Plan(eqx.Module):
         surrogate: Any,
     ) -> "Plan":
         """Check the arguments of those names."""
-        stages, flags = (
-            read_stages(preset, attacks),
-            (bool(adapt), bool(strict), preset == "thorough"),
-        )
+        stages = read_stages(preset, attacks)
+        flags = bool(adapt), bool(strict), preset == "thorough"
         eot = None if eot is None else count(eot, "eot_samples")
         surrogate = None if surrogate is None else require_model(surrogate, "surrogate")
         return cls(describe(preset, attacks), stages, read_checks(checks), *flags, eot, surrogate)

@@ -39,7 +39,10 @@ from jaxrobust.threats import Threat
 from jaxrobust.transforms.precision import uses_half_precision
 from jaxrobust.transforms.survey import survey
 
-HUGE_FACTOR = 100
+_HUGE_FACTOR = 100
+FROM_NEARBY: dict[str, Any] = {"step_size": 0.1, "decay": 1, "start_radius": 1 / _HUGE_FACTOR}
+"""PGD's settings in a huge budget. Over the whole domain, noise alone flips most rows, and small
+steps from near the clean input leave it to the gradient."""
 _HUGE_SURVIVORS = _DOWNHILL = 0.1
 _SAMPLE = 16
 _FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
@@ -66,7 +69,7 @@ def huge_budget(threat: Threat) -> Threat:
     """The whole domain, or without bounds a large multiple of the radius."""
     xp: Any = jnp if is_traced(threat) else np
     bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
-    return threat.with_eps(xp.where(bounded & (threat.eps > 0), np.inf, HUGE_FACTOR * threat.eps))
+    return threat.with_eps(xp.where(bounded & (threat.eps > 0), np.inf, _HUGE_FACTOR * threat.eps))
 
 
 class Boundary(SanityCheck):
@@ -86,10 +89,8 @@ class Boundary(SanityCheck):
         sample, approximate = draw_sample(problem, state), _is_approximate(problem)
         anchors, rows, lacking = _prepare(goal, huge, problem.rows, state, sample)
 
-        # Over the whole domain, noise alone flips most rows. Small steps from near the clean input
-        # leave it to the gradient.
         effort = (200, 3) if self.full else (50, 1)
-        pgd = plain_pgd(problem, *effort, step_size=0.1, decay=1, start_radius=1 / HUGE_FACTOR)
+        pgd = plain_pgd(problem, *effort, **FROM_NEARBY)
         driver.announce(name := "check: huge budget")
         now, far = attack_rows(problem, state, pgd, key, lacking, threat=huge)
         records = [Record.of(problem, name, pgd, effort_between(problem, state, now))]

@@ -205,13 +205,11 @@ class MaskingLadder(SanityCheck):
             "wrap rough steps in jrb.bpda, or give a smooth search_model."
         )
         check = self._flipped(evidence, "black_box", Rung.SCORES, "An attack by scores", advice)
-        flipped, guided = (
-            evidence.clean.correct & evidence.searched.met,
-            evidence.by_gradients < np.inf,
-        )
-        counts = check.evidence | {"by_gradients": int(np.sum(flipped & guided))}
-        counts["by_scores"] = alone = counts["flips"] + int(np.sum(flipped & ~guided))
-        failed = alone > counts["by_gradients"] and too_many(alone, counts["rows"], self.strict)
+        flipped = evidence.clean.correct & evidence.searched.met
+        by_gradients = int(np.sum(flipped & (evidence.by_gradients < np.inf)))
+        alone = check.evidence["flips"] + int(flipped.sum()) - by_gradients
+        counts = check.evidence | {"by_gradients": by_gradients, "by_scores": alone}
+        failed = alone > by_gradients and too_many(alone, counts["rows"], self.strict)
         if counts["tried"] and not failed:
             return check
         counts["tried"] = max(counts["tried"], int(evidence.queried))

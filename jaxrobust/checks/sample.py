@@ -1,6 +1,6 @@
 """A seeded order of the rows, for whatever needs only a few."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ class Sample(NamedTuple):
     place: Int[Array, " rows"]
     size: Int[Array, ""]
 
-    def first(self, rows: Any = FIRST_SAMPLE) -> Bool[Array, " rows"]:
+    def first(self, rows: int) -> Bool[Array, " rows"]:
         """Flags for the first so many correct rows."""
         return self.place < jnp.minimum(rows, self.size)
 
