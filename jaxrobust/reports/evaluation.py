@@ -212,10 +212,7 @@ class EvaluationReport(Report):
             f"flipped means fooled on at least {convincing_counts(draws, 0.5)}."
         )
         if undecided := int(np.sum(failure[survivors] > 0.5)):
-            words += (
-                f" {undecided:,} of the survivors failed on most draws all the same. The checks, "
-                "on draws of their own, count such rows as flipped."
-            )
+            words += f" {undecided:,} of the survivors failed on most draws all the same."
         if not self.targeted:
             held = 1 - failure
             words += (
