@@ -173,9 +173,9 @@ def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
         session.run(plan.stages)
         adapter.follow_up(smooth(_LONG_STEPS))
 
-    check = (lambda: session.check(plan.later_checks())) if plan.is_checked else None
+    later = plan.later_checks() if plan.is_checked else None
     options: dict[str, Any] = {"adapt": plan.adapt, "trial": smooth(_TRIAL_STEPS)}
-    checks, adapter = checked_search(session, plan.stages, search, check, **options)
+    checks, adapter = checked_search(session, plan.stages, search, later, **options)
     problem = session.problem
     frozen = session.map(attack_one_draw) if can_freeze(problem) else None
     return checks, {

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxrobust.attacks import Attack, RadiusSearch
-from jaxrobust.checks.check import Check
 from jaxrobust.checks.distances import check_near_zero
 from jaxrobust.checks.suite import search_checks
 from jaxrobust.core.problem import Problem, read_problem
@@ -117,9 +116,10 @@ def minimum_perturbation(
             session,
             stages,
             lambda adapter: session.run(stages),
-            (lambda: _check_at_the_median(session, preset == "thorough")) if checks else None,
+            search_checks(full=preset == "thorough") if checks else None,
             adapt=adapt,
             trial=minimum_norm_attack(threat, _TRIAL_STEPS),
+            around=lambda step: _at_the_median(session, step),
         )
         state = session.state
         found.append(check_near_zero(state.best.distance[state.flipped], session.problem.rows.x))
@@ -134,7 +134,7 @@ def minimum_perturbation(
         )
 
 
-def _check_at_the_median(session: Session, thorough: bool) -> list[Check]:
+def _at_the_median(session: Session, step: Step[Any]) -> Step[Any]:
     state, threat = session.state, session.problem.threat
     found = np.sort(np.where(state.flipped, state.best.distance, np.inf)[state.clean.correct])
     # Midway between two rows' distances, rounding decides no comparison.
@@ -142,15 +142,12 @@ def _check_at_the_median(session: Session, thorough: bool) -> list[Check]:
     radius = np.float32(middle * (1.01 if len(found) == 1 else 1))
     narrow = threat.with_eps(np.minimum(threat.eps, radius))
 
-    def within(step: Step[Any]) -> Step[Any]:
-        def narrowed(problem: Problem, state: State) -> tuple[State, Any]:
-            compute = problem.driver.compute
-            after, evidence = step(replace(problem, threat=narrow), compute(_hide, state, radius))
-            return compute(_restore, after, state), evidence
+    def narrowed(problem: Problem, state: State) -> tuple[State, Any]:
+        compute = problem.driver.compute
+        after, evidence = step(replace(problem, threat=narrow), compute(_hide, state, radius))
+        return compute(_restore, after, state), evidence
 
-        return narrowed
-
-    return session.check(search_checks(full=thorough), within)
+    return narrowed
 
 
 def _hide(state: State, radius: Any) -> State:

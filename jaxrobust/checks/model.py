@@ -67,7 +67,7 @@ class Gradient(SanityCheck):
         rows, evidence = (state.clean.valid, draw_sample(problem, state).place), []
         for loss in self.losses:
             task = problem.task(model=problem.guide, search_model=None, loss=loss, key=key)
-            found, passes = problem.launch(_gradient, task, rows=rows)
+            found, passes = problem.launch(_gradient, task, rows=rows, few=True)
             state = problem.driver.compute(State.charged, state, passes)
             evidence.append(found)
         return state, evidence
@@ -99,7 +99,7 @@ class FastGradient(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """The errors are NaN where nothing is rewritten."""
         task = problem.task(model=problem.guide, search_model=None)
-        errors, passes = problem.launch(_fast_errors, task)
+        errors, passes = problem.launch(_fast_errors, task, few=True)
         half = uses_half_precision(task.model, problem.rows.x, key)
         return problem.driver.compute(State.charged, state, passes), (errors, half)
 

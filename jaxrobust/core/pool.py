@@ -26,8 +26,6 @@ from jaxrobust.runtime.tiles import Backend
 _NO_JOB = 2**31 - 1
 _STREAK = 128
 """A job on a stochastic model ends only after so many draws in a row have met the goal."""
-_CPU_GROUP = 2
-"""How many slots a CPU refills at once. Drawing a start costs as much as a small model's pass."""
 
 
 class Orders(NamedTuple):
@@ -115,7 +113,8 @@ def run_pool(backend: Backend, shared: tuple[Task, Orders], batch: tuple[Rows, J
     (task, orders), (rows, jobs) = shared, batch
     attack, (n, columns) = orders.attack, jobs.wanted.shape
     pool, width = _Pool(task, orders, rows, jobs), min(backend.tile, n * columns)
-    group = min(_CPU_GROUP, width) if backend.on_cpu else width
+    # On a CPU, drawing a start costs as much as a small model's pass, so none is drawn in vain.
+    group = 1 if backend.on_cpu else width
     slots = pool.empty_slots(width)
     scorer = make_scorer(backend, task, attack, pool.tile(slots))
 

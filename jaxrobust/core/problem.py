@@ -26,6 +26,7 @@ from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
+from jaxrobust.transforms.survey import is_small
 
 T = TypeVar("T")
 
@@ -137,12 +138,16 @@ class Problem(Task):
         """Only what a program needs, so that nothing else makes it compile again."""
         return Task(**{field.name: getattr(self, field.name) for field in fields(Task)} | changes)
 
-    def launch(self, program: Callable[..., T], task: Task, *shared: Any, rows: Any = ()) -> T:
-        """Run `program(backend, (task, *shared), (self.rows, *rows))` on each shard."""
-        captured = Captured(task.functions())
-        return self.driver.launch(
-            program, captured, (task, *shared), (self.rows, *rows), self.widest
-        )
+    def launch(
+        self, program: Callable[..., T], task: Task, *shared: Any, rows: Any = (), few: bool = False
+    ) -> T:
+        """Run `program(backend, (task, *shared), (self.rows, *rows))` on each shard.
+
+        Say if it makes only a `few` hundred passes, which take a small model less than compiling.
+        """
+        brief = few and is_small(task.model, self.rows.x)
+        arguments = Captured(task.functions()), (task, *shared), (self.rows, *rows)
+        return self.driver.launch(program, *arguments, self.widest, brief)
 
     def apply(self, fn: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, Any]:
         """Call `fn(problem, *args)`, with the rows padded and shared out, and no gradient.

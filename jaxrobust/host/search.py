@@ -1,14 +1,17 @@
 """A search between its checks: adapt, search, check, and adapt again if the checks call for it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.model import FastGradient, Gradient, check_model
+from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import (
     MASKING_CHECKS,
     excused,
@@ -17,11 +20,13 @@ from jaxrobust.checks.suite import (
     not_run,
     without_gradient,
 )
+from jaxrobust.errors import NotDifferentiableError
 from jaxrobust.host.adaptation import Adapter
-from jaxrobust.host.session import Session
+from jaxrobust.host.session import Session, Step
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.losses import margin
+from jaxrobust.runtime.rehearsal import Rehearsal
 from jaxrobust.stages.stage import Stage
 
 _TINY_LOGITS = 1e-6
@@ -31,35 +36,45 @@ def checked_search(
     session: Session,
     stages: Sequence[Stage],
     search: Callable[[Adapter], None],
-    check: Callable[[], list[Check]] | None,
+    checks: Sequence[SanityCheck] | None,
     *,
     adapt: bool,
     trial: Attack,
+    around: Callable[[Step[Any]], Step[Any]] | None = None,
 ) -> tuple[list[Check], Adapter]:
     """Give the checks of the search that gave the result, and what was adapted.
 
     Args:
         session: The run.
-        stages: Those that `search` runs, for the losses that they take gradients of.
+        stages: Those that `search` runs.
         search: Searches.
-        check: Gives the checks of the search, or is `None` if checks are off.
+        checks: Those of the search, or `None` if checks are off.
         adapt: Whether to look for repairs.
         trial: The short attack that they are tried with.
+        around: Wraps the step that measures `checks`.
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
     guided = has_gradient(session.problem.guide)
-    gradient_checks = partial(_gradient_checks, session, stages) if check and guided else None
+    gradient_checks = partial(_gradient_checks, session, stages) if checks and guided else None
     adapter = Adapter(session, adapt and guided, trial, gradient_checks)
-    gradient = adapter.prepare()
-    search(adapter)
-    if check is None:
-        return not_run("checks=False."), adapter
-    later = excused(check() if guided else without_gradient(), is_exact(session.state))
+    ahead = [*checks, FastGradient()] if checks and guided else []
+    with contextlib.closing(Rehearsal(session.problem.driver)) as rehearsal:
+        if not adapter.obstacles:  # The gradient will most likely be taken as it is.
+            with contextlib.suppress(NotDifferentiableError):
+                session.rehearse(rehearsal, stages, ahead)
+        gradient = adapter.prepare()
+        if session.state.open.any():
+            session.rehearse(rehearsal, stages, ahead)
+        search(adapter)
+        if checks is None:
+            return not_run("checks=False."), adapter
+        later = session.check(checks, around) if guided else without_gradient()
+    later = excused(later, is_exact(session.state))
     masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
     if masked and (again := adapter.escalate(masked)) is not None:
         session.suffix = ", adapted"
         search(adapter)
-        gradient, later, session.suffix = again, check(), ""
+        gradient, later, session.suffix = again, session.check(checks, around), ""
     exact = is_exact(session.state)
     fast = session.check([FastGradient()]) if model.passed and guided and not exact else []
     return [model, *excused([*gradient, *fast, *later], exact)], adapter

@@ -32,6 +32,7 @@ from jaxrobust.reports.parts import Provenance
 from jaxrobust.reports.report import Report
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rehearsal import Rehearsal
 from jaxrobust.stages.stage import Stage, run_stages
 from jaxrobust.storage.journal import VERSION, Journal, open_journal
 
@@ -127,6 +128,19 @@ class Session:
             if self._sampled is not None:
                 self.run(check.follow_up(seen), Purpose.FOLLOW_UP)
         return verdicts(checks, evidence, self.state.clean.correct.any())
+
+    def rehearse(
+        self, driver: Rehearsal, stages: Sequence[Stage], checks: Sequence[SanityCheck]
+    ) -> None:
+        """Have the programs of some stages and checks compiled in the background."""
+
+        def step(problem: Problem, state: State) -> tuple[State, None]:
+            problem = replace(problem, driver=driver)
+            run_stages(problem, state, problem.key, stages)
+            run_checks(problem, state, checks)
+            return state, None
+
+        driver.go_through(lambda: self._blocks.visit(self.problem, self._sample_index, step))
 
     def judge(self, points: np.ndarray, tie_margin: Any = None, **changes: Any) -> Any:
         """The verdict on a point for each row, on the draws of the last verification."""

@@ -1,6 +1,7 @@
 """Everything that depends on the version of JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ from jaxrobust.errors import NotDifferentiableError
 
 T = TypeVar("T")
 
-_QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 """XLA's older code generator for the CPU takes half as long, and its loops run as fast."""
 
 
@@ -22,16 +23,31 @@ def under_transformation() -> bool:
 
 
 class Jitted(Generic[T]):
-    """`jax.jit`, with the compiler's options of this library unless it is part of the caller's."""
+    """`jax.jit`, with the compiler's options of this library unless it is part of the caller's.
 
-    def __init__(self, fn: Callable[..., T], static: Sequence[int] = ()) -> None:
-        self._nested = jax.jit(fn, static_argnums=static)
-        self._alone = jax.jit(fn, static_argnums=static, compiler_options=_QUICK_TO_COMPILE)
-        self.lower = self._alone.lower
+    Most programs do too little work to repay optimising them on a CPU, so that has to be asked for.
+    """
+
+    def __init__(
+        self, fn: Callable[..., T], static: Sequence[int] = (), *, optimised: bool = False
+    ) -> None:
+        self._jit = functools.partial(jax.jit, fn, static_argnums=static)
+        self._nested, self._optimised = self._jit(), optimised
 
     def __call__(self, *args: Any) -> T:
         """JAX takes options only for the outermost program."""
-        return (self._nested if under_transformation() else self._alone)(*args)
+        return (self._nested if under_transformation() else self.outermost)(*args)
+
+    @functools.cached_property
+    def outermost(self) -> Any:
+        """The jitted function, to lower or to call outside a trace."""
+        # Level 1 vectorises, and runs as fast as the higher ones. Splitting a program among threads
+        # adds a third to the work, and programs are compiled side by side anyway.
+        options = _OLDER_EMITTERS | {
+            "xla_backend_optimization_level": int(self._optimised),
+            "xla_cpu_parallel_codegen_split_count": 1,
+        }
+        return self._jit(compiler_options=options if jax.default_backend() == "cpu" else None)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:

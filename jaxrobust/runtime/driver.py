@@ -10,8 +10,14 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows, where_rows
-from jaxrobust.program.compat import under_transformation
-from jaxrobust.runtime.placement import Placement, Program, on_each_shard, over_all_rows
+from jaxrobust.program.compat import Jitted, under_transformation
+from jaxrobust.runtime.placement import (
+    Placement,
+    Program,
+    briefly_on_each_shard,
+    on_each_shard,
+    over_all_rows,
+)
 from jaxrobust.runtime.tiles import free_memory
 from jaxrobust.storage.journal import Journal
 from jaxrobust.storage.tensors import Arrays, digest
@@ -53,18 +59,24 @@ class Driver:
         """Compile and run a function of arrays whose results all have a row axis first."""
         return over_all_rows(self.placement.mesh, self.placement.axes, fn, *args)
 
-    def launch(self, program: Program[T], captured: Any, shared: Any, rows: Any, most: int) -> T:
-        """Run `program` on each shard. An accelerator's tile is no wider than `most`."""
+    def launch(
+        self, program: Program[T], captured: Any, shared: Any, rows: Any, most: int, brief: bool
+    ) -> T:
+        """Run `program` on each shard, unoptimised if `brief`, in tiles no wider than `most`."""
+        jitted = briefly_on_each_shard if brief else on_each_shard
         if under_transformation():
-            return on_each_shard(self.placement.capped(most), captured, program, shared, rows)
+            return jitted(self.placement.capped(most), captured, program, shared, rows)
         arguments = captured, program, jax.tree.map(self._send_once, shared), self.put(rows)
+        return self._execute(jitted, most, arguments)
+
+    def _execute(self, jitted: Jitted[T], most: int, arguments: tuple[Any, ...]) -> T:
         while True:
             placement = self.placement.capped(most)
             # One host that backed off alone would leave the others waiting for it.
             can_narrow = placement.tile > 1 and not placement.spans_hosts
             try:
-                if not can_narrow or (excess := _share_of_memory(placement, *arguments)) <= 1:
-                    return jax.block_until_ready(on_each_shard(placement, *arguments))
+                if not can_narrow or (excess := _memory_share(jitted, placement, *arguments)) <= 1:
+                    return jax.block_until_ready(jitted(placement, *arguments))
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if not (can_narrow and any(sign in str(error) for sign in _OUT_OF_MEMORY)):
                     raise
@@ -115,11 +127,11 @@ class Driver:
         return self._sent[id(leaf)][1]
 
 
-def _share_of_memory(placement: Placement, *arguments: Any) -> float:
+def _memory_share(jitted: Jitted[Any], placement: Placement, *arguments: Any) -> float:
     """What the compiler says a program needs, over what is free. The call reuses its compiling."""
     if not (free := free_memory(placement.mesh.local_devices[0])):
         return 0
-    needs = on_each_shard.lower(placement, *arguments).compile().memory_analysis()
+    needs = jitted.outermost.lower(placement, *arguments).compile().memory_analysis()
     return (needs.temp_size_in_bytes + needs.output_size_in_bytes) / free if needs else 0
 
 

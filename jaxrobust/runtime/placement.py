@@ -144,8 +144,7 @@ def _mesh_and_axes(
     return Mesh(np.array(chosen[: len(x)]), ("rows",), (AxisType.Auto,)), ("rows",)
 
 
-@functools.partial(Jitted, static=(0, 1, 2))
-def on_each_shard(
+def _on_each_shard(
     placement: Placement, captured: Any, program: Program[T], shared: Any, rows: Any
 ) -> T:
     """Run a program with no collective. `captured` keeps it from using stale weights."""
@@ -170,6 +169,10 @@ def on_each_shard(
         axis_names=frozenset(placement.axes),
         check_vma=False,
     )(shared, rows)
+
+
+on_each_shard = Jitted(_on_each_shard, (0, 1, 2), optimised=True)
+briefly_on_each_shard = Jitted(_on_each_shard, (0, 1, 2))
 
 
 @functools.partial(Jitted, static=(0, 1, 2))

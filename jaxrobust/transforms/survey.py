@@ -17,6 +17,7 @@ from jaxrobust.transforms.checkpointing import carries_kept, is_long_scan
 
 _ROWS = 13
 """A prime batch size tells activations from weights."""
+_SMALL_BYTES = 2 << 20
 _KEPT = ("conv_general", "dot_general", "reduce_window")
 
 
@@ -46,6 +47,11 @@ def survey(model: Model, x: Array) -> Survey:
     leaves, structure = jax.tree.flatten(model)
     weights = tuple(jax.ShapeDtypeStruct(jax.numpy.shape(w), jax.typeof(w).dtype) for w in leaves)
     return _survey(structure, weights, jax.ShapeDtypeStruct((_ROWS, *x.shape[1:]), x.dtype))
+
+
+def is_small(model: Model, x: Array) -> bool:
+    """Whether a few hundred passes of unoptimised code take less time than optimising it."""
+    return model.on_host or survey(model, x).activation_bytes < _SMALL_BYTES
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
+from jaxrobust.program.compat import Jitted
 from jaxrobust.transforms.fast import plain_layout
 
 T = TypeVar("T")
@@ -18,6 +17,6 @@ def probe(fn: Callable[..., T], model: Model, *arrays: Any, **settings: Any) -> 
     return _compiled(fn, Captured(model.functions()), tuple(settings.items()), model, *arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Jitted, static=(0, 1, 2))
 def _compiled(fn: Callable[..., T], captured: Captured, settings: Any, *args: Any) -> T:
     return plain_layout(functools.partial(fn, **dict(settings)))(*args)
