@@ -37,8 +37,10 @@ def wide_resnet(net: Any, x: Any, blocks: int = 4, width: int = 10) -> Any:
     return net.head(net.relu(net.norm("last_norm", x)), 10)
 
 
-def resnet(net: Any, x: Any, blocks: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> Any:
-    """He et al. 2016, with bottlenecks that stride in their 3x3 convolution."""
+def resnet(
+    net: Any, x: Any, blocks: tuple[int, ...] = (3, 4, 6, 3), width: int = 64, basic: bool = False
+) -> Any:
+    """He et al. 2016, with basic blocks, or bottlenecks that stride in their 3x3 convolution."""
 
     def layer(name: str, x: Any, channels: int, size: int, stride: int = 1) -> Any:
         return net.norm(f"{name}_norm", net.conv(name, x, channels, size, stride))
@@ -48,6 +50,11 @@ def resnet(net: Any, x: Any, blocks: tuple[int, ...] = (3, 4, 6, 3), width: int 
         for block in range(count):
             name, channels = f"{group}_{block}", width << group
             stride = 2 if group and not block else 1
+            if basic:
+                skip = x if stride == 1 else layer(f"{name}_skip", x, channels, 1, stride)
+                x = net.relu(layer(f"{name}_1", x, channels, 3, stride))
+                x = net.relu(layer(f"{name}_2", x, channels, 3) + skip)
+                continue
             skip = x if block else layer(f"{name}_skip", x, 4 * channels, 1, stride)
             x = net.relu(layer(f"{name}_1", x, channels, 1))
             x = net.relu(layer(f"{name}_2", x, channels, 3, stride))

@@ -16,7 +16,7 @@ from jaxrobust.errors import InputError
 T = TypeVar("T")
 AnyArray = jax.Array | np.ndarray
 
-_LONGEST_DOT = 1024
+_LONGEST_DOT = 4096
 _THREEFRY = "threefry2x32"
 
 
@@ -129,13 +129,13 @@ def total(v: Array) -> Array:
     """The sum of all entries, as a float.
 
     Inside a loop on a CPU, XLA runs a dot product tens of times faster than a fused reduction.
-    Folding a long vector first keeps the rounding error near that of pairwise summation.
+    Summing a long vector in blocks keeps the rounding error near that of pairwise summation.
     """
     v = v.astype(jnp.promote_types(v.dtype, jnp.float32)).ravel()
-    while v.size > _LONGEST_DOT:
-        a, b, c, d = jnp.pad(v, (0, -v.size % 4)).reshape(4, -1)
-        v = (a + b) + (c + d)
-    return jnp.dot(v, jnp.ones_like(v), precision="highest")
+    if v.size <= _LONGEST_DOT:
+        return jnp.dot(v, jnp.ones_like(v), precision="highest")
+    blocks = jnp.pad(v, (0, -v.size % _LONGEST_DOT)).reshape(-1, _LONGEST_DOT)
+    return total(jnp.dot(blocks, jnp.ones(_LONGEST_DOT, v.dtype), precision="highest"))
 
 
 def largest_magnitude(v: Array) -> Array:

@@ -49,6 +49,21 @@ def test_random_convolutions(seed):
 
 
 @pytest.mark.parametrize(
+    ("size", "strides", "padding"),
+    [
+        (3, (1, 1), ((1, 1), (1, 1))),
+        (3, (1, 1), ((0, 3), (-1, 0))),
+        (3, (2, 2), ((1, 1), (0, 1))),
+        (1, (2, 3), ((0, 0), (0, 0))),
+        (5, (2, 3), ((2, 2), (1, 2))),
+    ],
+)
+def test_convolutions_with_many_channels(size, strides, padding):
+    x, kernel = (jax.random.normal(KEY, s) for s in [(2, 64, 7, 10), (72, 64, size, size)])
+    assert_same(lambda x: lax.conv_general_dilated(x, kernel, strides, padding), x)
+
+
+@pytest.mark.parametrize(
     ("window", "strides", "padding"),
     [
         ((1, 2, 2, 1), (1, 2, 2, 1), "VALID"),

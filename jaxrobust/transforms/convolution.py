@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxrobust.program import Step, Values
 from jaxrobust.transforms.windows import Pads, Window, pad
+from jaxrobust.transforms.winograd import winograd
 
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "height width inputs outputs"]
@@ -23,7 +24,9 @@ Pair = Sequence[int]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _FEW_INPUTS = 4
 _FEW_OUTPUTS = 4
-_MOST_TAPS = 64
+_MANY_CHANNELS = 64
+"""From here on, multiplying costs more than moving values about."""
+_MOST_TAPS = 25
 _BAND_WASTE = 48
 """How many multiply-adds of a matmul cost as much as gathering one value into a patch."""
 
@@ -77,6 +80,8 @@ def _to_channels_last(step: Step, values: Values) -> tuple[Array, Array, list[in
 
 def _undilated(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:
     height, width, inputs, outputs = kernel.shape
+    if (height, width, *strides) == (3, 3, 1, 1) and min(inputs, outputs) >= _MANY_CHANNELS:
+        return winograd(x, kernel, padding)
     if height * width <= _MOST_TAPS:
         if x.shape[2] * outputs <= _BAND_WASTE * width and inputs <= 2 * _FEW_INPUTS:
             return _by_bands(x, kernel, strides, padding)
@@ -110,11 +115,28 @@ def _by_phases(x: Images, kernel: Kernel, spread: Pair, padding: Pads) -> Images
     kernel = pad(kernel, [*kernel_pads, (0, 0), (0, 0)])
     th, tw = kernel.shape[0] // sh, kernel.shape[1] // sw
     kernel = kernel.reshape(th, sh, tw, sw, inputs, outputs)[:, ::-1, :, ::-1]
-    kernel = kernel.transpose(0, 2, 4, 1, 3, 5).reshape(th, tw, inputs, sh * sw * outputs)
-    y = _undilated(x, kernel, (1, 1), input_pads)
+    if outputs < _MANY_CHANNELS:
+        kernel = kernel.transpose(0, 2, 4, 1, 3, 5).reshape(th, tw, inputs, sh * sw * outputs)
+        y = _undilated(x, kernel, (1, 1), input_pads)
+    else:
+        y = _phase_by_phase(x, kernel, input_pads, [added for added, _ in kernel_pads])
     rows, height, width, _ = y.shape
     y = y.reshape(rows, height, width, sh, sw * outputs).transpose(0, 1, 3, 2, 4)
     return pad(y.reshape(rows, height * sh, width * sw, outputs), [(0, 0), *crops, (0, 0)])
+
+
+def _phase_by_phase(x: Images, kernel: Array, padding: Pads, added: Pair) -> Images:
+    """Give each phase its own convolution, without the taps that padding `added` to the kernel."""
+    (th, sh, tw, sw, _, _), ((top, bottom), (left, right)) = kernel.shape, padding
+    phases = []
+    for i, j in np.ndindex(sh, sw):
+        down, across = int(i >= sh - added[0]), int(j >= sw - added[1])
+        if down < th and across < tw:
+            own = [(top - down, bottom), (left - across, right)]
+            phases.append(_undilated(x, kernel[down:, i, across:, j], (1, 1), own))
+        else:
+            phases.append(jnp.zeros_like(phases[0]))
+    return jnp.concatenate(phases, axis=-1)
 
 
 def _by_patches(x: Images, kernel: Kernel, strides: Pair, padding: Pads) -> Images:

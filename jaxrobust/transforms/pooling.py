@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from jaxrobust.program import Step, Values
-from jaxrobust.transforms.windows import Window, paired
+from jaxrobust.transforms.windows import Window
 
 _MOST_TAPS = 16
 
@@ -28,11 +29,21 @@ def pooling_window(step: Step) -> Window | None:
     return Window(params["window_dimensions"], params["window_strides"], params["padding"])
 
 
+def channels_last(window: Window, fn: Callable[..., Array], *arrays: Array) -> Array:
+    """`fn(window, *arrays)`, with a first axis of channels moved last, where it vectorises."""
+    rank = len(window.sizes)
+    if rank < 3 or window.sizes[1] > 1 or window.sizes[-1] == 1:
+        return fn(window, *arrays)
+    order = (0, *range(2, rank), 1)
+    moved = Window(*([each[axis] for axis in order] for each in window))
+    return jnp.moveaxis(fn(moved, *(array.transpose(order) for array in arrays)), -1, 1)
+
+
 def max_pool(step: Step, values: Values) -> list[Array] | None:
     """Rewrite `reduce_window_max`."""
     if step.name != "reduce_window_max" or (window := pooling_window(step)) is None:
         return None
-    return [functools.reduce(jnp.maximum, window.taps(values[step.inputs[0]], -jnp.inf))]
+    return [channels_last(window, _greatest, *values.read(step.inputs))]
 
 
 def max_pool_gradient(step: Step, values: Values) -> list[Array] | None:
@@ -40,10 +51,17 @@ def max_pool_gradient(step: Step, values: Values) -> list[Array] | None:
     window = pooling_window(step) if step.name == "select_and_scatter_add" else None
     if window is None or step.params["select_prim"] is not lax.ge_p:
         return None
-    cotangent, x = values.read(step.inputs)
+    return [channels_last(window, _to_winners, *values.read(step.inputs))]
+
+
+def _greatest(window: Window, x: Array) -> Array:
+    return functools.reduce(jnp.maximum, window.taps(x, -jnp.inf))
+
+
+def _to_winners(window: Window, cotangent: Array, x: Array) -> Array:
     best, *others = window.taps(x, -jnp.inf)
     winner = jnp.zeros(best.shape, jnp.int32)
     for number, tap in enumerate(others, start=1):
         winner, best = jnp.where(tap > best, number, winner), jnp.maximum(best, tap)
-    winner, cotangent = paired(winner), paired(cotangent)
-    return [window.scatter(lambda numbers: jnp.where(winner == numbers, cotangent, 0), x.shape)]
+    shares = [jnp.where(winner == number, cotangent, 0) for number in range(1 + len(others))]
+    return window.scatter(shares, x.shape)

@@ -21,9 +21,9 @@ from jaxrobust.arrays import widen
 from jaxrobust.models.model import Model
 from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
 from jaxrobust.transforms.bpda import with_derivative
-from jaxrobust.transforms.pooling import pooling_window
+from jaxrobust.transforms.pooling import channels_last, pooling_window
 from jaxrobust.transforms.survey import survey
-from jaxrobust.transforms.windows import Window, paired
+from jaxrobust.transforms.windows import Window
 
 _HUGE = 1e15
 """Distances are capped, since a maximum with minus infinity is common."""
@@ -63,7 +63,7 @@ def _soften(temperature: Array, step: Step, values: Values) -> list[Array] | Non
     if step.name == "reduce_max":
         return [_soft_maximum(temperature, inputs[0], tuple(step.params["axes"]))]
     if step.name == "reduce_window_max" and (window := pooling_window(step)):
-        return [jax.custom_gradient(functools.partial(_soft_pool, window))(temperature, *inputs)]
+        return [channels_last(window, functools.partial(_soft_pool, temperature), *inputs)]
     if step.name == "clamp":
         low, x, high = inputs
         raised = _blend(temperature, lax.stop_gradient(jnp.maximum(x, low)), x, low, x, low)
@@ -113,17 +113,21 @@ def _soft_maximum(temperature: Array, x: Array, axes: tuple[int, ...]) -> Array:
     return with_derivative(jnp.squeeze(top, axes), jnp.sum(weights * x, axes))
 
 
-def _soft_pool(window: Window, temperature: Array, x: Array) -> tuple[Array, Any]:
-    """The pool and its backward pass, since the one that JAX derives from the taps is slow."""
-    taps = window.taps(x, -jnp.inf)
-    top = functools.reduce(jnp.maximum, taps)
-    weights = [_closeness(top, tap, _width(temperature, _finite(top))) for tap in taps]
-    weights = [(weight / sum(weights)).astype(x.dtype) for weight in weights]
+def _soft_pool(temperature: Array, window: Window, x: Array) -> Array:
+    return jax.custom_gradient(functools.partial(_pool_and_backward, window))(temperature, x)
 
-    def share(cotangent: Array, numbers: Array) -> Any:
-        return sum(jnp.where(numbers == n, paired(w * cotangent), 0) for n, w in enumerate(weights))
 
-    return top, lambda out: (None, window.scatter(functools.partial(share, out), x.shape))
+def _pool_and_backward(window: Window, temperature: Array, x: Array) -> tuple[Array, Any]:
+    """The backward pass that JAX would derive from the taps is slow."""
+    taps = jnp.stack(window.taps(x, -jnp.inf))
+    top = taps.max(0)
+    weights = _closeness(top, taps, _width(temperature, _finite(top)))
+
+    def backward(out: Array) -> tuple[None, Array]:
+        shares = (weights * (out / weights.sum(0))).astype(x.dtype)
+        return None, window.scatter(list(shares), x.shape)
+
+    return top, backward
 
 
 def _width(temperature: Array, values: Array) -> Array:

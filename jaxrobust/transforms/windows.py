@@ -1,8 +1,7 @@
 """Sliding windows as slices, and their transpose, in forms that XLA fuses well on a CPU."""
 
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,38 +27,34 @@ class Window(NamedTuple):
             for at in itertools.product(*map(range, self.sizes))
         ]
 
-    def scatter(self, share: Callable[[Array], Array], shape: Sequence[int]) -> Array:
-        """The transpose of `taps`: add up what each window sends back to each of its offsets.
+    def scatter(self, shares: Sequence[Array], shape: Sequence[int]) -> Array:
+        """The transpose of `taps`: add up what each offset is sent, in an array of `shape`."""
+        # Axis by axis, from the last: offsets that differ only along it are neighbours in the list.
+        for axis in reversed(range(len(shape))):
+            size = self.sizes[axis]
+            groups = (shares[at : at + size] for at in range(0, len(shares), size))
+            shares = [self._scatter_along(axis, group, shape[axis]) for group in groups]
+        return shares[0]
 
-        Args:
-            share: Maps offset numbers to what is sent there. The numbers have a pair of axes for
-                each axis of the input, of sizes (1, stride), and the result (windows, stride).
-                A number of -1 is outside the window, and must get zero.
-            shape: The shape of the array that the window slid over.
-        """
-        # A window covers a few whole blocks of the stride's size, so each block is one shift.
-        blocks = [-(-size // stride) for size, stride in zip(self.sizes, self.strides, strict=True)]
-        parts = []
-        for block in itertools.product(*map(range, blocks)):
-            shifts = [((b, n - 1 - b), (0, 0)) for b, n in zip(block, blocks, strict=True)]
-            parts.append(pad(share(self._offset_numbers(block)), list(itertools.chain(*shifts))))
-        total = sum(parts[1:], parts[0])
-        total = total.reshape([math.prod(total.shape[i : i + 2]) for i in range(0, total.ndim, 2)])
-        ends = zip(self.padding, shape, total.shape, strict=True)
-        return pad(total, [(-low, length + low - have) for (low, _), length, have in ends])
+    def _scatter_along(self, axis: int, shares: Sequence[Array], length: int) -> Array:
+        stride, low = self.strides[axis], self.padding[axis][0]
+        last = (len(shares) - 1) // stride
 
-    def _offset_numbers(self, block: Sequence[int]) -> Array:
-        shape = [n for stride in self.strides for n in (1, stride)]
-        number, inside = jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool)
-        for axis, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
-            at = block[axis] * stride + lax.broadcasted_iota(jnp.int32, shape, 2 * axis + 1)
-            number, inside = number * size + at, inside & (at < size)
-        return jnp.where(inside, number, -1)
+        def padded(x: Array, before: int, after: int) -> Array:
+            return pad(x, [(before, after) if each == axis else (0, 0) for each in range(x.ndim)])
+
+        shifted = [padded(x, n // stride, last - n // stride) for n, x in enumerate(shares)]
+        zeros = jnp.zeros_like(shifted[0])
+        total = interleaved([sum(shifted[phase::stride], zeros) for phase in range(stride)], axis)
+        return padded(total, -low, length + low - total.shape[axis])
 
 
-def paired(x: Array) -> Array:
-    """Follow each axis with one of size 1, as `Window.scatter` expects."""
-    return x.reshape([n for length in x.shape for n in (length, 1)])
+def interleaved(phases: Sequence[Array], axis: int) -> Array:
+    """One entry of each array in turn, along an axis."""
+    # XLA writes out a concatenation along the last axis. It fuses other forms, unvectorised.
+    shape = phases[0].shape
+    joined = jnp.concatenate([phase.reshape(*shape[: axis + 1], -1) for phase in phases], axis=-1)
+    return joined.reshape(*shape[:axis], -1, *shape[axis + 1 :])
 
 
 def pad(x: Array, padding: Pads, fill: float = 0.0) -> Array:
