@@ -216,6 +216,15 @@ def test_a_translation_is_pure_and_takes_any_batch():
     jax.export.export(in_jax, platforms=["tpu", "cuda"])(model, x, expected.numpy())
 
 
+def test_a_weight_that_pytorch_expands_is_not_copied_for_each_token():
+    attention = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module = torch.nn.Sequential(attention, torch.nn.Flatten()).eval().requires_grad_(False)
+    x = np.random.default_rng(0).random((3, 5, 8), np.float32)
+    model = jrb.from_torch(module, compile=True)
+    np.testing.assert_allclose(model(x), module(torch.tensor(x)), atol=1e-5)
+    assert "f32[5,8,24]" not in str(jax.make_jaxpr(lambda x: model(x))(x))
+
+
 def test_an_obstacle_names_the_line_of_pytorch():
     def defence(x):
         x = torch.round(7 * x) / 7

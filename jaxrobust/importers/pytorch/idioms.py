@@ -1,10 +1,33 @@
-"""Recognising the straight-through estimator, as PyTorch users write it by hand."""
+"""Patterns of several steps that are better said in one."""
+
+import dataclasses
 
 from jaxrobust.importers.pytorch.graph import Value
 from jaxrobust.importers.pytorch.memory import Memory
 
 Term = tuple[int, Value]
 """A sign, and the value that is added with it."""
+
+
+def without_expansion(memory: Memory, value: Value) -> Value:
+    """Multiply a batch by one matrix. PyTorch expands it for nothing, but XLA would copy it."""
+    step = memory.steps[value.step]
+    if step.name != "bmm":
+        return value
+    left, right = (_unexpanded(memory, operand) for operand in step.args)
+    args = (left, step.args[1]) if right == step.args[1] else (step.args[0], right)
+    return value if args == step.args else memory.add(dataclasses.replace(step, args=args))[0]
+
+
+def _unexpanded(memory: Memory, value: Value) -> Value:
+    source, shape = value, memory.spec(value).shape
+    while memory.steps[source.step].name in ("expand", "view", "_unsafe_view", "clone"):
+        source = memory.steps[source.step].args[0]
+        if memory.spec(source).shape == shape[1:]:
+            return source
+        if memory.spec(source).shape != shape:
+            break
+    return value
 
 
 def with_declared_surrogate(memory: Memory, value: Value) -> Value:

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jaxrobust.importers.pytorch import operators
 from jaxrobust.importers.pytorch.derivatives import Derivatives
 from jaxrobust.importers.pytorch.graph import Call, Graph, Step, Value
-from jaxrobust.importers.pytorch.idioms import with_declared_surrogate
+from jaxrobust.importers.pytorch.idioms import with_declared_surrogate, without_expansion
 from jaxrobust.importers.pytorch.lines import UntranslatableError, current_line
 from jaxrobust.importers.pytorch.memory import Memory, Origin, Slot, Storage
 from jaxrobust.importers.pytorch.rules import find_rule
@@ -217,6 +217,7 @@ class Recorder(TorchDispatchMode):
         if (rule := find_rule(func, args, kwargs)) is not None:
             step.rule, step.kwargs = rule, operators.settings(operands[1])
             first, *others = self.memory.add(step)
+            first = without_expansion(self.memory, first)
             return [with_declared_surrogate(self.memory, first), *others]
         func = operators.without_mutation(func)
         tensors, values = leaves(Tensor, (args, kwargs)), leaves(Value, operands)
