@@ -7,6 +7,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.checks.challenge import too_many
+from jaxrobust.checks.crossing import _bisect
 from tests.models import KEY, affine, boundary_distance, linear, splitting_eps
 
 X = np.full((72, 16), 0.5, np.float32) + np.linspace(0, 1e-3, 72, dtype=np.float32)[:, None]
@@ -85,6 +86,31 @@ def test_the_pure_ladder_runs_under_jit():
     for run in ("1 step", "20 steps", "200 steps x 10", "transfer"):
         np.testing.assert_array_equal(flips[run], distance < threat.eps)
     assert flips["huge budget"].all()
+    frozen = jax.jit(jrb.masking_ladder)(model, jrb.Linf(0.0), x, y, key=KEY, surrogate=model)
+    assert frozen["huge budget"].all()
+    assert not frozen["20 steps"].any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "most_steps"),
+    [
+        (lambda gap: gap + gap * jnp.abs(gap), 12),
+        (lambda gap: -gap, 18),
+        (lambda gap: jnp.where(gap > 0, 1e6, -1e-6), 21),
+        (lambda gap: gap * jnp.nan, 18),
+    ],
+    ids=["sound", "reversed", "lopsided", "not a number"],
+)
+def test_losses_may_hasten_a_bisection_but_never_move_its_result(loss, most_steps):
+    edges = jnp.linspace(0.03, 0.97, 12)
+
+    def ask(points):
+        return loss(points[:, 0] - edges), points[:, 0] > edges
+
+    point, found, _, steps = _bisect(ask, jnp.zeros((12, 1)), jnp.ones((12, 1)))
+    assert found.all()
+    assert ((edges - point[:, 0] >= 0) & (edges - point[:, 0] <= 2.0**-18)).all()
+    assert steps <= most_steps
 
 
 def test_with_no_survivor_the_figure_is_exact_whatever_the_gradient():

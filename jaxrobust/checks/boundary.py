@@ -65,11 +65,11 @@ class _Evidence(NamedTuple):
     approximate: Any
 
 
-def huge_budget(threat: Threat) -> Threat:
-    """The whole domain, or without bounds a large multiple of the radius."""
+def huge_budget(threat: Threat, where: Any = True) -> Threat:
+    """The whole domain, or without bounds or outside `where`, a large multiple of the radius."""
     xp: Any = jnp if is_traced(threat) else np
     bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
-    return threat.with_eps(xp.where(bounded & (threat.eps > 0), np.inf, _HUGE_FACTOR * threat.eps))
+    return threat.with_eps(xp.where(bounded & where, np.inf, _HUGE_FACTOR * threat.eps))
 
 
 class Boundary(SanityCheck):
@@ -85,7 +85,8 @@ class Boundary(SanityCheck):
 
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A few flipped rows are examined too, so that a few survivors leave enough evidence."""
-        driver, goal, huge = problem.driver, problem.goal, huge_budget(problem.threat)
+        driver, goal = problem.driver, problem.goal
+        huge = huge_budget(problem.threat, where=problem.threat.eps > 0)
         sample, approximate = draw_sample(problem, state), _is_approximate(problem)
         anchors, rows, lacking = _prepare(goal, huge, problem.rows, state, sample)
 

@@ -26,7 +26,8 @@ from jaxrobust.threats.base import Point, Threat, fit
 from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.fast import plain_layout
 
-_HALVINGS = 18
+_HALVINGS, _SPARE = 18, 3
+"""A crossing is found as closely as by so many halvings, in at most so many more steps."""
 _TILT = 0.1
 """How far a probe leans up the gradient, against a random one. It resolves about 5 degrees."""
 _TILT_FOR_NOISE = 4
@@ -89,6 +90,15 @@ class Crossing(NamedTuple):
     sides: Sides
 
 
+class _Interval(NamedTuple):
+    """Shares of a path on either side of the boundary, and the losses there, or NaN."""
+
+    low: Array
+    high: Array
+    below: Array
+    above: Array
+
+
 def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path, Array]) -> Any:
     """Bisect the chosen rows' paths, and probe each crossing if the flag says so.
 
@@ -105,7 +115,7 @@ def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path,
     first = chosen & (jnp.cumsum(chosen) % width == 1 % width)
     guide = task.search_model or task.model
     guiding = _gradients(guide) * np.array([1 + guide.nearby_points, max(guide.nearby_points, 1)])
-    each = jnp.stack([asked + _HALVINGS, 0 * asked], axis=1) + guiding
+    each = jnp.stack([asked, 0 * asked], axis=1) + guiding
     return crossing, path, share_out(width * jnp.sum(each * first[:, None], axis=0), chosen)
 
 
@@ -130,7 +140,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     reach = jax.vmap(_reach, (None, 0, 0))(threat, x, path.size)
     lower, upper = (fit(bound, x[0]).astype(x.dtype) for bound in (threat.lower, threat.upper))
     start, end = (jnp.clip(widen(p), lower + reach, upper - reach) for p in (path.start, path.end))
-    point, found, loss = _bisect(ask, start, end)
+    point, found, loss, steps = _bisect(ask, start, end)
 
     guide = task.search_model or task.model
 
@@ -158,7 +168,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     needed, room = (jnp.abs(jax.vmap(total)(slope * (widen(to) - x))) for to in (point, best))
     distance = jnp.where(found & (room > 0), needed / room, jnp.inf).astype(jnp.float32)
     crossing = Crossing(found, own if task.search_model_scores else loss, distance, sides)
-    return crossing, path._replace(start=best, normals=normals), jnp.full(len(x), 2 * pairs)
+    return crossing, path._replace(start=best, normals=normals), jnp.full(len(x), steps + 2 * pairs)
 
 
 def _reach(threat: Threat, origin: Point, size: Array) -> Point:
@@ -168,21 +178,38 @@ def _reach(threat: Threat, origin: Point, size: Array) -> Point:
     return jnp.minimum(reach, fit(threat.upper - threat.lower, origin) / 8).astype(origin.dtype)
 
 
-def _bisect(ask: Ask, start: Array, end: Array) -> tuple[Array, Array, Array]:
-    """The last point short of the goal, whether the path has both sides, and the loss there."""
+def _bisect(ask: Ask, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
+    """The last point short of the goal, whether the path has both sides, its loss, and the steps.
+
+    This is the ITP method (Oliveira and Takahashi 2020). Losses suggest where to ask, and only
+    decisions narrow the interval, so misleading losses can cost no more than the spare steps.
+    """
+    fine = 2.0**-_HALVINGS
 
     def at(share: Array) -> Array:
-        return start + per_row(share, start) * (end - start)
+        return start + per_row(share, start).astype(start.dtype) * (end - start)
 
-    def halve(_: Array, known: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        low, high, loss = known
-        there, met = ask(at(middle := (low + high) / 2))
-        return where_rows(met, (low, middle, loss), (middle, high, there))
+    def is_wide(known: _Interval) -> Array:
+        return known.high - known.low > fine
 
-    zero = jnp.zeros(len(start), start.dtype)
-    known = zero, zero + 1, zero.astype(jnp.float32)
-    low, high, loss = lax.fori_loop(0, _HALVINGS, halve, known)
-    return at(low), (low > 0) & (high < 1), loss
+    def narrow(carry: tuple[Array, _Interval]) -> tuple[Array, _Interval]:
+        step, known = carry
+        width, middle = known.high - known.low, (known.low + known.high) / 2
+        lean = jnp.nan_to_num(width * (known.below / (known.below - known.above) - 0.5))
+        lean = jnp.where((known.below <= 0) & (known.above >= 0), lean, 0)
+        # Asking just beyond the estimate brings in the interval's far end too.
+        shift = jnp.abs(lean) - jnp.maximum(width**2, 0.4 * fine)
+        most = jnp.exp2((_SPARE - 1 - step).astype(jnp.float32)) - width / 2
+        share = middle + jnp.sign(lean) * jnp.maximum(jnp.minimum(shift, most), 0)
+        loss, met = ask(at(share))
+        sides = known._replace(high=share, above=loss), known._replace(low=share, below=loss)
+        return step + 1, where_rows(is_wide(known), where_rows(met, *sides), known)
+
+    zero = jnp.zeros(len(start), jnp.float32)
+    whole = _Interval(zero, zero + 1, zero + jnp.nan, zero + jnp.nan)
+    steps, last = lax.while_loop(lambda c: is_wide(c[1]).any(), narrow, (jnp.int32(0), whole))
+    found = (last.low > 0) & (last.high < 1)
+    return at(last.low), found, jnp.where(last.low > 0, last.below, 0), steps
 
 
 def _probe(
