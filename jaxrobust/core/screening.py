@@ -6,12 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxrobust.arrays import per_row
 from jaxrobust.core.judge import Judgement, judge
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.models.combine import with_one_key
 from jaxrobust.runtime.loops import for_each
+from jaxrobust.transforms.survey import survey
 
 SOFTMAX_MESSAGE = (
     "The model's outputs are never negative and sum to 1, so it seems to end in a softmax. Taken "
@@ -49,16 +51,19 @@ class Screening(NamedTuple):
 
 
 def screen(problem: Problem, state: State) -> tuple[State, Screening]:
-    """Score a few rows twice as they are, and once with every other row changed."""
+    """Compare a few rows' outputs on a repeat, and with every other row changed."""
     # Verdicts send a stochastic model's rows one by one, which would hide the fault.
     model = with_one_key(problem.model, problem.key) if problem.model.stochastic else problem.model
-    compute, first = problem.driver.compute, np.arange(len(state.points)) < _ROWS
+    compute, x = problem.driver.compute, problem.rows.x
+    first = np.arange(len(x)) < _ROWS
 
     def predict(carry: None, changed: Array) -> tuple[None, Judgement]:
-        points = compute(_change_odd_rows, problem.rows.x, changed)
+        points = compute(_change_odd_rows, x, changed)
         return carry, judge(problem, points, state.tie_margin, first, model=model)
 
-    _, answers = for_each(predict, None, [np.False_, np.False_, np.True_])
+    # A pure function's repeats could only give the clean outputs again.
+    pure = model is problem.model and not (model.on_host or survey(model, x).has_callback)
+    _, answers = for_each(predict, None, [np.False_] * (0 if pure else 2) + [np.True_])
     logits = np.asarray(problem.goal.classifies and problem.model.output == "logits")
     return compute(_compare, problem.goal, state, problem.rows.real, answers, logits)
 
@@ -95,10 +100,12 @@ def _change_odd_rows(x: Array, changed: Array) -> Array:
 def _compare(
     goal: Any, state: State, real: Array, answers: list[Judgement], logits: Array
 ) -> tuple[State, Screening]:
-    plain, again, changed = (answer.outputs for answer in answers)
+    scored = per_row(jnp.arange(len(real)) < _ROWS, state.clean.outputs)
+    clean = jnp.where(scored, state.clean.outputs, 0)
+    plain, again, changed = [clean, clean, *(answer.outputs for answer in answers)][-3:]
     screening = Screening(
         unsteady=differs(again, plain, xp=jnp),
-        coupled=differs(changed, plain, xp=jnp) & (jnp.arange(len(real)) % 2 == 0),
+        coupled=differs(changed, plain, xp=jnp) & real & (jnp.arange(len(real)) % 2 == 0),
         softmax=logits & (is_distribution(goal.logits(state.clean.outputs)) | ~real),
     )
     return state.charged(jnp.stack([answer.passes for answer in answers]).sum(0)), screening
