@@ -12,6 +12,8 @@ jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The command would otherwise fill the cache in the home folder.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 if importlib.util.find_spec("torch") is None:
     collect_ignore = ["jaxrobust/importers/pytorch"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import jax
+import platformdirs
 
 from jaxrobust import arguments as read
 from jaxrobust.api.evaluate import evaluate
@@ -28,6 +29,7 @@ from jaxrobust.transforms.repairs import find_obstacles
 _PASSED, _FAILED_CHECK, _BAD_INPUT, _CRASHED, _INTERRUPTED = 0, 1, 2, 3, 130
 _NORMS = {norm.__name__.lower(): norm for norm in (Linf, L2, L1, L0)}
 _EXPORTS = ("html", "markdown", "latex", "csv")
+_CACHE_BYTES = 1 << 30
 _STATUSES = (
     "exit status: 0 if the checks pass, 1 if one fails or the number is withheld, 2 for bad input, "
     "3 for any other error, and 130 after Ctrl-C"
@@ -38,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
+        if arguments is None:  # A program that calls us keeps its own settings.
+            _keep_compiled_programs()
         if jax.config.values["jax_num_cpu_devices"] < 0:
             with contextlib.suppress(InputError):  # JAX has started, in a program that called us.
                 use_cpu_cores()
@@ -50,6 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status for this, 1, would read as a failed check.
         traceback.print_exc()
         return _CRASHED
+
+
+def _keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has set one up."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrobust"))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _evaluate(options: argparse.Namespace) -> bool:

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import jaxrobust as jrb
 from jaxrobust.cli import main
 from tests.models import KEY, linear
 
+ROOT = Path(__file__).parent.parent
 MODEL, X, Y = linear()
 BYTES = np.round(255 * X).astype(np.uint8)
 OTHER = linear(seed=1)[0]
@@ -91,3 +94,20 @@ def test_importing_starts_no_backend_and_loads_no_framework():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.strip() == "3 set()"
+
+
+def test_a_second_process_compiles_nothing(command, tmp_path):
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    settings |= {"JAX_ENABLE_COMPILATION_CACHE": "true", "PYTHONPATH": str(ROOT)}
+    line = "-m jaxrobust evaluate tests.test_cli:sound x.npy y.npy --eps 0.03 --preset quick"
+
+    def stored():
+        done = subprocess.run(
+            [sys.executable, *line.split()], env=os.environ | settings, capture_output=True
+        )
+        assert (done.returncode, done.stderr) == (0, b"")
+        return done.stdout, set(tmp_path.rglob("*-cache"))
+
+    first = stored()
+    assert first[1]
+    assert stored() == first

@@ -1,0 +1,48 @@
+"""Programs are compiled ahead, once each, and that changes no result."""
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrobust as jrb
+from jaxrobust.host.session import Session
+from tests.models import KEY, linear
+
+
+@pytest.fixture
+def compilers():
+    """The thread that compiled each program with the model in it."""
+    threads = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "on_each_shard" in fun_name:
+            threads.append(threading.current_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield threads
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+def evaluate(seed=0, eps=0.03, key=KEY):
+    model, x, y = linear(seed=seed)
+    return jrb.evaluate(model, jrb.Linf(eps), x, y, key=key)
+
+
+def test_compiling_ahead_adds_no_program_and_changes_nothing(compilers, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Session, "rehearse", lambda *_: None)
+        plain, programs = evaluate(), len(compilers)
+    jax.clear_caches()
+    compilers.clear()
+    ahead = evaluate()
+    assert len(compilers) == programs
+    assert set(compilers) - {threading.current_thread()}
+    assert not any(t.is_alive() for t in set(compilers) - {threading.current_thread()})
+    assert str(ahead) == str(plain)
+    np.testing.assert_array_equal(ahead.examples.x_adv, plain.examples.x_adv)
+
+    compilers.clear()
+    assert evaluate(seed=1, eps=0.02, key=jax.random.key(5)).counts.n_survivors
+    assert not compilers
