@@ -1,111 +1,110 @@
-"""`evaluate` beside AutoAttack's standard version, on the cases of `autoattack.json`.
+"""`evaluate`, with its checks, beside AutoAttack's standard version, on five checkpoints.
 
-Our times include compiling. Our figures are medians over three keys, and AutoAttack runs once.
+Key 0 is the first call of a new process, with no persistent cache. Each later key is a further
+call there, with the weights loaded anew. AutoAttack runs once.
 """
 
-import argparse
 import json
+import multiprocessing
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from pyautoattack import AutoAttack
 
 import jaxrobust as jrb
 from benchmarks import common
 from benchmarks.checkpoints import CHECKPOINTS, Checkpoint
-from benchmarks.torch_checkpoints import PassCounter, to_torch, torch_network
+
+KEYS = range(3)
 
 
-def run_peer(checkpoint: Checkpoint, data: Path, rows: Any) -> tuple[int, int, float]:
+class Result(NamedTuple):
+    survivors: int
+    passes: int
+    seconds: float
+    withheld: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.survivors}" + " (withheld)" * self.withheld
+
+
+def run_peer(checkpoint: Checkpoint, data: Path, rows: Any) -> Result:
+    from pyautoattack import AutoAttack  # Only here, so that our own process has no PyTorch.
+
+    from benchmarks.torch_checkpoints import PassCounter, to_torch, torch_network
+
     net, (x, y) = torch_network(checkpoint, data), to_torch(*checkpoint.images(data, rows))
     attack = AutoAttack(net, norm=checkpoint.norm, eps=checkpoint.eps, seed=0, device="cpu")
     counter = PassCounter(net)
     (x_adv, _), seconds = common.timed(lambda: attack.run_standard_evaluation(x, y, batch_size=250))
-    passes = counter.passes
-    return int(((net(x).argmax(1) == y) & (net(x_adv).argmax(1) == y)).sum()), passes, seconds
+    passes, standing = counter.passes, (net(x).argmax(1) == y) & (net(x_adv).argmax(1) == y)
+    return Result(int(standing.sum()), passes, seconds)
 
 
-def run_ours(
-    checkpoint: Checkpoint, data: Path, rows: Any, keys: int, **options: Any
-) -> list[tuple[Any, float]]:
-    (model, threat), (x, y) = common.load(checkpoint, data), checkpoint.images(data, rows)
+def run_ours(name: str, data: Path, rows: Any, preset: str = "standard") -> list[Result]:
+    jrb.use_cpu_cores()
+    jax.config.update("jax_enable_compilation_cache", False)
+    x, y = CHECKPOINTS[name].images(data, rows)
 
-    def cold(seed: int) -> tuple[Any, float]:
-        jax.clear_caches()
-        return common.timed(
-            lambda: jrb.evaluate(model, threat, x, y, key=jax.random.key(seed), **options)
+    def once(seed: int) -> Result:
+        model, threat = common.load(CHECKPOINTS[name], data)
+        report, seconds = common.timed(
+            lambda: jrb.evaluate(model, threat, x, y, key=jax.random.key(seed), preset=preset)
         )
+        return Result(report.counts.n_survivors, report.cost.passes, seconds, not report.reportable)
 
-    return [cold(seed) for seed in range(keys)]
-
-
-def survivors(runs: list[tuple[Any, float]]) -> str:
-    return ", ".join(str(report.counts.n_survivors) for report, _ in runs)
+    return [once(seed) for seed in KEYS]
 
 
-def measure(case: dict[str, Any], rows: Any, arguments: argparse.Namespace) -> float:
-    checkpoint, data, keys = CHECKPOINTS[case["model"]], arguments.data, arguments.keys
-    runs = run_ours(checkpoint, data, rows, keys, checks=False)
-    theirs = case["survivors"], case["forwards"] + case["backwards"], case["seconds"]
-    left, passes, seconds = theirs if arguments.recorded else run_peer(checkpoint, data, rows)
-    our_passes = statistics.median(r.cost.forwards + r.cost.backwards for r, _ in runs)
-    our_seconds, checked = statistics.median(elapsed for _, elapsed in runs), ""
-    if case["rows"] == 500:
-        full = run_ours(checkpoint, data, rows, keys)
-        elapsed = statistics.median(elapsed for _, elapsed in full)
-        passed = sum(report.reportable for report, _ in full)
-        checked = f"{elapsed:.1f} s, {seconds / elapsed:.1f}x, {passed} of {len(full)} reportable"
+def in_a_new_process(*arguments: Any) -> list[Result]:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(run_ours, arguments)
+
+
+def measure(case: dict[str, Any], rows: Any, data: Path, recorded: bool) -> tuple[float, float]:
+    ours = in_a_new_process(case["model"], data, rows)
+    peer = Result(case["survivors"], case["forwards"] + case["backwards"], case["seconds"])
+    peer = peer if recorded else run_peer(CHECKPOINTS[case["model"]], data, rows)
+    times = ours[0].seconds, statistics.median(result.seconds for result in ours[1:])
     common.print_row(
         [
-            f"`{checkpoint.name}`, {case['rows']}",
-            left,
-            survivors(runs),
-            f"{passes / our_passes:.1f}x",
-            f"{seconds:.0f} s",
-            f"{our_seconds:.1f} s, {seconds / our_seconds:.1f}x",
-            checked,
+            f"`{case['model']}`, {case['rows']}",
+            peer,
+            ", ".join(map(str, ours)),
+            f"{peer.passes / statistics.median(result.passes for result in ours):.1f}x",
+            f"{peer.seconds:.0f} s",
+            *(f"{seconds:.1f} s, {peer.seconds / seconds:.1f}x" for seconds in times),
         ]
     )
-    return seconds / our_seconds
+    return peer.seconds / times[0], peer.seconds / times[1]
 
 
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--recorded", action="store_true", help="use AutoAttack's stored figures")
-    parser.add_argument("--headline", action="store_true", help="only the cases of 500 rows")
-    parser.add_argument("--keys", type=int, default=3, help="how many")
+    parser.add_argument("--hard", action="store_true", help="take the 20 rows that a solver breaks")
     arguments = parser.parse_args()
+    data, recorded = arguments.data, arguments.recorded
+    cases = json.loads((data / "autoattack.json").read_text())
     jrb.use_cpu_cores()
-    data = arguments.data
-    hard = json.loads((data / "ground_truth.json").read_text())["mnist_madry_tiny"]["mip_unsafe"]
     common.print_hardware()
-    common.print_header(
-        "Case",
-        "AutoAttack's survivors",
-        "Ours",
-        "Fewer passes",
-        "AutoAttack",
-        "`checks=False`",
-        "With checks",
-    )
-    ratios = []
-    for case in json.loads((data / "autoattack.json").read_text()):
-        if arguments.headline and case["rows"] != 500:
-            continue
-        if case["rows"] == "mip_unsafe":
-            measure(case, hard, arguments)
-        elif case["model"] != "mnist_abs_binary_cnn":  # It has no gradient to compare.
-            ratios.append(measure(case, slice(case["rows"]), arguments))
-    print(f"\nGeometric mean without the 20-row case: {np.exp(np.log(ratios).mean()):.1f}x faster")
-    if arguments.headline:
+    titles = "AutoAttack's survivors", "Ours", "Fewer passes", "AutoAttack"
+    common.print_header("Case", *titles, "Our first call", "A later call")
+    if arguments.hard:
+        (case,) = (case for case in cases if case["rows"] == "mip_unsafe")
+        rows = json.loads((data / "ground_truth.json").read_text())[case["model"]]["mip_unsafe"]
+        measure(case, rows, data, recorded)
+        print("\n`thorough` leaves", *in_a_new_process(case["model"], data, rows, "thorough"))
         return
-    runs = run_ours(
-        CHECKPOINTS["mnist_madry_tiny"], data, hard, arguments.keys, preset="thorough", checks=False
-    )
-    print(f"`thorough` on the {len(hard)} `mip_unsafe` rows leaves {survivors(runs)}")
+    ratios = [
+        measure(case, slice(case["rows"]), data, recorded)
+        for case in cases
+        # The binarised model has no gradient to compare.
+        if case["rows"] != "mip_unsafe" and case["model"] != "mnist_abs_binary_cnn"
+    ]
+    means = (f"{statistics.geometric_mean(each):.1f}x" for each in zip(*ratios, strict=True))
+    common.print_row(["Geometric mean", "", "", "", "", *means])
 
 
 if __name__ == "__main__":

@@ -1,66 +1,47 @@
-"""ResNet-18 in Flax NNX on the ImageNet photographs: `evaluate`, and PGD-10 beside torchattacks."""
+"""`evaluate` on ResNet-18 and ImageNet photographs, beside AutoAttack's two APGD stages.
+
+The default radius leaves about half of the rows standing.
+"""
 
 from functools import partial
-from pathlib import Path
 
 import jax
+from pyautoattack import AutoAttack
 
 import jaxrobust as jrb
 from benchmarks import common
+from benchmarks.torch_checkpoints import Network, PassCounter, resnet18, to_torch
 from examples import imagenet_resnet18 as example
 
-STEPS, STEP_SIZE, EPS = 10, 0.25, 4 / 255
 
-
-def beside_torchattacks(path: Path) -> None:
-    import torch  # Only now, so that it has no part in the peak memory.
-    import torchattacks
-
-    from benchmarks.torch_checkpoints import Network, resnet18, to_torch
-
+def run_peer(x: jax.Array, y: jax.Array, eps: float) -> tuple[int, int]:
     weights = {name: value for name, value in example.download().items() if value.dtype.kind == "f"}
-    net, (x, y) = (
-        Network(partial(resnet18, mean=example.MEAN, std=example.STD), weights).eval(),
-        example.photographs(path),
-    )
-    (images, labels), model = to_torch(x, y), jrb.from_nnx(example.pretrained())
-    correct, peer = (
-        net(images).argmax(1) == labels,
-        torchattacks.PGD(net, EPS, STEP_SIZE * EPS, STEPS),
-    )
-
-    def ours(until: str) -> int:
-        attack = jrb.PGD(STEPS, step_size=STEP_SIZE)
-        return int(
-            jrb.run(
-                attack, model, jrb.Linf(EPS), x, y, key=jax.random.key(0), until=until
-            ).success.sum()
-        )
-
-    def theirs() -> int:
-        found = torch.cat(list(map(peer, images.split(8), labels.split(8))))
-        return int((correct & (net(found).argmax(1) != labels)).sum())
-
-    ours("success")
-    runs = {
-        "torchattacks, batch 8": theirs,
-        "`run`": partial(ours, "success"),
-        '`run`, `until="budget"`': partial(ours, "budget"),
-    }
-    common.print_header("PGD-10", "Flips", "Warm time")
-    for name, run in runs.items():
-        flips, seconds = common.timed(run)
-        common.print_row([name, flips, f"{seconds:.1f} s"])
+    net = Network(partial(resnet18, mean=example.MEAN, std=example.STD), weights).eval()
+    attack = AutoAttack(net, norm="Linf", eps=eps, seed=0, device="cpu")
+    attack.attacks_to_run = ["apgd-ce", "apgd-t"]
+    counter, (images, labels) = PassCounter(net), to_torch(x, y)
+    found, _ = attack.run_standard_evaluation(images, labels, batch_size=16)
+    passes = counter.passes
+    return int(((net(images).argmax(1) == labels) & (net(found).argmax(1) == labels)).sum()), passes
 
 
 def main() -> None:
-    path = common.make_parser(__doc__).parse_args().data / "imagenet_64.npz"
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--eps", type=float, default=0.1, help="in 255ths")
+    arguments = parser.parse_args()
     jrb.use_cpu_cores()
+    x, y = (a[: arguments.rows] for a in example.photographs(arguments.data / "imagenet_64.npz"))
+    model, eps = jrb.from_nnx(example.pretrained()), arguments.eps / 255
     common.print_hardware()
-    report, seconds = common.timed(lambda: example.evaluate(path))
-    print(f"{report.verdict}\n{report.counts}, {report.cost}")
-    print(f"`evaluate` took {seconds:.0f} s, with a peak of {common.peak_bytes() / 1e9:.2f} GB\n")
-    beside_torchattacks(path)
+    common.print_header("Search", "Survivors", "Passes", "Time")
+    report, seconds = common.timed(
+        lambda: jrb.evaluate(model, jrb.Linf(eps), x, y, key=jax.random.key(0), checks=False)
+    )
+    left, passes = report.counts.n_survivors, report.cost.passes
+    common.print_row(["`evaluate`, `checks=False`", left, f"{passes:,}", f"{seconds:.0f} s"])
+    (left, passes), seconds = common.timed(lambda: run_peer(x, y, eps))
+    common.print_row(["APGD-CE and APGD-T", left, f"{passes:,}", f"{seconds:.0f} s"])
 
 
 if __name__ == "__main__":
