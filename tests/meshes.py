@@ -59,6 +59,7 @@ def test_evaluate_keeps_weights_sharded_and_spreads_rows_over_the_free_axis(axis
         )
         return launch(placement, captured, program, shared, rows)
 
+    watched.outermost = launch.outermost
     monkeypatch.setattr(driver, "on_each_shard", watched)
     with jax.set_mesh(mesh):
         report = jrb.evaluate(sharded(mesh), THREAT, X, Y, key=KEY, preset="quick")

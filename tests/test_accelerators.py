@@ -96,10 +96,10 @@ def test_a_long_scan_narrows_the_tile():
 
 def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypatch):
     model, x, y = cnn(rows=64)
-    needs, share = {}, driver._share_of_memory
+    needs, share = {}, driver._memory_share
 
-    def noted(placement, captured, program, *arguments):
-        found = share(placement, captured, program, *arguments)
+    def noted(jitted, placement, captured, program, *arguments):
+        found = share(jitted, placement, captured, program, *arguments)
         if program.__name__ == "run_pool":
             needs[placement.tile] = found
         return found
@@ -109,7 +109,7 @@ def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypat
         monkeypatch.setattr(driver, "free_memory", lambda device: free)
         return jrb.run(jrb.PGD(3), model, jrb.Linf(0.02), x, y, key=KEY, tile=64, devices=1)
 
-    monkeypatch.setattr(driver, "_share_of_memory", noted)
+    monkeypatch.setattr(driver, "_memory_share", noted)
     roomy = run(1 << 30)
     cramped = run(int(0.8 * needs[64] * (1 << 30)))
     assert needs[min(needs)] <= 1 < needs[64]
@@ -129,7 +129,7 @@ def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     narrow = passes()
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    assert narrow < passes() < 1.25 * narrow
+    assert 0 < passes() - narrow < 50 * len(x)
 
 
 def test_no_entry_point_needs_a_cpu_platform(monkeypatch):

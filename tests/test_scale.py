@@ -128,6 +128,7 @@ def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeyp
         sizes.update(len(leaf) for leaf in jax.tree.leaves(arguments[-1]))
         return launch(*arguments)
 
+    watched.outermost = launch.outermost
     monkeypatch.setattr(driver, "on_each_shard", watched)
     monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
     streamed = evaluate(x, y, row_ids=ids, checks=True)
@@ -164,6 +165,7 @@ def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeyp
             raise error
         return launch(placement, captured, program, *arguments)
 
+    cramped.outermost = launch.outermost
     monkeypatch.setattr(driver, "on_each_shard", cramped)
     assert_same(evaluate(tile=16), expected)
     found = jrb.run(jrb.PGD(), MODEL, THREAT, X, Y, key=KEY, tile=8)

@@ -43,8 +43,9 @@ class Jitted(Generic[T]):
         """The jitted function, to lower or to call outside a trace."""
         # Level 1 vectorises, and runs as fast as the higher ones. Splitting a program among threads
         # adds a third to the work, and programs are compiled side by side anyway.
+        level = self._optimised and not jax.config.values["jax_disable_most_optimizations"]
         options = _OLDER_EMITTERS | {
-            "xla_backend_optimization_level": int(self._optimised),
+            "xla_backend_optimization_level": int(level),
             "xla_cpu_parallel_codegen_split_count": 1,
         }
         return self._jit(compiler_options=options if jax.default_backend() == "cpu" else None)

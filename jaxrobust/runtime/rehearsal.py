@@ -5,9 +5,11 @@ import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.program.compat import Jitted
@@ -59,6 +61,9 @@ class Rehearsal(Driver):
             _OPENINGS.add(traced.jaxpr)
         if traced.jaxpr not in self._answers:
             self._compilers.submit(traced.lower().compile)
-            zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), traced.out_info)
-            self._answers[traced.jaxpr] = self.put(zeros)
+            self._answers[traced.jaxpr] = self.compute(partial(_zeros, traced.out_info))
         return self._answers[traced.jaxpr]
+
+
+def _zeros(shapes: T) -> T:
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
