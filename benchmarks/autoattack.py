@@ -84,6 +84,7 @@ def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--recorded", action="store_true", help="use AutoAttack's stored figures")
     parser.add_argument("--hard", action="store_true", help="take the 20 rows that a solver breaks")
+    parser.add_argument("--skip", nargs="*", default=[], help="checkpoints to leave out")
     arguments = parser.parse_args()
     data, recorded = arguments.data, arguments.recorded
     cases = json.loads((data / "autoattack.json").read_text())
@@ -97,11 +98,11 @@ def main() -> None:
         measure(case, rows, data, recorded)
         print("\n`thorough` leaves", *in_a_new_process(case["model"], data, rows, "thorough"))
         return
+    skipped = {"mnist_abs_binary_cnn", *arguments.skip}  # That one has no gradient to compare.
     ratios = [
         measure(case, slice(case["rows"]), data, recorded)
         for case in cases
-        # The binarised model has no gradient to compare.
-        if case["rows"] != "mip_unsafe" and case["model"] != "mnist_abs_binary_cnn"
+        if case["rows"] != "mip_unsafe" and case["model"] not in skipped
     ]
     means = (f"{statistics.geometric_mean(each):.1f}x" for each in zip(*ratios, strict=True))
     common.print_row(["Geometric mean", "", "", "", "", *means])

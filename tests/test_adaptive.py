@@ -25,7 +25,7 @@ def quantised_on_host(w, x):
 DEFENCES = {
     "on the host": (quantised_on_host, "logits", "callback"),
     "shattered": (lambda w, x: affine(w, x + 1e-4 * jnp.sin(1e6 * x)), "logits", "stage"),
-    "distilled": (lambda w, x: jax.nn.softmax(1e4 * affine(w, x)), "probabilities", "saturation"),
+    "distilled": (lambda w, x: jax.nn.softmax(1e6 * affine(w, x)), "probabilities", "saturation"),
 }
 
 
