@@ -52,6 +52,7 @@ FUNCTIONS = {
     "integers": lambda x: ((255 * x).to(torch.uint8) // 16 / 15) * x,
     "spectrum": lambda x: torch.fft.irfft2(torch.fft.rfft2(x) ** 2, norm="ortho"),
     "decomposed": lambda x: F.glu(F.pixel_unshuffle(x, 2), 1).lerp(x[:, :1, :4, :4], 0.3),
+    "rolls": lambda x: x.roll((1, -3), (1, -1)) * x.roll(5) + (9 * x).long().roll(2, 2),
     "across rows": lambda x: x - x.mean(0),
 }
 

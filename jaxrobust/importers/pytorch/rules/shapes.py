@@ -17,6 +17,8 @@ from jaxrobust.importers.pytorch.rules.elementwise import cast
 _MOST_SLICES = 16
 """A longer window is gathered, so that the program stays short."""
 
+_LONGEST_PERMUTED = 256
+
 
 def _same(call: Call, x: Array) -> Array:
     return x
@@ -98,7 +100,17 @@ def _concatenate(call: Call, parts: Sequence[Array], axis: int = 0) -> Array:
 
 
 def _roll(call: Call, x: Array, shifts: Sequence[int], axes: Sequence[int] = ()) -> Array:
-    return jnp.roll(x, tuple(shifts), tuple(axes)) if axes else jnp.roll(x, shifts[0])
+    if not axes:
+        return jnp.roll(x, shifts[0])
+    for shift, axis in zip(shifts, axes, strict=True):
+        if x.dtype != jnp.float32 or x.shape[axis] > _LONGEST_PERMUTED:
+            x = jnp.roll(x, shift, axis)
+            continue
+        # XLA fuses an unrolled loop of slices into copies of itself, and then compiles for many
+        # minutes. It does not fuse through a product, which is exact for finite values.
+        moves = jnp.roll(jnp.eye(x.shape[axis], dtype=x.dtype), shift, 1)
+        x = jnp.moveaxis(jnp.tensordot(x, moves, (axis, 0), precision="highest"), -1, axis)
+    return x
 
 
 def _padded(mode: operations.PadMode) -> Rule:
