@@ -47,6 +47,13 @@ def test_a_network_that_rounds_gets_its_number(precision):
     assert replays(at_highest_precision(exact), report.examples, y).all()
 
 
+def test_the_rows_that_fill_a_device_do_not_widen_the_margin():
+    exact, x, y = linear(classes=4, shape=(64,), rows=3)
+    model, threat = emulate_matmuls(exact, "tensorfloat32"), jrb.L2(5.0)
+    one, all_ = (jrb.run(jrb.FMN(100), model, threat, x, y, key=KEY, devices=d) for d in (1, None))
+    np.testing.assert_allclose(all_.distance, one.distance, atol=0.005)
+
+
 def test_a_search_in_bfloat16_leaves_verdicts_to_the_model(monkeypatch):
     model, x, y = cnn()
     options, narrowed, narrow = (

@@ -64,7 +64,8 @@ def _measure(
             return jnp.float32(0)
         change = jnp.abs(task.goal.logits(widen(transform(task.model)(x)) - deployed))
         largest = jnp.nan_to_num(change, posinf=0).reshape(len(x), -1).max(1)
-        return _SAFETY * jnp.median(largest).astype(jnp.float32)
+        typical = jnp.nanmedian(jnp.where(rows.real[: len(x)], largest, jnp.nan))
+        return _SAFETY * jnp.nan_to_num(typical).astype(jnp.float32)
 
     forwards = len(x) * (sum(map(bool, others)) + (clean is None))
     passes = share_out(jnp.array([forwards, 0]), jnp.arange(len(rows.x)) < len(x))

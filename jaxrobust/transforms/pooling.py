@@ -35,7 +35,7 @@ def channels_last(window: Window, fn: Callable[..., Array], *arrays: Array) -> A
     if rank < 3 or window.sizes[1] > 1 or window.sizes[-1] == 1:
         return fn(window, *arrays)
     order = (0, *range(2, rank), 1)
-    moved = Window(*([each[axis] for axis in order] for each in window))
+    moved = Window._make([each[axis] for axis in order] for each in window)
     return jnp.moveaxis(fn(moved, *(array.transpose(order) for array in arrays)), -1, 1)
 
 
