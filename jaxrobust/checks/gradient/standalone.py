@@ -130,7 +130,7 @@ def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) ->
 
 
 class GradientErrors(NamedTuple):
-    """The gradient and its estimate from the predictions, at at flat coordinates."""
+    """The gradient and its estimate from the predictions, at flat coordinates."""
 
     coordinates: Int[Array, "rows probes"]
     claimed: Float[Array, "rows probes"]
