@@ -25,8 +25,8 @@ def compilers():
     jax.monitoring.unregister_event_duration_listener(note)
 
 
-def evaluate(seed=0, eps=0.03, key=KEY):
-    model, x, y = linear(seed=seed)
+def evaluate(seed=0, eps=0.03, key=KEY, rows=40):
+    model, x, y = linear(seed=seed, rows=rows)
     return jrb.evaluate(model, jrb.Linf(eps), x, y, key=key)
 
 
@@ -46,3 +46,21 @@ def test_compiling_ahead_adds_no_program_and_changes_nothing(compilers, monkeypa
     compilers.clear()
     assert evaluate(seed=1, eps=0.02, key=jax.random.key(5)).counts.n_survivors
     assert not compilers
+
+
+def test_row_counts_in_one_bucket_share_programs_and_padding_changes_nothing(
+    compilers, monkeypatch
+):
+    evaluate(rows=64)
+    compilers.clear()
+    padded = evaluate(rows=37)
+    assert not compilers
+    assert padded.counts.n_flipped
+    assert padded.counts.n_survivors
+
+    monkeypatch.setattr("jaxrobust.host.blocks.bucket", lambda rows: rows)
+    plain = evaluate(rows=37)
+    assert compilers
+    assert padded.counts == plain.counts
+    assert all(check.verdict == plain.checks[name].verdict for name, check in padded.checks.items())
+    np.testing.assert_allclose(padded.examples.x_adv, plain.examples.x_adv, atol=1e-6)

@@ -51,6 +51,7 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
 
     inputs = gather(rows.x)
     met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))
+    met &= gather(rows.real)
     keys = jnp.broadcast_arrays(-logits[:, gather(classes)], gather(repeated), ~met)
     order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
     return Anchors(inputs, order, met.sum(1, dtype=jnp.int32), (met & within).any(1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -112,7 +113,8 @@ def search(
         judged = score(problem, found.best.x, state.tie_margin, wanted.any(1), threat=threat)
         return problem.driver.compute(_findings, found, judged, wanted, jax.tree.map(_flag, flags))
 
-    return problem.driver.in_parts(call, rows, lambda: nothing_found(state, rows.shape[1]))
+    nothing = partial(nothing_found, state, rows.shape[1])
+    return problem.driver.in_parts(call, rows, problem.rows.real, nothing)
 
 
 def search_together(
@@ -133,8 +135,8 @@ def search_together(
     if len(settings) == 1:
         return [one(settings[0], rows)]
     attack, columns = settings[0][0], state.race.targets.shape[1]
-    blank = nothing_found(state, min(attack.rivals, columns) or columns)
-    return problem.driver.in_parts(call, rows[:, None], lambda: [blank] * len(settings))
+    blank = [nothing_found(state, min(attack.rivals, columns) or columns)] * len(settings)
+    return problem.driver.in_parts(call, rows[:, None], problem.rows.real, lambda: blank)
 
 
 def attack_rows(

@@ -1,17 +1,19 @@
 """A data set and its state, of which the devices hold one block at a time."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.arrays import take_rows
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
+from jaxrobust.runtime.tiles import bucket
 from jaxrobust.stages.round import COHORT
 from jaxrobust.storage import files
 
@@ -26,14 +28,16 @@ class Blocks:
 
     Attributes:
         indices: The rows of each block. A cohort is never parted.
-        size: The rows that each is padded to, so that all share their compiled programs.
+        size: The rows that each is padded to, so that all share their compiled programs. One that
+            is alone is padded on the devices to a bucket, and so shares them with other data sets.
     """
 
     def __init__(self, problem: Problem, folder: str | Path | None) -> None:
         rows, shards = problem.rows, problem.driver.placement.shards
         self.indices = _split(np.asarray(rows.ids), shards * BLOCK_BYTES // rows.x[0].nbytes)
-        self.size = -(-max(map(len, self.indices)) // shards) * shards
-        self._placement, self._n = problem.driver.placement, len(rows.x)
+        self._each = -(-max(map(len, self.indices)) // shards)
+        self.size = shards * (self._each if len(self.indices) > 1 else bucket(self._each))
+        self._driver, self._shards, self._n = problem.driver, shards, len(rows.x)
         self._held: tuple[np.ndarray, Rows, State] | None = None
         self._stored: Any = None
         self._folder = folder if len(self.indices) > 1 else None
@@ -56,10 +60,12 @@ class Blocks:
         return self._stored
 
     def padded(self, tree: T, index: np.ndarray) -> T:
-        """Some rows of per-row arrays, followed by zeros."""
+        """Some rows of per-row arrays, with zeros after each device's share."""
 
         def pad(leaf: np.ndarray) -> np.ndarray:
-            return np.pad(leaf[index], [(0, self.size - len(index))] + [(0, 0)] * (leaf.ndim - 1))
+            wide = np.zeros((self.size, *leaf.shape[1:]), leaf.dtype)
+            wide[self._places(index, self.size)] = leaf[index]
+            return wide
 
         return jax.tree.map(pad, tree)
 
@@ -68,13 +74,25 @@ class Blocks:
         if into is None:
             into = jax.tree.map(lambda a: np.zeros((self._n, *a.shape[1:]), a.dtype), part)
         for whole, leaf in zip(jax.tree.leaves(into), jax.tree.leaves(part), strict=True):
-            whole[index] = leaf[: len(index)]
+            whole[index] = leaf[self._places(index, len(leaf))]
         return into
 
+    def _places(self, index: np.ndarray, size: int) -> np.ndarray:
+        shard, place = np.divmod(np.arange(len(index)), self._each)
+        return shard * (size // self._shards) + place
+
+    def _resized(self, tree: T, each: int) -> T:
+        if self.size == self._shards * self._each:
+            return tree
+        return self._driver.compute(_Resize(self._shards, each), tree)
+
     def _load(self, problem: Problem, index: np.ndarray) -> tuple[np.ndarray, Rows, State]:
-        rows = problem.driver.put(take_rows(problem.rows, index).padded(self.size))
+        put = problem.driver.put
+        rows = put(take_rows(problem.rows, index).padded(self._shards * self._each))
+        real = put(self.padded(problem.rows.real, index))
+        rows = self._resized(rows, self.size // self._shards)._replace(real=real)
         if self._begun[index].all():
-            return index, rows, problem.driver.put(self.padded(self._stored, index))
+            return index, rows, put(self.padded(self._stored, index))
         self._begun[index] = True
         return index, rows, begin(replace(problem, rows=rows))
 
@@ -91,8 +109,25 @@ class Blocks:
                 self._stored = replace(self._stored, points=np.asarray(mapped))
         parts = (state, self._stored)
         part, whole = parts if points else (replace(each, points=None, race=None) for each in parts)
-        self.spread(self._placement.fetch(part), index, whole)
+        part = self._resized(part, self._each)
+        self.spread(self._driver.placement.fetch(part), index, whole)
         self._current = True
+
+
+@dataclass(frozen=True)
+class _Resize:
+    """Cuts each device's rows to so many, or repeats its last. No row changes device."""
+
+    shards: int
+    each: int
+
+    def __call__(self, tree: T) -> T:
+        def resize(leaf: jax.Array) -> jax.Array:
+            shares = leaf.reshape(self.shards, len(leaf) // self.shards, *leaf.shape[1:])
+            extra = [(0, 0), (0, max(self.each - shares.shape[1], 0))] + [(0, 0)] * (leaf.ndim - 1)
+            return jax.lax.collapse(jnp.pad(shares, extra, mode="edge")[:, : self.each], 0, 2)
+
+        return jax.tree.map(resize, tree)
 
 
 def _blank(leaf: jax.Array) -> np.ndarray:

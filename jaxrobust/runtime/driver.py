@@ -83,33 +83,37 @@ class Driver:
                 excess = 2
             self.placement = self.placement.narrowed(int(placement.tile / excess))
 
-    def in_parts(self, call: Callable[[Any], T], jobs: Any, nothing: Callable[[], T]) -> T:
+    def in_parts(
+        self, call: Callable[[Any], T], jobs: Any, real: Any, nothing: Callable[[], T]
+    ) -> T:
         """`call(jobs)`, in parts that are short enough to show, to save and to interrupt.
 
         Args:
             call: Gives per-row arrays for a table of jobs.
             jobs: Flags, of shape (rows, columns).
+            real: Flags for the rows that are not padding. A journal knows only those.
             nothing: Gives the result for rows that have no job.
         """
         if under_transformation():
             return call(jobs)
-        left, result = np.array(self.placement.fetch(jobs)), None
+        jobs, real = self.placement.fetch((jobs, real))
+        left, result = jobs & real[:, None], None
         total = int(left.sum())
         while left.any():
             self.progress(self.stage, total - int(left.sum()), total)
-            rows, part = self._next_part(call, left, nothing)
+            rows, part = self._next_part(call, left, real, nothing)
             left[rows] = False
             result = part if result is None else self.compute(where_rows, rows, part, result)
         return self.put(nothing()) if result is None else result
 
     def _next_part(
-        self, call: Callable[[Any], T], left: np.ndarray, nothing: Callable[[], T]
+        self, call: Callable[[Any], T], left: np.ndarray, real: np.ndarray, nothing: Callable[[], T]
     ) -> tuple[np.ndarray, T]:
-        label = f"{self.stage} {digest(np.argwhere(left))}"
+        label = f"{self.stage} {digest(np.argwhere(left[real]))}"
         if (entry := self.journal.peek()) is not None and entry.label == label:
             self.journal.take()
-            rows = np.isin(np.arange(len(left)), entry.arrays["rows"])
-            return rows, self.put(_restored(self.placement.fetch(nothing()), entry.arrays))
+            rows = np.isin(np.arange(len(left)), np.flatnonzero(real)[entry.arrays["rows"]])
+            return rows, self.put(_restored(self.placement.fetch(nothing()), rows, entry.arrays))
         by_shard = left.sum(1).reshape(self.placement.shards, -1)
         most = max(_TILES_PER_CALL * self.placement.tile, by_shard.shape[1] // _CALLS_PER_PASS)
         rows = left.any(1) & (by_shard.cumsum(1) - by_shard < most).ravel()
@@ -117,7 +121,7 @@ class Driver:
         if self.journal.is_kept:
             leaves = jax.tree.leaves(take_rows(self.placement.fetch(result), rows))
             numbered = {str(number): leaf for number, leaf in enumerate(leaves)}
-            self.journal.append(label, numbered | {"rows": np.flatnonzero(rows)})
+            self.journal.append(label, numbered | {"rows": np.flatnonzero(rows[real])})
         return rows, result
 
     def _send_once(self, leaf: Any) -> jax.Array:
@@ -135,8 +139,8 @@ def _memory_share(jitted: Jitted[Any], placement: Placement, *arguments: Any) ->
     return (needs.temp_size_in_bytes + needs.output_size_in_bytes) / free if needs else 0
 
 
-def _restored(blank: T, arrays: Arrays) -> T:
+def _restored(blank: T, rows: np.ndarray, arrays: Arrays) -> T:
     leaves, structure = jax.tree.flatten(jax.tree.map(np.array, blank))
     for number, leaf in enumerate(leaves):
-        leaf[arrays["rows"]] = arrays[str(number)]
+        leaf[rows] = arrays[str(number)]
     return jax.tree.unflatten(structure, leaves)

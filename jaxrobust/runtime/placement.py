@@ -18,7 +18,7 @@ from jaxrobust.program.compat import Jitted, under_transformation
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.devices import Devices, read_devices
 from jaxrobust.runtime.meshes import callers_mesh, row_axes
-from jaxrobust.runtime.tiles import Backend, Tiling, choose_tiling, memory_of
+from jaxrobust.runtime.tiles import Backend, Tiling, bucket, choose_tiling, memory_of
 from jaxrobust.transforms.survey import survey
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ Program = Callable[[Backend, Any, Any], T]
 
 
 class Narrowing(NamedTuple):
-    """A tile holds at most one in `parts` of a device's rows, but need not go under `fewest`."""
+    """A tile holds at most one in `parts` of a device's bucket, but need not go under `fewest`."""
 
     parts: int
     fewest: int
@@ -36,7 +36,7 @@ class Narrowing(NamedTuple):
 
 ONE_ATTACK = Narrowing(4, 16), Narrowing(1, 2048)
 """For a CPU and an accelerator. The last tile of each device runs part empty."""
-MANY_STAGES = Narrowing(12, 2), Narrowing(24, 32)
+MANY_STAGES = Narrowing(16, 2), Narrowing(32, 32)
 """Late stages have few jobs, and would leave wide tiles mostly idle."""
 _FEWEST_ON_HOST = 16
 """Each call of a model on the host has a fixed cost, which a few rows would not repay."""
@@ -119,7 +119,7 @@ def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement
     placement = Placement(mesh, axes, on_cpu, tiling, where.fast_gradient)
     if where.tile is not None:
         return replace(placement, tiling=Tiling(*[int(count(where.tile, "tile"))] * 2))
-    rows = -(-len(x) // placement.shards)
+    rows = bucket(-(-len(x) // placement.shards))
     least = _FEWEST_ON_HOST * models[0].on_host
     widths = (max(rows // parts, fewest, least) for parts, fewest in where.narrowing)
     return replace(placement, tiling=tiling.at_most(*widths))

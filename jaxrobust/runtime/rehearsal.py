@@ -48,7 +48,9 @@ class Rehearsal(Driver):
         """Drop what has not begun to compile."""
         self._compilers.shutdown(cancel_futures=True)
 
-    def in_parts(self, call: Callable[[Any], T], jobs: Any, nothing: Callable[[], T]) -> T:
+    def in_parts(
+        self, call: Callable[[Any], T], jobs: Any, real: Any, nothing: Callable[[], T]
+    ) -> T:
         """One part is like another."""
         jobs = np.asarray(jobs)
         return call(jobs) if jobs.any() else self.put(nothing())

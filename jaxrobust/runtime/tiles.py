@@ -67,5 +67,10 @@ def choose_tiling(model: Model, x: Array, memory: int = _USUAL_MEMORY) -> Tiling
     )
 
 
+def bucket(rows: int) -> int:
+    """The next power of two. A device's rows are padded to it, so that few sizes are compiled."""
+    return 1 << (rows - 1).bit_length()
+
+
 def _power_of_two(limit: int, fewest: int, most: int) -> int:
     return min(1 << max(limit, fewest).bit_length() - 1, most)
