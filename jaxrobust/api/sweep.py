@@ -89,7 +89,7 @@ def sweep(
     settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}
     with open_session(problem, settings, folder, progress) as session:
         trials = Trials(space, session)
-        trials.run(range(len(space.attacks)), np.flatnonzero(session.state.clean.correct), together)
+        trials.run(range(len(space.attacks)), np.flatnonzero(session.correct), together)
         wider = np.array([np.any(room.eps > threat.eps) for room in space.threats])
         costs = {record.name: Cost.of(record.effort).passes for record in session.records}
         passes = np.array([costs[name] for name in trials.names])

@@ -1,7 +1,7 @@
 """The three steps of every protocol: `begin`, any number of `search`es, and `finish`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -113,7 +113,7 @@ def search(
         judged = score(problem, found.best.x, state.tie_margin, wanted.any(1), threat=threat)
         return problem.driver.compute(_findings, found, judged, wanted, jax.tree.map(_flag, flags))
 
-    nothing = partial(nothing_found, state, rows.shape[1])
+    nothing = partial(nothing_found, problem, state, rows.shape[1])
     return problem.driver.in_parts(call, rows, problem.rows.real, nothing)
 
 
@@ -135,8 +135,9 @@ def search_together(
     if len(settings) == 1:
         return [one(settings[0], rows)]
     attack, columns = settings[0][0], state.race.targets.shape[1]
-    blank = [nothing_found(state, min(attack.rivals, columns) or columns)] * len(settings)
-    return problem.driver.in_parts(call, rows[:, None], problem.rows.real, lambda: blank)
+    blank = nothing_found(problem, state, min(attack.rivals, columns) or columns)
+    real = problem.rows.real
+    return problem.driver.in_parts(call, rows[:, None], real, lambda: [blank] * len(settings))
 
 
 def attack_rows(
@@ -184,11 +185,20 @@ def _result(state: State, final: Judgement) -> tuple[State, AttackResult]:
     return state.charged(final.passes), result
 
 
-def nothing_found(state: State, columns: int) -> Findings:
+def nothing_found(problem: Problem, state: State, columns: int) -> Findings:
     """The findings of a search with no jobs."""
-    judged, tally = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), (state.best, state.tally))
-    no, scores = judged.valid, np.full((len(tally), columns), -np.inf, np.float32)
-    return Findings(state.points, judged, no, no, no, no, tally, scores)  # type: ignore[arg-type]
+    blank = problem.driver.compute(_Blank(columns), state.best, state.tally)
+    return blank._replace(points=state.points)
+
+
+@dataclass(frozen=True)
+class _Blank:
+    columns: int
+
+    def __call__(self, judged: Judgement, tally: Array) -> Findings:
+        judged, tally = jax.tree.map(jnp.zeros_like, (judged, tally))
+        no, scores = judged.valid, jnp.full((len(tally), self.columns), -jnp.inf, jnp.float32)
+        return Findings(no, judged, no, no, no, no, tally, scores)
 
 
 def _findings(found: Found, judged: Judgement, wanted: Array, flags: Any) -> Findings:

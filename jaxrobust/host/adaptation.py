@@ -58,7 +58,7 @@ class Adapter:
         self._chosen, self._differentiable = self._given, True
         self._parts = parts_of(problem.model)
         self._found: list[Diagnosis] = []
-        if enabled and problem.search_model is None and session.state.clean.correct.any():
+        if enabled and problem.search_model is None and session.correct.any():
             found = [diagnose(m, problem.rows.x, problem.key, _reach(problem)) for m in self._parts]
             # Only a classifier has logits to go back to.
             self._found = [

@@ -49,9 +49,10 @@ class Blocks:
         """Update the state of some rows on the devices, and give what else `fn` returns."""
         if self._held is None or self._held[0] is not index:
             self._store(points=True)
-            self._held = self._load(problem, index)
-        state, result = fn(replace(problem, rows=self._held[1]), self._held[2])
-        self._held, self._current = (index, self._held[1], state), False
+            self._held, self._current = self._load(problem, index), False
+        _, rows, before = self._held
+        state, result = fn(replace(problem, rows=rows), before)
+        self._held, self._current = (index, rows, state), self._current and state is before
         return result
 
     def state(self, *, points: bool = False) -> Any:

@@ -79,7 +79,7 @@ class Evasion:
     def trade_off(self, attack: Attack) -> Detection:
         """Attack at other thresholds too. A point counts at every threshold that it is under."""
         session, own = self.session, float(str(self.goal.threshold))
-        correct = session.state.clean.correct
+        correct = session.correct
         lowest = self._fooling_scores(session.state.best, np.arange(len(correct)))
         others = np.quantile(self._scores, 1 - np.array(_FALSE_ALARM_RATES), method="higher")
         thresholds = [*np.unique(others).tolist(), np.inf]

@@ -52,6 +52,7 @@ class Session:
         records: Every attack tried, in order.
         suffix: What is added to the names of the attacks from now on.
         made: What the report will say of the run.
+        correct: Which rows the model gets right when they are clean.
         folder: Where the report is to be saved, and points that are too many for memory.
     """
 
@@ -64,6 +65,7 @@ class Session:
         self._blocks, self._fetch = Blocks(self.problem, folder), problem.driver.placement.fetch
         self._sampled: np.ndarray | None = None
         self.map(lambda problem, state: (state, None))
+        self.correct: np.ndarray = self.state.clean.correct
 
     @property
     def state(self) -> Any:
@@ -96,7 +98,7 @@ class Session:
     def on_sample(self, step: Step[T]) -> T:
         """Apply a step to all rows if they are one block, and otherwise to a block of samples."""
         if self._sampled is None and len(self._blocks.indices) > 1:
-            wrong = np.flatnonzero(~self.state.clean.correct)[:_WRONG_ROWS]
+            wrong = np.flatnonzero(~self.correct)[:_WRONG_ROWS]
             self._sampled = np.union1d(wrong, self.sample()[: self._blocks.size - len(wrong)])
         return self._fetch(self._blocks.visit(self.problem, self._sample_index, step))
 
@@ -127,7 +129,7 @@ class Session:
         for check, seen in zip(checks, evidence, strict=True):
             if self._sampled is not None:
                 self.run(check.follow_up(seen), Purpose.FOLLOW_UP)
-        return verdicts(checks, evidence, self.state.clean.correct.any())
+        return verdicts(checks, evidence, self.correct.any())
 
     def rehearse(
         self, driver: Rehearsal, stages: Sequence[Stage], checks: Sequence[SanityCheck]

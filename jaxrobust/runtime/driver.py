@@ -104,7 +104,7 @@ class Driver:
             rows, part = self._next_part(call, left, real, nothing)
             left[rows] = False
             result = part if result is None else self.compute(where_rows, rows, part, result)
-        return self.put(nothing()) if result is None else result
+        return nothing() if result is None else result
 
     def _next_part(
         self, call: Callable[[Any], T], left: np.ndarray, real: np.ndarray, nothing: Callable[[], T]

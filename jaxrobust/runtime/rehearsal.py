@@ -53,7 +53,7 @@ class Rehearsal(Driver):
     ) -> T:
         """One part is like another."""
         jobs = np.asarray(jobs)
-        return call(jobs) if jobs.any() else self.put(nothing())
+        return call(jobs) if jobs.any() else nothing()
 
     def _execute(self, jitted: Jitted[T], most: int, arguments: tuple[Any, ...]) -> T:
         traced = jitted.outermost.trace(self.placement.capped(most), *arguments)
