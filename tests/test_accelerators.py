@@ -136,7 +136,9 @@ def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     narrow = passes()
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    assert 0 < passes() - narrow < 50 * len(x)
+    wide = passes()
+    assert wide != narrow
+    assert wide < 1.25 * narrow
 
 
 def test_no_entry_point_needs_a_cpu_platform(monkeypatch):

@@ -182,6 +182,23 @@ def test_a_stage_may_give_one_target_a_row_or_a_table_of_them():
         points(36, 2)
 
 
+class FlipsInLastRows(SanityCheck):
+    def measure(self, problem, state, key):
+        return state, jnp.sum(state.flipped & (np.arange(1100) >= 1000))
+
+    def verdicts(self, evidence):
+        return [jrb.Check("last_rows", jrb.Verdict.PASS, "", evidence={"flips": int(evidence)})]
+
+
+def test_a_users_check_sees_all_rows_in_order_however_large_they_are(monkeypatch):
+    monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
+    model, x, y = linear(classes=3, shape=(3, 7), rows=1100)
+    options = {"key": KEY, "preset": "quick", "checks": [FlipsInLastRows()]}
+    report = jrb.evaluate(model, THREAT, x, y, **options)
+    flips = np.sum(boundary_distance(model, x, y, "Linf")[1000:] < THREAT.eps)
+    assert report.checks["last_rows"].evidence == {"flips": flips}
+
+
 def test_a_stages_name_changes_no_draw():
     def points(name):
         stage = EveryTarget(name, jrb.APGD(1))

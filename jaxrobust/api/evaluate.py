@@ -138,7 +138,7 @@ def evaluate(
         other_models=[other for other in (plan.surrogate, features) if other is not None],
         row_ids=row_ids,
         draws=draws,
-        where=Where(devices, tile, fast_gradient),
+        where=Where(devices, tile, fast_gradient, whole=plan.is_custom),
     )
     problem = plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
     settings = {"protocol": "evaluate", "features": features, **vars(plan)}

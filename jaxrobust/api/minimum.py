@@ -30,7 +30,7 @@ from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
 from jaxrobust.stages.presets import describe, read_attacks, read_stages
-from jaxrobust.stages.stage import attacks_in
+from jaxrobust.stages.stage import any_is_custom, attacks_in
 from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.smoothing import can_be_smoothed
 
@@ -103,7 +103,7 @@ def minimum_perturbation(
     x, y = read_data(x, y, needs_labels=False, folder=folder)
     model, translation, checking = checked_translation(model, x, key)
     labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
-    where = Where(devices, tile, fast_gradient, _NARROWING)
+    where = Where(devices, tile, fast_gradient, _NARROWING, whole=any_is_custom(stages))
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     problem = read_problem(model, threat, x, labels, where=where, **options)
     smooth = adapt and can_be_smoothed(problem.guide, problem.rows.x)

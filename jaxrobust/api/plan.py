@@ -17,7 +17,7 @@ from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import log_odds
 from jaxrobust.stages.presets import describe, read_stages
-from jaxrobust.stages.stage import Stage
+from jaxrobust.stages.stage import Stage, any_is_custom
 from jaxrobust.transforms.smoothing import can_be_smoothed
 
 _TRIAL_SAMPLES = np.int32(8)
@@ -58,6 +58,11 @@ class Plan(eqx.Module):
     def is_checked(self) -> bool:
         """Whether the checks are on."""
         return self.checks is not None
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the user wrote any of its stages or checks."""
+        return any_is_custom([*self.stages, *(self.checks or [])])
 
     def later_checks(self) -> list[SanityCheck]:
         """Those that follow the search."""

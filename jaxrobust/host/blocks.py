@@ -34,9 +34,11 @@ class Blocks:
 
     def __init__(self, problem: Problem, folder: str | Path | None) -> None:
         rows, shards = problem.rows, problem.driver.placement.shards
-        self.indices = _split(np.asarray(rows.ids), shards * BLOCK_BYTES // rows.x[0].nbytes)
+        whole = problem.driver.placement.whole
+        most = len(rows.x) if whole else shards * BLOCK_BYTES // rows.x[0].nbytes
+        self.indices = _split(np.asarray(rows.ids), most)
         self._each = -(-max(map(len, self.indices)) // shards)
-        self.size = shards * (self._each if len(self.indices) > 1 else bucket(self._each))
+        self.size = shards * (self._each if whole or len(self.indices) > 1 else bucket(self._each))
         self._driver, self._shards, self._n = problem.driver, shards, len(rows.x)
         self._held: tuple[np.ndarray, Rows, State] | None = None
         self._stored: Any = None

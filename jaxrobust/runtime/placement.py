@@ -49,6 +49,7 @@ class Where(NamedTuple):
     tile: int | None = None
     fast_gradient: bool = True
     narrowing: tuple[Narrowing, Narrowing] = MANY_STAGES
+    whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Placement:
         mesh: The devices, or `None` under a trace whose inputs are not sharded.
         axes: The axes of the mesh that rows are spread over.
         on_cpu: `None` under a trace, where only the lowering knows the platform.
+        whole: Whether the rows stay one array, with no more padding than the devices need.
     """
 
     mesh: Any
@@ -66,6 +68,7 @@ class Placement:
     on_cpu: bool | None
     tiling: Tiling
     fast_gradient: bool
+    whole: bool
 
     @property
     def shards(self) -> int:
@@ -116,7 +119,7 @@ def choose_placement(models: Sequence[Model], x: Any, where: Where) -> Placement
     if not under_transformation():
         on_cpu = mesh.local_devices[0].platform == "cpu"
         tiling = choose_tiling(models[0], x, memory_of(mesh.local_devices[0]))
-    placement = Placement(mesh, axes, on_cpu, tiling, where.fast_gradient)
+    placement = Placement(mesh, axes, on_cpu, tiling, where.fast_gradient, where.whole)
     if where.tile is not None:
         return replace(placement, tiling=Tiling(*[int(count(where.tile, "tile"))] * 2))
     rows = bucket(-(-len(x) // placement.shards))

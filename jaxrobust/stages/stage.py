@@ -40,6 +40,11 @@ class Stage(eqx.Module):
         return 0
 
 
+def any_is_custom(steps: Iterable[Any]) -> bool:
+    """Whether the user wrote any of these stages or checks. It may hold a value for each row."""
+    return any(type(step).__module__.partition(".")[0] != "jaxrobust" for step in steps)
+
+
 class RunAttack(Stage):
     """Run an attack, just as it is, on every row that can still be made worse."""
 
