@@ -3,6 +3,7 @@
 The rows played no part in choosing the preset.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -54,42 +55,65 @@ def conjugate_signs() -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda x: (0 * x, 0 * x), update)
 
 
-SEARCHES: dict[str, dict[str, Any]] = {
-    "`standard`": {},
-    "No smoothing": {"adapt": False},
-    "One target, not nine": {
-        "preset": changed(lambda stage: replace(stage, targets=min(stage.targets, 1)))
-    },
-    "No row dropped as out of reach": {
-        "preset": changed(lambda stage: replace(stage, reach=np.inf))
-    },
-    "No rounds after the nearest targets": {"preset": without("round")},
-    "No restarts from corners": {"preset": without("round 4")},
-    "No black-box stage": {"preset": without("black box")},
-    "With PMA's loss": {"preset": attacking(loss=probability_margin)},
-    "With ACG's direction": {"preset": attacking(momentum=None, optimiser=conjugate_signs())},
-    "MM alone: 20 steps towards 3 targets": {"attacks": jrb.APGD(20, targets=3, loss="margin")},
-    "`quick`": {"preset": "quick"},
-}
+def with_diverse_starts(model: jrb.Model) -> list[Stage]:
+    """The starts that A3 builds on (Tashiro et al. 2020): two steps along random logits.
+
+    Those steps are not counted among the passes, which favours them.
+    """
+
+    class DiversePGD(jrb.PGD):
+        def init(self, threat: jrb.Threat, origin: jax.Array, key: jax.Array) -> Any:
+            def along(x: jax.Array) -> jax.Array:
+                logits = model(x[None])[0]
+                return logits @ jax.random.uniform(direction_key, logits.shape, minval=-1)
+
+            start_key, direction_key = jax.random.split(key)
+            state = super().init(threat, origin, start_key)
+            for _ in range(2):
+                move = threat.radius(origin) * threat.steepest(jax.grad(along)(state.x))
+                state = state._replace(x=threat.project(state.x + move, origin))
+            return state
+
+    return changed(lambda stage: replace(stage, attack=DiversePGD(**stage.attack.settings())))
+
+
+def searches(model: jrb.Model) -> dict[str, dict[str, Any]]:
+    one_target = changed(lambda stage: replace(stage, targets=min(stage.targets, 1)))
+    every_row = changed(lambda stage: replace(stage, reach=np.inf))
+    return {
+        "`standard`": {},
+        "No smoothing": {"adapt": False},
+        "One target, not nine": {"preset": one_target},
+        "No row dropped as out of reach": {"preset": every_row},
+        "No rounds after the nearest targets": {"preset": without("round")},
+        "No restarts from corners": {"preset": without("round 4")},
+        "No black-box stage": {"preset": without("black box")},
+        "With PMA's loss": {"preset": attacking(loss=probability_margin)},
+        "With ACG's direction": {"preset": attacking(momentum=None, optimiser=conjugate_signs())},
+        "With starts spread over the logits": {"preset": with_diverse_starts(model)},
+        "MM alone: 20 steps towards 3 targets": {"attacks": jrb.APGD(20, targets=3, loss="margin")},
+        "`quick`": {"preset": "quick"},
+    }
 
 
 def main() -> None:
     data = common.make_parser(__doc__).parse_args().data
     jrb.use_cpu_cores()
     common.print_hardware()
-    titles = ([f"`{name}`: survivors", "Passes"] for name, *_ in CASES)
-    common.print_header("Search", *(title for pair in titles for title in pair))
-    for label, options in SEARCHES.items():
-        cells = []
-        for name, eps, rows in CASES:
-            checkpoint = CHECKPOINTS[name]
-            given = common.load(checkpoint, data)[0], jrb.Linf(eps), *checkpoint.images(data, rows)
+    table: dict[str, list[str]] = defaultdict(list)
+    for name, eps, rows in CASES:
+        model = common.load(CHECKPOINTS[name], data)[0]
+        given = model, jrb.Linf(eps), *CHECKPOINTS[name].images(data, rows)
+        for label, options in searches(model).items():
             reports = [
                 jrb.evaluate(*given, key=jax.random.key(seed), checks=False, **options)
                 for seed in KEYS
             ]
             survivors = ", ".join(str(report.counts.n_survivors) for report in reports)
-            cells += [survivors, f"{reports[0].cost.passes:,}"]
+            table[label] += [survivors, f"{reports[0].cost.passes:,}"]
+    titles = ([f"`{name}`: survivors", "Passes"] for name, *_ in CASES)
+    common.print_header("Search", *(title for pair in titles for title in pair))
+    for label, cells in table.items():
         common.print_row([label, *cells])
 
 
