@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import jaxrobust as jrb
-from benchmarks import common
+from benchmarks import common, purifier_zoo, transformer
 from benchmarks.checkpoints import CHECKPOINTS
 from examples import imagenet_resnet18 as resnet18
 
@@ -31,6 +31,12 @@ def cases(data: Path) -> Iterator[tuple[str, jrb.Model, jrb.Threat, Any, Any]]:
             CHECKPOINTS[name].images(data, rows),
         )
         yield f"`{name}`, {label}", model, threat, images, BOTH_STAGES
+    soap = purifier_zoo.CHECKPOINT
+    model, images = common.load(soap, data)[0], soap.images(data, slice(100, 132))
+    yield f"`{soap.name}`, unpurified, Linf 1/255", model, jrb.Linf(1 / 255), images, BOTH_STAGES
+    threat, images = jrb.Linf(0.1), CHECKPOINTS["mnist_abs_cnn"].images(data, slice(5000, 5200))
+    model = transformer.trained(data, threat=threat)
+    yield "`transformer`, trained with PGD, Linf 0.1", model, threat, images, BOTH_STAGES
     model = jrb.from_nnx(resnet18.pretrained())
     images = [array[:4] for array in resnet18.photographs(data / "imagenet_64.npz")]
     yield "`resnet18.a1_in1k`, Linf 0.25/255", model, jrb.Linf(0.25 / 255), images, BOTH_STAGES[:1]

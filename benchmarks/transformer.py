@@ -27,19 +27,27 @@ class Transformer(nn.Module):
         return nn.Dense(10)(nn.LayerNorm()(x).mean(1))
 
 
-def trained(data: Path, steps: int = 1500) -> jrb.Model:
+def trained(data: Path, steps: int = 1500, threat: jrb.Threat | None = None) -> jrb.Model:
+    """Trained on clean rows, or on PGD's worst cases within `threat` once a third is done.
+
+    Attacked from its first step, it learns next to nothing.
+    """
     with np.load(data / "mnist_train_20000.npz") as arrays:
         x, y = arrays["x"].astype(np.float32) / 255, arrays["y"].astype(np.int32)
     module, optimiser = Transformer(), optax.adam(optax.cosine_decay_schedule(3e-3, steps))
 
     @jax.jit
-    def step(variables: Any, state: Any, x: Array, y: Array) -> tuple[Any, Any]:
+    def step(variables: Any, state: Any, x: Array, y: Array, key: Any) -> tuple[Any, Any]:
+        if threat is not None and key is not None:
+            model = jrb.from_linen(module, variables)
+            x = jrb.run(jrb.PGD(5), model, threat, x, y, key=key, until="budget").x_adv
         gradient = jax.grad(lambda v: jrb.cross_entropy(module.apply(v, x), y).mean())(variables)
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(variables, updates), state
 
     variables = jax.jit(module.init)(jax.random.key(0), x[:1])
     state = optimiser.init(variables)
-    for batch in np.random.default_rng(0).integers(len(x), size=(steps, 64)):
-        variables, state = step(variables, state, x[batch], y[batch])
+    for number, batch in enumerate(np.random.default_rng(0).integers(len(x), size=(steps, 64))):
+        key = jax.random.key(number) if 3 * number >= steps else None
+        variables, state = step(variables, state, x[batch], y[batch], key)
     return jrb.from_linen(module, variables)
