@@ -135,9 +135,12 @@ def search_together(
     if len(settings) == 1:
         return [one(settings[0], rows)]
     attack, columns = settings[0][0], state.race.targets.shape[1]
-    blank = nothing_found(problem, state, min(attack.rivals, columns) or columns)
-    real = problem.rows.real
-    return problem.driver.in_parts(call, rows[:, None], real, lambda: [blank] * len(settings))
+
+    def nothing() -> list[Findings]:
+        blank = nothing_found(problem, state, min(attack.rivals, columns) or columns)
+        return [blank] * len(settings)
+
+    return problem.driver.in_parts(call, rows[:, None], problem.rows.real, nothing)
 
 
 def attack_rows(
