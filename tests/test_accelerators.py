@@ -138,7 +138,7 @@ def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     wide = passes()
     assert wide != narrow
-    assert wide < 1.25 * narrow
+    assert wide - narrow < 50 * len(x)
 
 
 def test_no_entry_point_needs_a_cpu_platform(monkeypatch):
