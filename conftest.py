@@ -1,5 +1,6 @@
 """Tests and doctests run on two CPU devices, so that sharding is always exercised."""
 
+import gc
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Tracing makes millions of small objects, and the default would spend 5% of the time on them.
+gc.set_threshold(100_000)
 # The command would otherwise fill the cache in the home folder.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
