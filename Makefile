@@ -4,16 +4,21 @@ NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-newest lint docs peers benchmark
+.PHONY: demo test test-slow test-newest lint docs peers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxrobust demo
 
 # The tests against PyTorch, ART and Foolbox are skipped until `make peers` has run.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/manual $(TESTS)
+	$(PYTEST) -m "not slow" --dist loadfile --ignore tests/manual $(TESTS)
+
+# The longest evaluations, pages and notebooks, which the other targets leave out.
+test-slow: peers $(VENV)/.test $(VENV)/.docs
+	$(PYTEST) -m slow --dist loadfile
 
 # The tests that depend most on JAX's version, on the newest packages that pyproject.toml allows.
 CORE := models fast_gradient smoothing repairs transformations oracles
@@ -26,10 +31,10 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Builds the manual, and runs its examples and the notebooks.
+# Builds the manual, and runs its examples and the benchmark notebook.
 docs: peers $(VENV)/.test $(VENV)/.docs
 	$(BIN)/mkdocs build --quiet
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/manual
+	$(PYTEST) -m "not slow" tests/manual
 
 peers: $(VENV)/.demo $(VENV)/.peers
 	$(PIP) $(TORCH)

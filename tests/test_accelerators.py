@@ -123,6 +123,7 @@ def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypat
     np.testing.assert_array_equal(cramped.success, roomy.success)
 
 
+@pytest.mark.slow
 def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     model, x, y = cnn(rows=360)
 

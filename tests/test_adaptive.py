@@ -41,6 +41,7 @@ def test_a_defence_that_only_hides_the_gradient_gets_its_true_number(name):
     assert "repaired" in report.threat_model.knowledge
 
 
+@pytest.mark.slow
 def test_a_random_quantising_defence_gets_its_expected_accuracy_beside_the_frozen_claim():
     def defence(w, x, key):
         return affine(w, jnp.round(32 * (x + 0.1 * jax.random.normal(key, x.shape))) / 32)
@@ -56,6 +57,7 @@ def test_a_random_quantising_defence_gets_its_expected_accuracy_beside_the_froze
     assert "frozen draw" in " ".join(str(report).split())
 
 
+@pytest.mark.slow
 def test_robustness_that_collapses_under_eot_is_caught():
     def noisy_slope(w, x, key):
         wobble = 40 * jax.random.normal(key, x.shape)
@@ -99,6 +101,7 @@ def test_a_search_that_stopped_while_the_loss_rose_is_caught():
     assert report.checks["response"].verdict == report.checks["radius"].verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_loss_that_ignores_every_setting_is_caught_and_so_is_a_missed_planted_example():
     def flat(x):
         return jnp.round(x * 64) / 64

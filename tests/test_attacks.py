@@ -58,6 +58,7 @@ def test_every_output_is_feasible_and_scored_as_the_model_scores_it(name, norm):
 
 
 @pytest.mark.parametrize("shape", [(29,), (2, 50, 1), (1, 1, 1), (3, 4, 5)])
+@pytest.mark.slow
 def test_inputs_of_any_rank(shape):
     model, x, y = linear(shape=shape, rows=8)
     distance = boundary_distance(model, x, y, "L2")

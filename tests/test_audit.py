@@ -96,6 +96,7 @@ def report():
     return jrb.evaluate(MODEL, jrb.Linf(EPS), X, TRUE, key=KEY)
 
 
+@pytest.mark.slow
 def test_a_gap_in_accuracy_is_not_a_gap_in_robustness(report):
     correct = report.examples.clean_correct & report.examples.success
     worse = replace(report, examples=replace(report.examples, clean_correct=correct))

@@ -39,12 +39,14 @@ def test_no_mask_goal_or_detector_hides_a_misleading_gradient(opaque, goal):
     assert report.counts.n_survivors - case.robust <= 2 * (goal == "detector")
 
 
+@pytest.mark.slow
 def test_a_linear_model_is_reportable_and_exact_under_a_targeted_goal():
     case = make_case(Setting("Linf", "targeted", False, 200, 64, 10), "plain", in_jax, 19)
     report = judge(case).report
     assert (report.reportable, report.counts.n_survivors) == (True, case.robust)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_the_margin_raises_no_alarm():
     case = make_case(Setting("Linf", "any class", False, 48, 32, 10), "plain", in_jax, 0)
     goal = jrb.Goal(jrb.cross_entropy, CUSTOM.success)

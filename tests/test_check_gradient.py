@@ -169,6 +169,7 @@ def tf32(value):
     return value + (bits.view(torch.float32) - value).detach()
 
 
+@pytest.mark.slow
 def test_a_deep_pytorch_network_with_tf32_convolutions_gets_its_number():
     torch = peer("torch")
     torch.manual_seed(0)
@@ -334,6 +335,7 @@ def test_each_shard_can_measure_its_own_rows():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("entered", [False, True])
+@pytest.mark.slow
 def test_sharded_rows_give_the_same_answers(kind, entered):
     model, x, y = linear()
     whole = jrb.check_gradient(model, x, y, key=KEY)

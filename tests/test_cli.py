@@ -96,6 +96,7 @@ def test_importing_starts_no_backend_and_loads_no_framework():
     assert done.stdout.strip() == "3 set()"
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(command, tmp_path):
     settings = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     settings |= {"JAX_ENABLE_COMPILATION_CACHE": "true", "PYTHONPATH": str(ROOT)}

@@ -55,6 +55,7 @@ def test_a_success_that_the_module_does_not_share_is_unverified():
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.slow
 def test_a_pytorch_module_in_evaluate_and_in_a_jitted_sharded_measure(noise):
     torch = peer("torch")
 

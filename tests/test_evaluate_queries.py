@@ -255,6 +255,7 @@ def test_the_http_example():
         assert (report.checks["canaries"].verdict == "fail") == (swap_after == 600)
 
 
+@pytest.mark.slow
 def test_evaluate_withholds_a_number_when_scores_beat_gradients():
     def shattered(params, x):
         return affine(params, x + 2e-3 * jax.numpy.sin(1e4 * x))

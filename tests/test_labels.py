@@ -47,6 +47,7 @@ def squared_error(z, y):
 DRIFT = jrb.Goal(squared_error, lambda z, y: squared_error(z, y) > 0.5)
 
 
+@pytest.mark.slow
 def test_a_loss_at_its_minimum_is_not_a_detached_gradient():
     model = jrb.from_function(lambda x: 2 * x[:, :4])
     y = model(X)

@@ -121,6 +121,7 @@ def test_with_no_survivor_the_figure_is_exact_whatever_the_gradient():
     assert not [attempt for attempt in report.attacks if attempt.name.startswith("check")]
 
 
+@pytest.mark.slow
 def test_the_long_run_waits_for_evidence_unless_the_checks_are_strict():
     def runs(**options):
         report = jrb.evaluate(binary(ramp), THREAT, X, Y, key=KEY, adapt=False, **options)

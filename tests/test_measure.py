@@ -53,6 +53,7 @@ def test_jitted_and_sharded_it_gives_evaluates_report_and_moves_no_image():
     assert jrb.verify(report, MODEL)
 
 
+@pytest.mark.slow
 def test_vmapped_over_checkpoints_and_radii_with_a_mask_and_a_bad_row_among_them(tmp_path):
     def model_of(params):
         return jrb.from_function(
@@ -98,6 +99,7 @@ def test_a_repair_as_the_search_model_breaks_a_masked_model():
     assert not measured.report().reportable
 
 
+@pytest.mark.slow
 def test_what_evaluate_refuses_in_a_model_fails_the_model_check():
     coupled = jrb.from_function(lambda w, x: affine(w, x - x.mean(0) + 0.5), MODEL.weights)
     softmax = jrb.from_function(lambda w, x: jax.nn.softmax(affine(w, x)), MODEL.weights)
@@ -109,6 +111,7 @@ def test_what_evaluate_refuses_in_a_model_fails_the_model_check():
         assert not measured.report().reportable
 
 
+@pytest.mark.slow
 def test_a_stochastic_model_gets_its_expected_accuracy_under_jit():
     plain, x, y = linear(rows=71)
     model = jrb.from_function(noisy_affine, linear_params(), stochastic=True)
@@ -142,6 +145,7 @@ class FewFlips(SanityCheck):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_a_users_stage_and_check(traced):
     options = {
         "key": KEY,
@@ -190,6 +194,7 @@ class FlipsInLastRows(SanityCheck):
         return [jrb.Check("last_rows", jrb.Verdict.PASS, "", evidence={"flips": int(evidence)})]
 
 
+@pytest.mark.slow
 def test_a_users_check_sees_all_rows_in_order_however_large_they_are(monkeypatch):
     monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
     model, x, y = linear(classes=3, shape=(3, 7), rows=1100)

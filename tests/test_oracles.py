@@ -29,6 +29,7 @@ EPS = splitting_eps(DISTANCE)
 THREAT, FALLS = jrb.Linf(EPS), DISTANCE < EPS
 
 
+@pytest.mark.slow
 def test_masking_that_only_the_search_reveals_is_adapted_to_and_searched_again():
     # The derivative is exact, but mostly ripple. The ripple is too low to change a verdict.
     def rippled(w, x):

@@ -30,6 +30,7 @@ def endpoint(attack, params):
 
 
 @pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.slow
 def test_it_nears_the_optimum_of_a_linear_model_compiled_and_from_python(name):
     (attack, norm), (model, x, y) = ATTACKS[name], linear(rows=8)
     distance = boundary_distance(model, x, y, norm)
@@ -55,6 +56,7 @@ def test_it_nears_the_optimum_of_a_linear_model_compiled_and_from_python(name):
 
 @pytest.mark.parametrize("shape", [(29,), (2, 50, 1), (1, 1, 1), (3, 6, 5), (6, 5, 3)])
 @pytest.mark.parametrize("name", ["Square Linf", "Square L2", "RayS", "HopSkipJump", "SPSA"])
+@pytest.mark.slow
 def test_inputs_of_any_shape(name, shape):
     (attack, norm), (model, x, y) = ATTACKS[name], linear(shape=shape, rows=4)
     threat = getattr(jrb, norm)(3 * boundary_distance(model, x, y, norm).max())

@@ -46,6 +46,7 @@ def test_apgds_targets_work_with_two_classes_and_refuse_a_targeted_goal():
 
 
 @pytest.mark.parametrize("norm", ["L2", "L1"])
+@pytest.mark.slow
 def test_the_standard_preset_is_exact_on_a_linear_model_in_other_norms(norm):
     model, x, y = linear(classes=6)
     distance = boundary_distance(model, x, y, norm)
@@ -64,6 +65,7 @@ def test_a_thousand_classes_are_not_all_tried_and_every_survivor_gets_the_stated
     assert survivors.max() > 2 * survivors.min()
 
 
+@pytest.mark.slow
 def test_a_cohort_has_the_same_outcome_beside_another_and_in_any_order():
     model, x, y = cnn()
     ids = np.concatenate([np.arange(16), COHORT + np.arange(16)])

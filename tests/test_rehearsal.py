@@ -48,6 +48,7 @@ def test_compiling_ahead_adds_no_program_and_changes_nothing(compilers, monkeypa
     assert not compilers
 
 
+@pytest.mark.slow
 def test_row_counts_in_one_bucket_share_programs_and_padding_changes_nothing(
     compilers, monkeypatch
 ):

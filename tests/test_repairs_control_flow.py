@@ -163,6 +163,7 @@ def test_a_sound_network_inside_gives_nothing(name):
     assert jrb.repair(model, X) is model
 
 
+@pytest.mark.slow
 def test_evaluate_gets_the_true_number_of_a_quantiser_in_a_loop():
     def defence(w, x):
         return in_map(lambda levels: affine(w, (levels >> 2) / 1024), (4096 * x).astype(int))

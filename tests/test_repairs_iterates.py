@@ -103,6 +103,7 @@ def test_a_model_with_no_such_loop_is_refused(stage):
         jrb.repair(jrb.from_function(lambda x: head(stage(x))), X, iterates=True)
 
 
+@pytest.mark.slow
 def test_evaluate_takes_the_iterates_where_the_gradient_at_the_result_misleads():
     """The purifier ends on a grid, and the classifier slopes the wrong way on its points."""
 

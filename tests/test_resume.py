@@ -48,6 +48,7 @@ def failing_sync(monkeypatch, calls, error):
     monkeypatch.setattr(os, "fsync", sync)
 
 
+@pytest.mark.slow
 def test_after_being_killed_at_random_moments(tmp_path):
     journal, rng = tmp_path / "run.journal", np.random.default_rng(0)
 

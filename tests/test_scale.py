@@ -66,6 +66,7 @@ def expected():
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_four_devices_in_one_process_and_in_two(expected, tmp_path, processes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -116,6 +117,7 @@ def test_tensors_and_a_data_loader(expected):
     assert_same(evaluate(loader, None, devices=1), expected)
 
 
+@pytest.mark.slow
 def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeypatch):
     x, y, ids = (
         np.tile(X, (4, 1)),
@@ -188,6 +190,7 @@ def test_an_eager_run_leaves_sharded_images_where_they_are(monkeypatch):
         jrb.run(jrb.PGD(), MODEL, THREAT, x, np.where(np.arange(72) == 70, 3, Y), key=KEY)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_gets_a_number_and_is_saved_whole(tmp_path):
     plain, x, y = linear(rows=72)
     distance, narrow = boundary_distance(plain, x, y, "Linf"), jnp.bfloat16

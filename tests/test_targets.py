@@ -39,6 +39,7 @@ def test_a_batch_of_nothing_else_is_no_error():
     np.testing.assert_array_equal(result.status == jrb.Status.ALREADY_TARGET, PREDICTED == TARGET)
 
 
+@pytest.mark.slow
 def test_evaluate_takes_its_rate_over_the_others(tmp_path):
     jrb.evaluate(MODEL, THREAT, X, Y, attacks=ATTACK, **OPTIONS).save(tmp_path)
     report = jrb.load(tmp_path)

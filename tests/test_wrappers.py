@@ -33,6 +33,7 @@ def assert_usable(model, y):
     assert result.success.all()
 
 
+@pytest.mark.slow
 def test_a_torch_module_is_evaluated_for_inference_and_left_as_it_was(torch_case):
     torch, net, y = torch_case
     model = jrb.from_torch(net.train())

@@ -1,4 +1,4 @@
-"""The manual, the README, the demo and the notebooks run as written. `make docs` runs this."""
+"""The manual, the README, the demo and the notebooks run as written."""
 
 import os
 import re
@@ -16,7 +16,15 @@ NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
 PAGES = [
     page for page in sorted((ROOT / "docs").glob("*.md")) if BLOCK.search(page.read_text("utf-8"))
 ]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+# The benchmark notebook always runs, as the only test of `benchmarks.accelerator`.
+SLOW = {"recipes", "scale"} | {path.stem for path in NOTEBOOKS} - {"benchmark"}
 RUN_TESTS = "\nfor name in dir():\n    if name.startswith('test_'):\n        globals()[name]()\n"
+
+
+def cases(paths):
+    slow = [pytest.mark.slow]
+    return [pytest.param(path, id=path.stem, marks=slow * (path.stem in SLOW)) for path in paths]
 
 
 def python(folder, *arguments):
@@ -30,7 +38,7 @@ def run_page(page, folder):
     return python(folder, "page.py")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", cases(PAGES))
 def test_a_page_of_the_manual(page, tmp_path):
     assert run_page(page, tmp_path)
 
@@ -53,7 +61,7 @@ def test_the_demo_shows_one_reported_and_one_withheld_number(tmp_path):
     assert "%" not in masked
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", cases(NOTEBOOKS))
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(path, as_version=4)
