@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special, stats
+import scipy  # It loads `stats` and `optimize` only when they are used.
+from scipy import special
 
 LEVEL = 0.05
 """One minus the confidence of every bound and interval."""
@@ -31,7 +32,7 @@ FEWEST_DRAWS = 5
 
 def convincing_counts(totals: Any, share: float) -> np.ndarray:
     """For each total, the fewest events whose lower bound is over `share`."""
-    return stats.binom.isf(LEVEL, totals, share).astype(np.int32) + 1
+    return scipy.stats.binom.isf(LEVEL, totals, share).astype(np.int32) + 1
 
 
 def paired_interval(more: int, fewer: int, total: int) -> tuple[float, float]:
@@ -42,7 +43,9 @@ def paired_interval(more: int, fewer: int, total: int) -> tuple[float, float]:
             return _paired_score(more, fewer, total, limit) - special.ndtri(LEVEL / 2)
 
         start, end = max((more - fewer) / total, -1 + 1e-9) + 1e-12, 1 - 1e-9
-        return 1.0 if more == total or excess(end) > 0 else optimize.brentq(excess, start, end)
+        if more == total or excess(end) > 0:
+            return 1.0
+        return scipy.optimize.brentq(excess, start, end)
 
     return -upper(fewer, more), upper(more, fewer)
 
