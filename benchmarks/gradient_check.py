@@ -2,9 +2,8 @@
 
 import collections
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,12 +12,11 @@ import jaxrobust as jrb
 from benchmarks import common, transformer
 from benchmarks.checkpoints import CHECKPOINTS
 from examples import imagenet_resnet18 as resnet18
-from jaxrobust.program.compat import bind
-from jaxrobust.program.interpreter import rewritten
+from jaxrobust.transforms.precision import emulate_matmuls
 
 Fault = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
-MANTISSA_BITS = {"tf32": 10, "bfloat16": 7}
+PRECISIONS = "tensorfloat32", "bfloat16"
 
 
 def one_entry_nan(g: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -71,16 +69,6 @@ def subjects(data: Path) -> Iterator[tuple[str, jrb.Model, np.ndarray, np.ndarra
     yield "transformer", transformer.trained(data), *mnist
     model = jrb.from_nnx(resnet18.pretrained())
     yield "resnet18.a1_in1k", model, *resnet18.photographs(data / "imagenet_64.npz")
-
-
-def rounded(model: jrb.Model, mantissa_bits: int) -> jrb.Model:
-    """The model with its matmuls' operands rounded, as an accelerator's are by default."""
-
-    def rule(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-        return bind(eqn, [jax.lax.reduce_precision(a, 8, mantissa_bits) for a in operands])
-
-    rules = {"dot_general": rule, "conv_general_dilated": rule}
-    return jrb.from_function(lambda model, x: rewritten(model, rules)(x), model)
 
 
 @jax.jit
@@ -153,7 +141,7 @@ def main() -> None:
     )
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--skip", nargs="*", default=[], help="models to leave out")
-    parser.add_argument("--matmuls", choices=MANTISSA_BITS, help="round their operands to this")
+    parser.add_argument("--matmuls", choices=PRECISIONS, help="round their operands to this")
     arguments = parser.parse_args()
     common.print_hardware()
     common.print_header(
@@ -169,7 +157,7 @@ def main() -> None:
     for name, model, x, y in subjects(arguments.data):
         seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
         if arguments.matmuls:
-            model = rounded(model, MANTISSA_BITS[arguments.matmuls])
+            model = emulate_matmuls(model, arguments.matmuls)
         if name not in arguments.skip:
             total += measure(name, model, x, y, seeds[:1] if x[0].size > 10_000 else seeds)
     print(

@@ -35,11 +35,11 @@ def main() -> None:
     model, eps = jrb.from_nnx(example.pretrained()), arguments.eps / 255
     common.print_hardware()
     common.print_header("Search", "Survivors", "Passes", "Time")
-    report, seconds = common.timed(
-        lambda: jrb.evaluate(model, jrb.Linf(eps), x, y, key=jax.random.key(0), checks=False)
-    )
-    left, passes = report.counts.n_survivors, report.cost.passes
-    common.print_row(["`evaluate`, `checks=False`", left, f"{passes:,}", f"{seconds:.0f} s"])
+    search = partial(jrb.evaluate, model, jrb.Linf(eps), x, y, key=jax.random.key(0), checks=False)
+    for preset in ("quick", "standard"):
+        report, seconds = common.timed(partial(search, preset=preset))
+        left, passes = report.counts.n_survivors, report.cost.passes
+        common.print_row([f"`{preset}`", left, f"{passes:,}", f"{seconds:.0f} s"])
     (left, passes), seconds = common.timed(lambda: run_peer(x, y, eps))
     common.print_row(["APGD-CE and APGD-T", left, f"{passes:,}", f"{seconds:.0f} s"])
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.host.session import Session
+from jaxrobust.runtime.tiles import bucket
 from tests.models import KEY, linear
 
 
@@ -65,3 +66,8 @@ def test_row_counts_in_one_bucket_share_programs_and_padding_changes_nothing(
     assert padded.counts == plain.counts
     assert all(check.verdict == plain.checks[name].verdict for name, check in padded.checks.items())
     np.testing.assert_allclose(padded.examples.x_adv, plain.examples.x_adv, atol=1e-6)
+
+
+def test_many_rows_get_less_than_a_cohort_of_padding():
+    rows = [1, 3, 300, 1024, 1025, 2049, 10_000]
+    assert [bucket(n) for n in rows] == [1, 4, 512, 1024, 2048, 3072, 10_240]

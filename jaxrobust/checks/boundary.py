@@ -119,8 +119,8 @@ class Boundary(SanityCheck):
 
         driver.announce(_NAME)
         scale = _COARSE if approximate else _FINE
-        blank = driver.compute(_no_path, problem.rows.x, state, anchors, far, scale)
-        probed, path, crossing = step(now, blank, np.int32(0), rows, True)
+        path = driver.compute(_no_path, problem.rows.x, state, anchors, far, scale)
+        probed, path, crossing = step(now, path, np.int32(0), rows, True)
         first = FIRST_SAMPLE if self.full else _FIRST_ROWS
         after, attack = challenge(problem, probed, attempt, first, crossing.distance)
         records.append(Record(_NAME, None, loss_name(loss), effort_between(problem, now, after)))

@@ -15,6 +15,8 @@ _USUAL_MEMORY = 16 << 30
 _MEMORY_SHARE = 3
 _ACCELERATOR_ROWS = (1, 2048)
 _HOST_ROWS = 64
+_BUCKET_STEP = 1024
+"""Buckets double up to here, and then grow by so much, since padding takes memory."""
 
 
 class Tiling(NamedTuple):
@@ -68,8 +70,8 @@ def choose_tiling(model: Model, x: Array, memory: int = _USUAL_MEMORY) -> Tiling
 
 
 def bucket(rows: int) -> int:
-    """The next power of two. A device's rows are padded to it, so that few sizes are compiled."""
-    return 1 << (rows - 1).bit_length()
+    """What a device's rows are padded to, so that few sizes are compiled."""
+    return min(1 << (rows - 1).bit_length(), rows + -rows % _BUCKET_STEP)
 
 
 def _power_of_two(limit: int, fewest: int, most: int) -> int:
