@@ -20,7 +20,7 @@ CASES = {"mnist_madry_tiny": 256, "mnist_wong_kolter_linf01": 256, "cifar10_resn
 
 def measure(checkpoint: Checkpoint, data: Path, rows: int, compiles: list[str]) -> None:
     (model, threat), (x, y) = common.load(checkpoint, data), checkpoint.images(data, slice(rows))
-    attack, key = jrb.PGD(loss=jrb.margin), jax.random.key(0)
+    attack, key = jrb.PGD(decay=1, loss=jrb.margin), jax.random.key(0)
     each = [
         attack.replace(**dict(zip(GRID, v, strict=True))) for v in itertools.product(*GRID.values())
     ]
