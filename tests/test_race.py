@@ -1,5 +1,7 @@
 """APGD's own rules, and the scheduler behind the presets."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.attacks import Probe
-from jaxrobust.stages.round import COHORT
+from jaxrobust.core.problem import read_problem
+from jaxrobust.stages.round import COHORT, guided
 from tests.models import KEY, affine, boundary_distance, cnn, linear, linear_params, splitting_eps
 
 
@@ -86,3 +89,27 @@ def test_the_black_box_stage_goes_on_where_gradients_give_nothing():
     last = report.attacks[-1]
     assert (last.name, last.attack) == ("black box", "Square")
     assert last.new_flips > 0.1 * len(x)
+
+
+@pytest.mark.parametrize(
+    ("threat", "factor"),
+    [
+        (jrb.Linf(2 / 255), 1),
+        (jrb.Linf(np.inf), 1),
+        (jrb.Linf(1 / 1280), 0.1),
+        (jrb.Linf(255 / 1280, bounds=(0, 255)), 0.1),
+        (jrb.Linf([1 / 1280, 1 / 256, 0, 1], bounds=(0, [1, 1, 1, 0])), 0.5),
+        (jrb.Linf(1 / 1280, bounds=None), 1),
+        (jrb.L2(2 / 1280), 0.1),
+        (jrb.L1(1 / 1280), 1),
+    ],
+)
+def test_a_round_smooths_less_at_a_small_radius(threat, factor):
+    model = jrb.from_function(lambda x: jax.nn.relu(x[:, :2]))
+
+    def smoothing(threat):
+        problem = read_problem(model, threat, np.zeros((2, 4), np.float32), [0, 1], key=KEY)
+        return guided(jrb.PGD(smoothing=0.2), replace(problem, smooth=True)).smoothing
+
+    assert smoothing(threat) == pytest.approx(0.2 * factor)
+    assert jax.jit(smoothing)(threat) == pytest.approx(0.2 * factor)

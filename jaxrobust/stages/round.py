@@ -5,6 +5,7 @@ and its round. So neither the batch size nor the devices change the outcome.
 """
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,17 +17,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
+from jaxrobust.arrays import is_traced
 from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
 from jaxrobust.objectives.goals import Rule, likeliest_targets
 from jaxrobust.stages.stage import Stage
-from jaxrobust.threats import L1
+from jaxrobust.threats import L1, L2, Linf
 
 COHORT = 1024
 """Rows whose ids have the same quotient by this share their effort."""
 KEEP = -1
+_SMALL_MOVE = 1 / 128
+"""The share of a feature's range below which smoothing shrinks with the radius."""
 
 
 class Among(enum.IntEnum):
@@ -106,9 +110,22 @@ def guided(attack: Attack, problem: Problem) -> Attack:
     changes: dict[str, Any] = {"loss": attack.loss or problem.loss}
     if isinstance(attack, PGD | APGD | MIM):
         changes["eot_samples"] = problem.eot_samples
-    if not problem.smooth and getattr(attack, "smoothing", None) is not None:
-        changes["smoothing"] = None
+    if (smoothing := getattr(attack, "smoothing", None)) is not None:
+        changes["smoothing"] = smoothing * _smoothing_factor(problem) if problem.smooth else None
     return attack.replace(**changes)
+
+
+def _smoothing_factor(problem: Problem) -> Any:
+    """Smoothing should reach only the units that the threat can switch, so small radii get less."""
+    threat = problem.threat
+    if not isinstance(threat, Linf | L2):  # A sparse threat moves its features far at any radius.
+        return 1
+    xp: Any = jnp if is_traced(threat) else np
+    features = math.prod(problem.rows.x.shape[1:])
+    move = threat.eps / math.sqrt(features) if isinstance(threat, L2) else threat.eps
+    span = threat.upper - threat.lower
+    small = xp.where(xp.isfinite(span), _SMALL_MOVE * span, move)
+    return xp.max(xp.minimum(move, small) / xp.where(small > 0, small, 1))
 
 
 def _choose(
