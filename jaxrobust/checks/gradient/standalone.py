@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,9 @@ from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.threats.linf import Linf
 from jaxrobust.transforms.differences import central_differences
+from jaxrobust.transforms.fast import plain_layout
+
+T = TypeVar("T")
 
 _MOST_BYTES = 1 << 26  # Of a larger batch on the host, only every so many rows go to the device.
 
@@ -87,7 +92,7 @@ def check_gradient(
     subject = Subject.of(model, rule.shared(), chosen, key, batch)
     stride = 1 + batch.nbytes // _MOST_BYTES if isinstance(batch, np.ndarray) else 1
     sample: Any = take_rows((batch, aim), np.s_[::stride]) if stride > 1 else (batch, aim)
-    points = choose_points(subject, sample[0], sample[1], (box.lower, box.upper), None, inputs)
+    points = _laid_out(choose_points, subject, *sample, (box.lower, box.upper), None, inputs)
     rule.check_labels(aim, rule.logits(points.scored).shape[-1])
     if not points.inputs.usable.any():
         raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
@@ -105,7 +110,7 @@ def check_gradient(
     if found and found[0].shape != batches[0].shape:
         spent = {"forwards": len(points.scored), "backwards": 2 * inputs * len(found)}
         return misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
-    evidence = compare(subject, points, coordinates, np.stack(found) if given else None)
+    evidence = _laid_out(compare, subject, points, coordinates, np.stack(found) if given else None)
     check = gradient_verdict(evidence)
     check.evidence["rows"] = [stride * row for row in check.evidence["rows"]]
     if check.cause != "scale" or "factor" not in check.evidence:
@@ -114,6 +119,13 @@ def check_gradient(
     if given:
         return or_batch_mean(check, evidence, _call(given, subject, few, aim.y))
     return or_batch_mean(check, evidence, subject.gradient(few, aim, smooth=False)[0])
+
+
+@eqx.filter_jit
+def _laid_out(fn: Callable[..., T], *args: Any) -> T:
+    """`fn` calls the model in a loop, where a CPU is fast in only one layout."""
+    call = partial(fn, *args)
+    return plain_layout(call)() if jax.default_backend() == "cpu" else call()
 
 
 def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) -> Any:
