@@ -18,7 +18,8 @@ PAGES = [
 ]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 # The benchmark notebook always runs, as the only test of `benchmarks.accelerator`.
-SLOW = {"recipes", "scale"} | {path.stem for path in NOTEBOOKS} - {"benchmark"}
+SLOW = {path.stem for path in NOTEBOOKS} - {"benchmark"}
+SLOW |= {"adaptive", "migrating", "minimum", "recipes", "scale"}  # The longest pages.
 RUN_TESTS = "\nfor name in dir():\n    if name.startswith('test_'):\n        globals()[name]()\n"
 
 
