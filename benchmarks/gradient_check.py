@@ -16,7 +16,7 @@ from jaxrobust.transforms.precision import emulate_matmuls
 
 Fault = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
-PRECISIONS = "tensorfloat32", "bfloat16"
+PRECISIONS = {"tf32": "tensorfloat32", "bfloat16": "bfloat16"}
 
 
 def one_entry_nan(g: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -157,7 +157,7 @@ def main() -> None:
     for name, model, x, y in subjects(arguments.data):
         seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
         if arguments.matmuls:
-            model = emulate_matmuls(model, arguments.matmuls)
+            model = emulate_matmuls(model, PRECISIONS[arguments.matmuls])
         if name not in arguments.skip:
             total += measure(name, model, x, y, seeds[:1] if x[0].size > 10_000 else seeds)
     print(
