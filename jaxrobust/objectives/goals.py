@@ -46,6 +46,39 @@ class Rule(eqx.Module):
         """Whether any wrong class will do, so that an attack may choose its own targets."""
         return False
 
+    @property
+    def has_success(self) -> bool:
+        """Whether a row can flip. If not, no point meets the goal, and only the metric counts."""
+        return True
+
+    @property
+    def metric_name(self) -> str:
+        """What reports call the metric. Empty if the goal has none."""
+        return ""
+
+    @property
+    def has_metric(self) -> bool:
+        """Whether each row has a metric, which the search makes as bad as its budget allows."""
+        return bool(self.metric_name)
+
+    @property
+    def higher_is_worse(self) -> bool:
+        """Whether the metric is an error, and not a score such as accuracy."""
+        return True
+
+    def measure(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
+        """Each row's metric, in its own units. NaN where there is none."""
+        return jnp.full(len(outputs), jnp.nan, jnp.float32)
+
+    def harm(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
+        """The metric, signed so that higher is worse. Minus infinity where there is none."""
+        values = self.measure(outputs, aim)
+        return jnp.where(jnp.isnan(values), -jnp.inf, values if self.higher_is_worse else -values)
+
+    def predict(self, outputs: Any) -> Labels | None:
+        """Each row's class, if the goal is about one class a row."""
+        return self.logits(outputs).argmax(1).astype(np.int32) if self.classifies else None
+
     def logits(self, outputs: Any) -> Any:
         """The part of the outputs that holds the classes."""
         return outputs
@@ -198,28 +231,72 @@ class Targeted(Rule):
 
 
 class Goal(Rule):
-    """Your own loss and success rule, for regression, segmentation or anything else.
+    """Your own loss, with a success rule, a metric or both.
 
     A row counts as correct if `success` is false on its clean input.
 
     Args:
-        loss: `loss(outputs, y)` gives one number a row, which the attack raises.
-        success: `success(outputs, y)` gives one boolean a row. `y` may be any pytree of arrays
-            with a row axis first.
+        loss: `loss(outputs, y)` gives one number a row, which the attack raises. `y` may be any
+            pytree of arrays with a row axis first.
+        success: `success(outputs, y)` gives one boolean a row.
+        metric: `metric(outputs, y)` gives one number a row, and needs no gradient. With it, every
+            row is searched to the full budget, and keeps the point where the metric is worst.
+        higher_is_worse: True for an error, and False for a score such as accuracy.
+        metric_name: What reports call the metric. By default, the function's name.
 
     Example:
         >>> error = lambda outputs, y: jnp.abs(outputs - y)
         >>> goal = Goal(loss=error, success=lambda outputs, y: error(outputs, y) > 0.5)
+        >>> goal = Goal(error, metric=error, metric_name="absolute error")
     """
 
     loss: Loss = eqx.field(static=True)
-    success: Callable[[Array, Any], Flags] = eqx.field(static=True)
+    success: Callable[[Array, Any], Flags] | None = eqx.field(static=True)
+    metric: Loss | None = eqx.field(static=True)
+    _name: str = eqx.field(static=True)
+    _higher_is_worse: bool = eqx.field(static=True)
 
     classifies: ClassVar[bool] = False
 
-    def __check_init__(self) -> None:
-        if not (callable(self.loss) and callable(self.success)):
-            raise InputError("Goal needs two functions of (outputs, y): loss and success.")
+    def __init__(
+        self,
+        loss: Loss,
+        success: Callable[[Array, Any], Flags] | None = None,
+        *,
+        metric: Loss | None = None,
+        higher_is_worse: bool = True,
+        metric_name: str | None = None,
+    ) -> None:
+        given = [fn for fn in (success, metric) if fn is not None]
+        if not (given and all(map(callable, [loss, *given]))):
+            raise InputError(
+                "Goal needs two functions of (outputs, y): loss, and success or metric."
+            )
+        self.loss, self.success, self.metric = loss, success, metric
+        self._name = "" if metric is None else metric_name or loss_name(metric)
+        self._higher_is_worse = bool(higher_is_worse)
+
+    @property
+    def has_success(self) -> bool:
+        """Whether a success rule was given."""
+        return self.success is not None
+
+    @property
+    def metric_name(self) -> str:
+        """As given."""
+        return self._name
+
+    @property
+    def higher_is_worse(self) -> bool:
+        """As given."""
+        return self._higher_is_worse
+
+    def measure(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
+        """The user's metric."""
+        if self.metric is None:
+            return super().measure(outputs, aim)
+        values = require_per_row(self.metric(outputs, aim.y), len(outputs), "metric")
+        return jnp.where(_usable(outputs), values.astype(widen(outputs).dtype), jnp.nan)
 
     def aim(self, y: Any, rows: int) -> Aim:
         """Take `y` as it is, provided that it has a row axis."""
@@ -262,9 +339,13 @@ class Goal(Rule):
 
     def describe(self) -> str:
         """The success rule, by name."""
+        if self.success is None:
+            return f"the user's rule is to worsen {self.metric_name}"
         return f"the user's rule {loss_name(self.success)} holds"
 
     def _succeeds(self, outputs: Array, aim: Aim) -> Flags:
+        if self.success is None:
+            return jnp.zeros(len(outputs), bool)
         flags = require_per_row(self.success(outputs, aim.y), len(outputs), "success rule")
         if flags.dtype != bool:
             raise InputError(f"The success rule must give booleans: got {flags.dtype}.")
