@@ -1,6 +1,7 @@
-"""Intervals and tests on counts of rows."""
+"""Intervals and tests over rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,15 @@ def paired_interval(more: int, fewer: int, total: int) -> tuple[float, float]:
     return -upper(fewer, more), upper(more, fewer)
 
 
+def mean_interval(values: np.ndarray) -> tuple[float, float]:
+    """Student's interval on a mean. It is unbounded for one value, or if any is not finite."""
+    values = np.asarray(values, np.float64)
+    if len(values) < 2 or not np.isfinite(values).all():
+        return -math.inf, math.inf
+    reach = special.stdtrit(len(values) - 1, 1 - LEVEL / 2) * _standard_error(values)
+    return float(values.mean() - reach), float(values.mean() + reach)
+
+
 def median_interval(values: np.ndarray) -> tuple[float, float]:
     """The interval on a median from order statistics. It is unbounded below 6 values."""
     ordered, n = np.sort(values), len(values)
@@ -64,6 +74,36 @@ def censored_quantile(values: np.ndarray, share: float) -> float:
     ordered, position = np.sort(values), share * (len(values) - 1)
     low, high = float(ordered[math.floor(position)]), float(ordered[math.ceil(position)])
     return high if math.isinf(high) else low + (high - low) * (position % 1)
+
+
+def sign_test(more: int, fewer: int) -> float:
+    """The exact two-sided p-value that a pair falls either way alike.
+
+    On the rows where two models' outcomes differ, this is McNemar's exact test.
+    """
+    return min(1.0, 2 * float(special.bdtr(min(more, fewer), more + fewer, 0.5)))
+
+
+def paired_t_test(differences: np.ndarray) -> float:
+    """The two-sided p-value that the mean of the rows' differences is zero."""
+    differences = np.asarray(differences, np.float64)
+    if len(differences) < 2 or not np.isfinite(differences).all() or not differences.any():
+        return 1.0
+    error = _standard_error(differences)
+    score = abs(differences.mean()) / error if error else math.inf
+    return 2 * float(special.stdtr(len(differences) - 1, -score))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """The p-values, corrected so that the chance of any false finding among them is held."""
+    order, corrected = np.argsort(p_values), np.empty(len(p_values))
+    scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
+    corrected[order] = np.minimum(np.maximum.accumulate(scaled), 1)
+    return corrected.tolist()
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1)) / math.sqrt(len(values))
 
 
 def _paired_score(more: int, fewer: int, total: int, limit: float) -> float:
