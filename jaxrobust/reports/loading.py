@@ -50,13 +50,18 @@ def load(path: str | Path, *, max_bytes: int = saved.MOST_BYTES) -> Any:
         values = {
             field.name: msgspec.convert(fields[field.name], types[field.name], dec_hook=_array)
             for field in dataclasses.fields(KINDS[kind])
-            if field.name != "examples"
+            if field.name != "examples" and (field.name in fields or _is_required(field))
         }
         report = KINDS[kind](examples=AttackResult(**fields["examples"]), **values)
         _require_one_length(report)
     except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
     return report
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    """A field with a default is one that an earlier release did not save."""
+    return field.default is field.default_factory is dataclasses.MISSING
 
 
 def _array(kind: type, value: Any) -> np.ndarray:
@@ -67,7 +72,7 @@ def _array(kind: type, value: Any) -> np.ndarray:
 
 def _require_one_length(report: Report) -> None:
     examples, inputs = report.examples, report.inputs
-    columns = jax.tree.leaves((examples, inputs.x, inputs.y, inputs.row_ids))
+    columns = jax.tree.leaves((examples, inputs.x, inputs.y, inputs.row_ids, inputs.limits))
     if len({len(_array(np.ndarray, column)) for column in columns}) > 1 or not len(inputs.x):
         raise ValueError("its arrays do not have one row for each example")
     if examples.x_adv.shape != inputs.x.shape or not np.isin(examples.status, list(Status)).all():

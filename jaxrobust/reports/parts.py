@@ -1,6 +1,6 @@
 """The plain records that every report is made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,9 @@ class Inputs:
         y: Their labels, or whatever a custom goal took.
         targets: The classes of a targeted goal.
         row_ids: Each row's id.
-        mask: The threat's mask.
+        mask: The threat's mask. If each row has its own, the features that any row may change.
+        context: The inputs that were not attacked, or `None`.
+        limits: What the threat gave as `PerRow`, among `eps`, `lower`, `upper` and `mask`.
     """
 
     x: np.ndarray
@@ -118,6 +120,8 @@ class Inputs:
     targets: np.ndarray | None
     row_ids: np.ndarray
     mask: np.ndarray | None
+    context: Any = None
+    limits: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,6 +36,8 @@ class Report(Documented):
         cost: The rows that went through the model, checks included.
         inputs: The clean rows.
         provenance: The key, the versions, the devices and the fingerprints.
+        seconds: How long the run took, if it was timed.
+        unfinished: Why the run stopped before its end, or `""` if it did not.
     """
 
     threat_model: ThreatModel
@@ -45,6 +47,9 @@ class Report(Documented):
     cost: Cost
     inputs: Inputs
     provenance: Provenance
+    _: KW_ONLY
+    seconds: float | None = None
+    unfinished: str = ""
 
     kind: ClassVar[str]
 
@@ -55,8 +60,8 @@ class Report(Documented):
 
     @property
     def reportable(self) -> bool:
-        """Whether no check failed, and every required one passed."""
-        return not any(check.withholds for check in self.checks.values())
+        """Whether the run finished, no check failed, and every required one passed."""
+        return not (self.unfinished or any(check.withholds for check in self.checks.values()))
 
     @property
     def verdict(self) -> str:
@@ -76,6 +81,8 @@ class Report(Documented):
         notes = [f" {label}: {', '.join(names)}." for label, names in groups.items() if names]
         if doubt := self._doubt_about_labels():
             notes.insert(0, f" {doubt} Check the labels, their order and the preprocessing.")
+        if self.unfinished:
+            notes.insert(0, f" Unfinished: {self.unfinished}")
         return ("REPORTABLE." if self.reportable else "WITHHELD.") + "".join(notes)
 
     def differences(self, other: "Report") -> list[str]:
@@ -88,8 +95,9 @@ class Report(Documented):
     def require_reportable(self, number: str) -> None:
         """Raise, with the evidence and the next step, unless the checks support the number."""
         if not self.reportable:
-            reasons = "\n".join(str(check) for check in self.checks.values() if check.withholds)
-            raise NotReportableError(f"{number} is withheld.\n{reasons}")
+            failed = [str(check) for check in self.checks.values() if check.withholds]
+            reasons = [self.unfinished] if self.unfinished else failed
+            raise NotReportableError("\n".join([f"{number} is withheld.", *reasons]))
 
     def save(self, path: str | Path) -> None:
         """Write a folder that `jrb.load` opens. A report that is there is replaced atomically."""

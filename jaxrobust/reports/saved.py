@@ -20,6 +20,7 @@ FORMAT, VERSION = "jaxrobust.report", 1
 MOST_BYTES = 64 << 30
 _MANIFEST, _MOST_JSON_BYTES = "report.json", 64 << 20
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
+_USERS_TREES = ("inputs/y", "inputs/context")
 
 
 def write(path: str | Path, kind: str, report: Any) -> None:
@@ -108,7 +109,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
         return {"$array": name}
     if name.startswith("threat_model") and isinstance(value, list):  # Values for each feature.
         return {"$list": _encode(np.array(value), name, arrays)}
-    if name.startswith("inputs/y") and type(value) is tuple:
+    if name.startswith(_USERS_TREES) and type(value) is tuple:
         return {"$tuple": _encode(list(value), name, arrays)}
     if hasattr(value, "_asdict"):
         value = value._asdict()
@@ -124,7 +125,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     return _encode(
-        jax.tree.leaves(value) if name.startswith("inputs/y") else str(value), name, arrays
+        jax.tree.leaves(value) if name.startswith(_USERS_TREES) else str(value), name, arrays
     )
 
 
