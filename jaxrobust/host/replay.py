@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.host.session import Session
 from jaxrobust.threats.base import GRID_TOLERANCE, Threat
 
@@ -27,13 +28,16 @@ def replay(session: Session, points: np.ndarray) -> Replayed:
     within = judged.feasible
     if not within.all():
         within = within | session.judge(points, threat=threat.without_box()).feasible
-    blocks = np.split(points, range(_BLOCK, len(points), _BLOCK))
-    outside = np.concatenate([_outside_domain(threat, block) for block in blocks])
+    limits = getattr(session.problem.rows, "limits", {})
+    blocks = [slice(at, at + _BLOCK) for at in range(0, len(points), _BLOCK)]
+    outside = np.concatenate(
+        [_outside_domain(threat.with_rows(take_rows(limits, b)), points[b]) for b in blocks]
+    )
     return Replayed(judged._replace(feasible=within & ~outside), within, outside)
 
 
 def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
-    lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+    lower, upper = (np.asarray(threat.over_rows(n, points.ndim)) for n in ("lower", "upper"))
     wide = points.astype(np.promote_types(points.dtype, np.float32), copy=False)
     slack = _ROUNDING * np.nan_to_num(upper - lower, posinf=1)
     with np.errstate(invalid="ignore"):
@@ -45,6 +49,8 @@ def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
             tolerance = max(
                 GRID_TOLERANCE, float(jax.numpy.finfo(points.dtype).eps) * threat.levels
             )
-            frozen = False if threat.mask is None else ~np.asarray(threat.mask)
+            frozen = (
+                False if threat.mask is None else ~np.asarray(threat.over_rows("mask", points.ndim))
+            )
             valid &= (np.abs(position - np.round(position)) <= tolerance) | frozen
     return ~valid.reshape(len(points), -1).all(1)

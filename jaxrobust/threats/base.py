@@ -2,9 +2,12 @@
 
 import abc
 import copy
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +15,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxrobust.arrays import AnyArray, as_array, count, float_leaf, is_traced, widen
 from jaxrobust.errors import InputError
+from jaxrobust.threats.per_row import (
+    ARGUMENTS,
+    Limits,
+    PerRow,
+    envelope,
+    require_same_rows,
+    rescaled,
+    with_rank,
+)
 
 Point = Float[Array, "*features"]
 Scalar = Float[Array, ""]
@@ -24,6 +36,9 @@ class Threat(eqx.Module):
     """The set of inputs that an attacker may choose from, around one clean input.
 
     Methods work on a single example, in float32 or wider. `origin` is the clean input.
+
+    `eps`, either bound and `mask` may be wrapped in `PerRow`. The attributes of those names then
+    hold what the most permissive row allows, and `split` gives each row's own.
 
     Args:
         eps: The radius, in the units of the input. It may be infinite within finite bounds.
@@ -39,29 +54,49 @@ class Threat(eqx.Module):
     upper: AnyArray
     mask: AnyArray | None
     levels: int | None = eqx.field(static=True)
+    one_hot: tuple[tuple[int, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
+    per_row: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
+    _limits: Limits | None = eqx.field(default=None, kw_only=True)
+    _largest_eps: AnyArray | None = eqx.field(default=None, kw_only=True)
 
     per_feature_eps: ClassVar[bool] = False
 
     def __init__(
         self,
-        eps: ArrayLike,
+        eps: ArrayLike | PerRow,
         bounds: tuple[Any, Any] | None = (0.0, 1.0),
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | PerRow | None = None,
         levels: int | None = None,
     ) -> None:
-        self.eps = float_leaf(eps, "eps")
-        self.lower, self.upper = _read_bounds(bounds)
-        self.mask = None if mask is None else _read_mask(mask)
+        given = dict(zip(ARGUMENTS, (eps, *_read_bounds(bounds), mask), strict=True))
+        self.per_row = tuple(name for name, value in given.items() if isinstance(value, PerRow))
+        read = {name: self._read(name, value) for name, value in given.items()}
+        limits = {name: read[name] for name in self.per_row}
+        require_same_rows(limits)
+        read |= {name: envelope(name, values) for name, values in limits.items()}
+        self.eps, self.lower, self.upper, self.mask = read.values()
+        self._limits, self._largest_eps = limits or None, self.eps if "eps" in limits else None
         self.levels = None if levels is None else int(count(levels, "levels", low=2))
-        if self.eps.size > 1 and not self.per_feature_eps:
+        self.one_hot = ()
+        _check_values(self)
+
+    def _read(self, name: str, value: Any) -> Any:
+        has_rows = isinstance(value, PerRow)
+        value = value.values if has_rows else value
+        if name == "mask":
+            return None if value is None else _read_mask(value)
+        leaf = float_leaf(value, ARGUMENTS[name])
+        if name != "eps" or self.per_feature_eps:
+            return leaf
+        rows = leaf.shape[:has_rows]
+        if leaf.size != math.prod(rows):
             raise InputError(
-                f"{self.name} takes one eps, but got shape {self.eps.shape}. "
-                "Only Linf has a radius for each feature."
+                f"{self.name} takes one eps{' for each row' * has_rows}, but got shape "
+                f"{leaf.shape}. Only Linf has a radius for each feature."
+                + " For a radius for each row, pass jrb.PerRow(eps)."
+                * (not has_rows)
             )
-        if not self.per_feature_eps:
-            self.eps = self.eps.reshape(())
-        if not is_traced((self.eps, self.lower, self.upper)):
-            _check_values(np.asarray(self.eps), self.lower, self.upper, self.levels)
+        return leaf.reshape(rows)
 
     @abc.abstractmethod
     def norm(self, delta: Point) -> Scalar:
@@ -84,9 +119,56 @@ class Threat(eqx.Module):
         """The norm's name."""
         return type(self).__name__
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether any feature is confined to levels or to a one-hot group."""
+        return self.levels is not None or bool(self.one_hot)
+
     def with_eps(self, eps: ArrayLike) -> Self:
-        """The same threat at another radius."""
-        return eqx.tree_at(lambda threat: threat.eps, self, float_leaf(eps, "eps"))
+        """The same threat at another radius. Radii that differ by row change in proportion."""
+        return self._with(eps=float_leaf(eps, "eps"))
+
+    def split(self) -> tuple[Self, Limits]:
+        """The threat that holds every row's, and the arrays, rows first, that narrow it to each."""
+        if self._limits is None:
+            return self, {}
+        largest = None if self._largest_eps is None else self.eps
+        limits = {name: self.over_rows(name) for name in self.per_row}
+        return self._with(_limits=None, _largest_eps=largest), limits
+
+    def with_rows(self, limits: Limits) -> Self:
+        """Undo `split`, for all of its rows or for some."""
+        return self._with(_limits={n: limits[n] for n in self.per_row}) if limits else self
+
+    def at(self, limits: Limits) -> Self:
+        """One row's own threat, from its entries of the arrays that `split` gave."""
+        if not (limits and self.per_row):
+            return self
+        own = {name: limits[name] for name in self.per_row}
+        if self._largest_eps is not None:
+            own["eps"] = rescaled(own["eps"], self._largest_eps, self.eps)
+        return self._with(**own, per_row=(), _limits=None, _largest_eps=None)
+
+    def map(self, fn: Callable[..., Any], limits: Limits, *arrays: Any) -> Any:
+        """`fn(a row's own threat, *its entries of arrays)`, vmapped over the rows."""
+        return jax.vmap(lambda own, *row: fn(self.at(own), *row))(limits, *arrays)
+
+    def over_rows(self, name: str, rank: int = 0) -> Any:
+        """The rows' "eps", "lower", "upper" or "mask", with axes to match a batch of `rank`."""
+        if self._limits is None or name not in self.per_row:
+            shared = getattr(self, name)
+            return None if shared is None else with_rank(shared, rank, has_rows=False)
+        values = self._limits[name]
+        if name == "eps" and self._largest_eps is not None:
+            values = with_rank(values, self.eps.ndim + 1, has_rows=True)
+            values = rescaled(values, self._largest_eps, self.eps)
+        return with_rank(values, rank, has_rows=True)
+
+    def _with(self, **fields: Any) -> Self:
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(changed, name, value)
+        return changed
 
     def radius(self, origin: Point) -> Array:
         """What steps scale with."""
@@ -103,14 +185,12 @@ class Threat(eqx.Module):
 
     def without_box(self) -> Self:
         """The ball and the mask alone, with no bounds and no grid."""
-        plain = copy.copy(self)
-        widest = {
-            "lower": np.full_like(self.lower, -np.inf),
-            "upper": np.full_like(self.upper, np.inf),
-        }
-        for name, value in (widest | {"levels": None}).items():
-            object.__setattr__(plain, name, value)
-        return plain
+        return self._with(
+            lower=np.full(self.lower.shape, -np.inf, self.lower.dtype),
+            upper=np.full(self.upper.shape, np.inf, self.upper.dtype),
+            levels=None,
+            per_row=tuple(name for name in self.per_row if name in ("eps", "mask")),
+        )
 
     def no_wider_than(self, radius: Array) -> Self:
         """The same threat within a smaller radius."""
@@ -122,6 +202,11 @@ class Threat(eqx.Module):
 
     def box(self, origin: Point) -> tuple[Point, Point]:
         """Each feature's range. It holds `origin` even if rounding left that just outside."""
+        if self._limits is not None:
+            raise InputError(
+                "This threat differs by row, and its methods take one example. With "
+                "shared, limits = threat.split(), call them through shared.map(fn, limits, x)."
+            )
         low = jnp.minimum(fit(self.lower, origin).astype(origin.dtype), origin)
         high = jnp.maximum(fit(self.upper, origin).astype(origin.dtype), origin)
         if self.mask is None:
@@ -205,18 +290,14 @@ def fit(values: AnyArray, like: Array) -> Array:
     return jnp.broadcast_to(values, like.shape)
 
 
-def _read_bounds(bounds: tuple[Any, Any] | None) -> tuple[AnyArray, AnyArray]:
+def _read_bounds(bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:
+    if isinstance(bounds, PerRow):
+        raise InputError("Mark each bound by itself, as in bounds=(PerRow(lower), PerRow(upper)).")
     try:
         lower, upper = (None, None) if bounds is None else bounds
     except (TypeError, ValueError):
         raise InputError(f"bounds must be (lower, upper) or None: got {bounds!r}.") from None
-    low = float_leaf(-np.inf if lower is None else lower, "the lower bound")
-    high = float_leaf(np.inf if upper is None else upper, "the upper bound")
-    try:
-        np.broadcast_shapes(low.shape, high.shape)
-    except ValueError:
-        raise InputError(f"The bounds' shapes {low.shape} and {high.shape} differ.") from None
-    return low, high
+    return -np.inf if lower is None else lower, np.inf if upper is None else upper
 
 
 def _read_mask(mask: ArrayLike) -> AnyArray:
@@ -230,14 +311,26 @@ def _read_mask(mask: ArrayLike) -> AnyArray:
     return array.astype(bool)
 
 
-def _check_values(eps: np.ndarray, lower: AnyArray, upper: AnyArray, levels: int | None) -> None:
-    low, high = np.asarray(lower), np.asarray(upper)
+def _check_values(threat: Threat) -> None:
+    try:
+        np.broadcast_shapes(threat.lower.shape, threat.upper.shape)
+    except ValueError:
+        shapes = f"{threat.lower.shape} and {threat.upper.shape}"
+        raise InputError(f"The bounds' shapes {shapes} differ.") from None
+    if is_traced((threat.eps, threat.lower, threat.upper)):
+        return
+    rank = 1 + max(threat.eps.ndim, threat.lower.ndim, threat.upper.ndim)
+    eps, low, high = (np.asarray(threat.over_rows(n, rank)) for n in ("eps", "lower", "upper"))
     if not (eps >= 0).all():
-        raise InputError(f"eps must be zero or more: got {eps}.")
+        raise InputError(f"eps must be zero or more: got {eps.squeeze()}.")
     if not (low <= high).all():
-        raise InputError(f"bounds must be (lower, upper), in that order: got ({low}, {high}).")
+        raise InputError(
+            f"bounds must be (lower, upper), in that order: got {low.squeeze()}, {high.squeeze()}."
+        )
     bounded = np.isfinite(low).all() and np.isfinite(high).all()
     if not bounded and np.isinf(eps).any():
         raise InputError("An infinite eps needs finite bounds, or steps would have no size.")
-    if not bounded and levels is not None:
-        raise InputError(f"levels={levels} needs finite bounds to spread the levels between.")
+    if not bounded and threat.levels is not None:
+        raise InputError(
+            f"levels={threat.levels} needs finite bounds to spread the levels between."
+        )

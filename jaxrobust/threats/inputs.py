@@ -1,6 +1,7 @@
 """Reading clean inputs, and refusing those that do not match their threat."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import AnyArray, as_array, is_sharded, is_traced
+from jaxrobust.arrays import AnyArray, as_array, is_sharded, is_traced, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
 from jaxrobust.threats.linf import Linf
+from jaxrobust.threats.per_row import ARGUMENTS
 
 _BLOCK_BYTES = 1 << 22
 _BOUND_TOLERANCE = 1e-5
@@ -34,12 +36,13 @@ def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     if x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
         x = x.astype(dtype)
     if threat is not None:
-        _check_shapes(threat, x.shape[1:])
+        _check_shapes(threat, x.shape)
     if not is_traced((x, threat)):
         seen = _summarise(x, threat)
         _check_finite(x, seen)
         if threat is not None:
             _check_range(threat, seen.smallest, seen.largest)
+            _check_own_range(threat, x)
             _check_scale(threat, x.ndim, seen)
             _check_grid(threat, seen.off_grid, float(jnp.finfo(x.dtype).eps))
     return x
@@ -58,7 +61,8 @@ def _summarise(x: AnyArray, threat: Threat | None) -> _Summary:
         return _Summary(*jax.device_get(_summarise_block(x, threat, jnp)))
     x = np.asarray(x)
     rows = max(_BLOCK_BYTES // x[0].nbytes, 1)
-    blocks = (_summarise_block(x[at : at + rows], threat, np) for at in range(0, len(x), rows))
+    parts = (slice(at, at + rows) for at in range(0, len(x), rows))
+    blocks = (_summarise_block(x[part], threat and _of_rows(threat, part), np) for part in parts)
     merges: Any = np.minimum, np.maximum, np.maximum, np.maximum
     return functools.reduce(
         lambda a, b: _Summary(*(merge(*pair) for merge, *pair in zip(merges, a, b, strict=True))),
@@ -66,13 +70,18 @@ def _summarise(x: AnyArray, threat: Threat | None) -> _Summary:
     )
 
 
+def _of_rows(threat: Threat, rows: slice) -> Threat:
+    shared, limits = threat.split()
+    return shared.with_rows(take_rows(limits, rows))
+
+
 def _summarise_block(x: AnyArray, threat: Threat | None, xp: Any) -> _Summary:
     x, off = xp.asarray(x, jnp.promote_types(x.dtype, np.float32)), 0.0
     with np.errstate(invalid="ignore"):
         if threat is not None and threat.levels is not None:
-            lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
+            lower, upper = (np.asarray(threat.over_rows(n, x.ndim)) for n in ("lower", "upper"))
             position = (x - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
-            free = True if threat.mask is None else np.asarray(threat.mask)
+            free = True if threat.mask is None else np.asarray(threat.over_rows("mask", x.ndim))
             off = (abs(position - xp.round(position)) * free).max()
         return _Summary(x.min(0), x.max(0), (x != xp.round(x)).any(), off)
 
@@ -96,16 +105,37 @@ def _tolerant_bounds(lower: Any, upper: Any, xp: Any) -> tuple[Any, Any]:
     return lower - slack, upper + slack
 
 
-def _check_shapes(threat: Threat, features: tuple[int, ...]) -> None:
-    arrays = [("eps", threat.eps), ("a bound", threat.lower), ("a bound", threat.upper)]
-    for name, array in arrays + ([] if threat.mask is None else [("mask", threat.mask)]):
-        sizes = zip(array.shape[::-1], (1, *features)[::-1], strict=False)
-        if array.ndim > len(features) + 1 or any(size not in (1, full) for size, full in sizes):
+def _check_shapes(threat: Threat, batch: tuple[int, ...]) -> None:
+    limits, features = threat.split()[1], batch[1:]
+    for name, argument in ARGUMENTS.items():
+        if name in limits:
+            _check_per_row_shape(argument, limits[name].shape, batch)
+        elif (array := getattr(threat, name)) is not None and not _fits(
+            array.shape, (1, *features)
+        ):
             raise InputError(
-                f"{name} has shape {array.shape}, which does not broadcast over one example of "
+                f"{argument} has shape {array.shape}, which does not broadcast over one example of "
                 f"shape {features}. Per-channel values have shape (C,) with channels last, and "
-                "(C, 1, 1) with channels first. For a threat that differs by row, vmap over rows."
+                "(C, 1, 1) with channels first. For an entry for each row, wrap it in jrb.PerRow."
             )
+
+
+def _check_per_row_shape(argument: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+    if shape[0] != batch[0]:
+        raise InputError(f"{argument} is a PerRow of {shape[0]} rows, but x has {batch[0]}.")
+    leading = shape + (1,) * (len(batch) - len(shape))
+    could_lead = leading != shape and math.prod(shape[1:]) > 1 and _fits(leading, batch)
+    if could_lead or not _fits(shape[1:], batch[1:]):
+        advice = f"such as {leading}" if could_lead else "of the same length or of length 1"
+        raise InputError(
+            f"{argument} is a PerRow of shape {shape}, which does not line up with x of shape "
+            f"{batch}. Give it an axis for each of x's, {advice}."
+        )
+
+
+def _fits(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    sizes = zip(shape[::-1], full[::-1], strict=False)
+    return len(shape) <= len(full) and all(size in (1, whole) for size, whole in sizes)
 
 
 def _check_finite(x: AnyArray, seen: _Summary) -> None:
@@ -137,6 +167,20 @@ def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray) -> N
         f"x runs from {smallest.min():.4g} to {largest.max():.4g}, outside the threat's bounds "
         f"({lower.min():.4g}, {upper.max():.4g}). {hint}"
     )
+
+
+def _check_own_range(threat: Threat, x: AnyArray) -> None:
+    if not {"lower", "upper"} & set(threat.per_row):
+        return
+    lower, upper = (np.asarray(threat.over_rows(name, x.ndim)) for name in ("lower", "upper"))
+    low, high = _tolerant_bounds(lower, upper, np)
+    if (outside := (x < low) | (x > high)).any():
+        at = np.unravel_index(int(outside.argmax()), x.shape)
+        least, most = (np.broadcast_to(bound, x.shape)[at] for bound in (lower, upper))
+        raise InputError(
+            f"Row {at[0]} of x has {float(x[at]):.4g} in feature {tuple(map(int, at[1:]))}, "
+            f"outside that row's bounds ({least:.4g}, {most:.4g})."
+        )
 
 
 def _check_scale(threat: Threat, rank: int, seen: _Summary) -> None:
