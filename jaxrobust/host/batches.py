@@ -1,8 +1,13 @@
-"""Data that comes as an iterable of batches, such as a PyTorch `DataLoader`."""
+"""Data that comes as an iterable of batches, such as a PyTorch `DataLoader`.
 
+A batch is `x`, a tuple `(x, y, context...)`, or a mapping. In a mapping, `x` is the one entry that
+`X_KEYS` names, `y` is the one that `Y_KEYS` names, and all the others are the context.
+"""
+
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,49 +16,186 @@ from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files
 
+X_KEYS = ("x", "inputs_embeds", "pixel_values", "input_values", "input_features")
+Y_KEYS = ("y", "labels", "label")
+
+_PAD = (
+    "Pad every row to one length, the same in all batches. Give the model the padding mask or the "
+    "lengths as context, and keep the attack off the padding with mask=jrb.PerRow(...) in the "
+    "threat."
+)
+
+
+class Data(NamedTuple):
+    """Rows, with their labels and their context. Either of those is None if there is none."""
+
+    x: Any
+    y: Any = None
+    context: Any = None
+
 
 def read_data(
-    x: Any, y: Any, *, needs_labels: bool = True, folder: str | Path | None = None
-) -> tuple[Any, Any]:
-    """Write batches to a scratch file as they come, and map it. Any array is left as it is."""
-    if _is_batches(x, y):
-        labels: list[np.ndarray] = []
-        heads: list[np.ndarray] = []
-        with files.scratch(folder) as file:
-            for batch in map(_on_host, x):
-                if _is_pair(batch):
-                    batch, label = batch
-                    labels.append(label)
-                if batch.dtype.kind == "f":
-                    batch = batch.astype(jax.dtypes.canonicalize_dtype(batch.dtype), copy=False)
-                heads.append(batch[:0].copy() if batch.ndim else batch)
-                _require_alike([heads[0], heads[-1]], "x", same_dtype=True)
-                file.write(batch.tobytes())
-            if not file.tell():
-                raise InputError("x gave no batches. An iterator can be read only once.")
-            file.flush()
-            x = np.memmap(file, heads[0].dtype, "r").reshape(-1, *heads[0].shape[1:])
-        if labels and y is not None:
+    x: Any,
+    y: Any,
+    context: Any = ...,
+    *,
+    needs_labels: bool = True,
+    folder: str | Path | None = None,
+) -> Any:
+    """Write batches to scratch files as they come, and map those. Arrays are left as they are."""
+    if context is ...:
+        return read_data(x, y, None, needs_labels=needs_labels, folder=folder)[:2]
+    batches = [x] if isinstance(x, Mapping) else x
+    if _is_batches(batches, y):
+        carried, count = _read_batches(batches, folder)
+        if carried.y is not None and y is not None:
             raise InputError("x gives (x, y) batches, so leave y out.")
-        if _is_stream(y) or (
-            isinstance(y, list | tuple) and len(y) == len(heads) and np.ndim(y[0])
-        ):
-            labels = [_on_host(batch) for batch in y]
-        if labels:
-            _require_alike(labels, "y")
-            y = np.concatenate(labels)
+        if carried.context is not None and context is not None:
+            raise InputError("The batches of x carry a context, so leave context out.")
+        if _is_stream(y) or (isinstance(y, list | tuple) and len(y) == count and np.ndim(y[0])):
+            y = _join([_on_host(batch, "y") for batch in y], "y")
+        x = carried.x
+        y = carried.y if y is None else y
+        context = carried.context if context is None else context
     if y is None and needs_labels:
-        raise InputError("y is missing. Pass the labels, or let x give (x, y) batches.")
-    return x, y
+        raise InputError(
+            "y is missing. Pass the labels, or let x give (x, y) batches, or mappings that hold "
+            f"them under one of {Y_KEYS}."
+        )
+    return Data(x, y, context)
 
 
-def _on_host(batch: Any) -> Any:
-    """Copy each batch as it comes, since it may be on a device, or its buffer may be used again."""
-    if isinstance(batch, list | tuple) and 0 < len(batch) <= 2 and hasattr(batch[0], "shape"):
-        return tuple(map(_on_host, batch)) if len(batch) == 2 else _on_host(batch[0])
-    if isinstance(batch, Mapping):
-        raise InputError(f"A batch is a mapping of {list(batch)}. Give (x, y) pairs in its place.")
-    return np.array(as_array(batch, "A batch"))
+def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Data, int]:
+    """All their rows, and how many batches there were. Only the labels are kept in memory."""
+    labels, spools, layout = [], [], None
+    with contextlib.ExitStack() as stack:
+        for number, batch in enumerate(map(_split, batches)):
+            _require_rows(batch, number)
+            if layout is None:
+                layout, first = jax.tree.structure(batch), batch._replace(y=None)
+                spools = [
+                    _Spool(stack.enter_context(files.scratch(folder)), name, leaf)
+                    for name, leaf in _named(first)
+                ]
+            if jax.tree.structure(batch) != layout:
+                raise InputError(
+                    f"Batch {number} of x holds {[name for name, _ in _named(batch)]}, which the "
+                    "first batch does not match. Every batch must hold the same entries."
+                )
+            labels.append(batch.y)
+            for spool, (_, leaf) in zip(spools, _named(batch._replace(y=None)), strict=True):
+                spool.write(leaf)
+        if not spools or not spools[0].rows:
+            raise InputError("x gave no batches. An iterator can be read only once.")
+        data = jax.tree.structure(first).unflatten(spool.mapped() for spool in spools)
+    return data._replace(y=_join(labels, "y")), len(labels)
+
+
+class _Spool:
+    """One array, which grows on disk by a batch at a time."""
+
+    def __init__(self, file: IO[bytes], name: str, first: np.ndarray) -> None:
+        self.file, self.name, self.rows = file, name, 0
+        self.shape, self.dtype = first.shape[1:], _stored(first.dtype)
+
+    def write(self, batch: np.ndarray) -> None:
+        _require_one_shape({self.shape, batch.shape[1:]}, self.name)
+        if (dtype := _stored(batch.dtype)) != self.dtype:
+            dtypes = sorted(map(str, (dtype, self.dtype)))
+            raise InputError(f"The batches of {self.name} have different dtypes: {dtypes}.")
+        self.file.write(batch.astype(dtype, copy=False).tobytes())
+        self.rows += len(batch)
+
+    def mapped(self) -> np.ndarray:
+        if not self.file.tell():  # An empty file cannot be mapped.
+            return np.empty((self.rows, *self.shape), self.dtype)
+        self.file.flush()
+        return np.memmap(self.file, self.dtype, "r").reshape(self.rows, *self.shape)
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if dtype.kind == "f" else dtype
+
+
+def _split(batch: Any) -> Data:
+    """The parts of a batch, copied, since it may be on a device or its buffer may be used again."""
+    x, y, *others = (*batch, None)[: max(len(batch), 2)] if _is_tuple(batch) else (batch, None)
+    context = others[0] if len(others) == 1 else tuple(others) or None
+    if isinstance(x, Mapping):
+        x, label, rest = _split_mapping(x)
+        if (label is not None and y is not None) or (rest is not None and context is not None):
+            raise InputError(
+                "A batch has its labels or its context both in its mapping and beside it. "
+                "Give each once."
+            )
+        y, context = label if y is None else y, rest if context is None else context
+    return Data(np.array(as_array(x, "A batch")), _on_host(y, "y"), _on_host(context, "context"))
+
+
+def _split_mapping(batch: Mapping[str, Any]) -> Data:
+    inputs, labels = ([key for key in batch if key in keys] for keys in (X_KEYS, Y_KEYS))
+    if len(inputs) != 1 or len(labels) > 1:
+        tokens = (
+            " Token ids cannot be perturbed: embed them, and give 'inputs_embeds' in their place."
+        )
+        raise InputError(
+            f"A batch is a mapping of {list(batch)}. It needs exactly one of the keys {X_KEYS} for "
+            f"what is attacked, and at most one of {Y_KEYS} for the labels. All other entries are "
+            "the context. Rename its keys, or give (x, y, context) tuples."
+            + tokens * ("input_ids" in batch and not inputs)
+        )
+    context = {key: value for key, value in batch.items() if key not in inputs + labels}
+    return Data(batch[inputs[0]], batch[labels[0]] if labels else None, context or None)
+
+
+def _on_host(value: Any, name: str) -> Any:
+    """A copy in NumPy arrays. A list of numbers is one array."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping):
+        return {key: _on_host(part, f"{name}[{key!r}]") for key, part in value.items()}
+    if _is_tuple(value):
+        parts = [_on_host(part, f"{name}[{place}]") for place, part in enumerate(value)]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return np.array(as_array(value, f"A batch's {name}"))
+
+
+def _named(batch: Data) -> list[tuple[str, np.ndarray]]:
+    leaves = jax.tree.leaves_with_path(batch)
+    return [(jax.tree_util.keystr(path).removeprefix("."), leaf) for path, leaf in leaves]
+
+
+def _require_rows(batch: Data, number: int) -> None:
+    """Totals can agree where batches do not, and every later row would get another's context."""
+    for name, leaf in _named(batch):
+        if not leaf.ndim:
+            raise InputError(_single_rows(name))
+        if len(leaf) != len(batch.x):
+            raise InputError(
+                f"Batch {number} has {len(batch.x)} rows of x, and {len(leaf)} of {name}. "
+                "Each entry of a batch needs one row for each row of x."
+            )
+
+
+def _join(batches: list[Any], name: str) -> Any:
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        if not all(array.ndim for array in arrays):
+            raise InputError(_single_rows(name))
+        _require_one_shape({array.shape[1:] for array in arrays}, name)
+        return np.concatenate(arrays)
+
+    return jax.tree.map(join, *batches) if batches else None
+
+
+def _single_rows(name: str) -> str:
+    return f"{name} gives single rows, not batches. Batch them, as a DataLoader does."
+
+
+def _require_one_shape(shapes: set[tuple[int, ...]], name: str) -> None:
+    if len(shapes) > 1:
+        raise InputError(
+            f"The batches of {name} hold rows of different shapes: {sorted(shapes)}. {_PAD}"
+        )
 
 
 def _is_stream(value: Any) -> bool:
@@ -61,16 +203,24 @@ def _is_stream(value: Any) -> bool:
     return isinstance(value, Iterable) and not whole
 
 
-def _is_pair(batch: Any) -> bool:
-    return isinstance(batch, list | tuple) and len(batch) == 2 and hasattr(batch[0], "shape")
+def _is_tuple(batch: Any) -> bool:
+    """Whether it is several arrays, and not one array written as a list."""
+    if not (isinstance(batch, list | tuple) and batch):
+        return False
+    return isinstance(batch[0], Mapping) or bool(getattr(batch[0], "shape", ()))
 
 
 def _is_batches(x: Any, y: Any) -> bool:
     """A list of arrays is a list of rows, unless the labels show that it is one of batches."""
     if not (isinstance(x, list | tuple) and x):
         return _is_stream(x)
-    if _is_pair(x[0]) and np.ndim(x[0][0]) >= 2:
+    if isinstance(first := x[0], Mapping):
         return True
+    if _is_tuple(first) and len(first) > 1:
+        # Three or more arrays of one shape are a row's channels or frames.
+        alike = len(first) > 2 and len({getattr(part, "shape", None) for part in first}) == 1
+        if isinstance(first[0], Mapping) or (first[0].ndim >= 2 and (y is None or not alike)):
+            return True
     if y is None or isinstance(y, Mapping) or not all(getattr(b, "ndim", 0) >= 2 for b in x):
         return False
     if _is_stream(y) or (
@@ -78,14 +228,3 @@ def _is_batches(x: Any, y: Any) -> bool:
     ):
         return True
     return len(x) != len(y) == sum(map(len, x))
-
-
-def _require_alike(arrays: list[np.ndarray], name: str, same_dtype: bool = False) -> None:
-    if not all(array.ndim for array in arrays):
-        raise InputError(
-            f"{name} gives single rows, not batches. Batch them, as a DataLoader does."
-        )
-    if len(shapes := {array.shape[1:] for array in arrays}) > 1:
-        raise InputError(f"The batches of {name} hold rows of different shapes: {sorted(shapes)}.")
-    if same_dtype and len(dtypes := {str(array.dtype) for array in arrays}) > 1:
-        raise InputError(f"The batches of {name} have different dtypes: {sorted(dtypes)}.")
