@@ -43,6 +43,7 @@ class Judgement(NamedTuple):
         feasible: Whether the point is within the threat.
         distance: Its distance from the clean input.
         passes: The forward and backward passes that this row is charged.
+        harm: The goal's metric if it has one, signed so that higher is worse.
     """
 
     outputs: Float[Array, "rows *outputs"]
@@ -55,6 +56,7 @@ class Judgement(NamedTuple):
     feasible: Bool[Array, " rows"]
     distance: Float[Array, " rows"]
     passes: Int[Array, "rows 2"]
+    harm: Float[Array, " rows"] | None = None
 
     @property
     def correct(self) -> Bool[Array, " rows"]:
@@ -103,19 +105,20 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
     goal, threat, model = task.goal, task.threat, task.model
 
     @jax.jit
-    def score(tile: tuple[Rows, Array, Array], draw: Array) -> tuple[Array, ...]:
+    def score(tile: tuple[Rows, Array, Array], draw: Array) -> tuple[Any, ...]:
         rows, points, tie_margin = tile
         keys = row_keys(task.key, rows.ids, _VERDICTS, stream, draw) if model.stochastic else None
-        predict = plain_layout(model.predict_rows) if backend.on_cpu else model.predict_rows
-        outputs = widen(predict(points, keys))
+        predict = model.given(rows.context).predict_rows
+        outputs = widen((plain_layout(predict) if backend.on_cpu else predict)(points, keys))
         goal.check_outputs(outputs)
         met = goal.met(outputs, rows.aim, tie_margin)
         fails = goal.fails(outputs, rows.aim) if model.stochastic else met
         flags = goal.correct(outputs, rows.aim), fails, met
         loss = row_losses(goal, task.loss, outputs, rows.aim)
-        return outputs, *(flag.astype(jnp.float32) for flag in flags), loss
+        harm = goal.harm(outputs, rows.aim).astype(loss.dtype) if goal.has_metric else None
+        return outputs, *(flag.astype(jnp.float32) for flag in flags), loss, harm
 
-    def sums(tile: tuple[Rows, Array, Array]) -> tuple[Array, ...]:
+    def sums(tile: tuple[Rows, Array, Array]) -> tuple[Any, ...]:
         if not model.stochastic:
             return score(tile, draws)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, tile, draws))
@@ -124,9 +127,10 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         )
 
     totals, scored = map_rows(sums, (rows, points, tie_margin), chosen, backend.forward_tile)
-    outputs, accuracy, failure, _, loss = (total / draws.astype(total.dtype) for total in totals)
+    means = jax.tree.map(lambda total: total / draws.astype(total.dtype), totals)
+    outputs, accuracy, failure, _, loss, harm = means
     origin, point = widen(rows.x), widen(points)
-    valid = jax.vmap(is_valid_input, (None, 0))(threat, origin) & goal.valid(outputs, rows.aim)
+    valid = threat.map(is_valid_input, rows.limits, origin) & goal.valid(outputs, rows.aim)
     return Judgement(
         outputs=outputs,
         accuracy=accuracy,
@@ -135,7 +139,8 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         fooled=totals[3] >= majority,
         valid=chosen & valid & ~rows.aim.at_target,
         at_target=chosen & valid & rows.aim.at_target,
-        feasible=chosen & jax.vmap(threat.contains)(point, origin),
-        distance=jax.vmap(threat.norm)(point - origin),
+        feasible=chosen & threat.map(type(threat).contains, rows.limits, point, origin),
+        distance=threat.map(type(threat).norm, rows.limits, point - origin),
         passes=share_out(jnp.stack([scored * draws, 0]), chosen),
+        harm=harm,
     )

@@ -22,6 +22,7 @@ from jaxrobust.core.problem import Rows, Task, row_keys
 from jaxrobust.core.scorer import Scores, Tile, make_scorer, passes_per_point, submitted
 from jaxrobust.runtime.loops import positions, share_out
 from jaxrobust.runtime.tiles import Backend
+from jaxrobust.threats.base import Threat
 
 _NO_JOB = 2**31 - 1
 _STREAK = 128
@@ -77,7 +78,8 @@ class Found(NamedTuple):
         best: The best point.
         hit: Whether it met the goal, and so ended the row's search.
         scores: The best loss in each column, which is 0 for a hit and above 0 only for a success.
-            An attack that seeks the nearest success scores one by its inverse distance.
+            An attack that seeks the nearest success scores one by its inverse distance, and a
+            goal with a metric scores every point by its harm.
         history: If the attack keeps it, the loss at every point.
         passes: The forward and backward passes that the row is charged, idle slots included.
     """
@@ -172,7 +174,8 @@ class _Pool:
 
     def tile(self, slots: _Slots) -> Tile:
         """The points that the model is to score."""
-        points = submitted(self.attack, self.task.threat, slots.state.x, slots.data.x)
+        clean, limits = slots.data.x, slots.data.limits
+        points = submitted(self.attack, self.task.threat, slots.state.x, clean, limits)
         temperature = self.attack.temperature(slots.state, slots.step)
         return Tile(points, slots.data, slots.tie_margin, slots.step, slots.keys, temperature)
 
@@ -239,7 +242,7 @@ class _Pool:
             data = data._replace(aim=data.aim._replace(target=target))
         origin, keys = widen(data.x), row_keys(self.task.key, data.ids, 0, job)
         for_start, for_model = jax.vmap(jax.random.split, out_axes=1)(keys)
-        state = jax.vmap(self.attack.init, (None, 0, 0))(self.task.threat, origin, for_start)
+        state = self.task.threat.map(self.attack.init, data.limits, origin, for_start)
         if jobs.start is not None:
             warm = self.attack.start_from(state, widen(jobs.start))
             state = where_rows(self.orders.warm & (row < self.n), warm, state)
@@ -259,25 +262,31 @@ class _Pool:
         attack, threat, best = self.attack, self.task.threat, slots.best
         point, origin = widen(points), widen(slots.data.x)
         loss, met = scores.loss.astype(origin.dtype), scores.failure > 0.5
-        distance, closest = jax.vmap(threat.norm)(point - origin), best.closest
+        limits, closest = slots.data.limits, best.closest
+        distance = threat.map(type(threat).norm, limits, point - origin)
         if closest is not None:
             closest = jnp.where(met, jnp.minimum(closest, distance), closest)
-        allowed = jax.vmap(threat.contains)(point, origin) if attack.leaves_ball(threat) else True
-        won, streak = met & allowed & (self.orders.retire | attack.minimises), slots.streak
+        allowed: Any = True
+        if attack.leaves_ball(threat):
+            allowed = threat.map(type(threat).contains, limits, point, origin)
+        # A metric can always be made worse, so no success ends its search.
+        retires = self.orders.retire & (scores.harm is None)
+        won, streak = met & allowed & (retires | attack.minimises), slots.streak
         if self.task.model.stochastic and not attack.minimises:
             draws = jnp.asarray(attack.gradient_draws, jnp.int32)
             streak = jnp.where(scores.failure == 1, streak + draws, 0)
             won &= streak >= _STREAK
             if attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
                 allowed &= slots.step >= attack.steps * 3 // 4
-        rank = Rank.of(won.astype(jnp.float32), won, loss, distance, attack.minimises)
+        value = loss if scores.harm is None or attack.minimises else scores.harm.astype(loss.dtype)
+        rank = Rank.of(won.astype(jnp.float32), won, value, distance, attack.minimises)
         # A later point wins a tie, so the search still moves where the loss has saturated.
-        better = ~best.rank.beats(rank) & (won | (allowed & (loss > -jnp.inf)))
+        better = ~best.rank.beats(rank) & (won | (allowed & (value > -jnp.inf)))
         x, rank = where_rows(better, (points, rank), (best.x, best.rank))
         events = jnp.stack([jnp.ones_like(won), scores.zero, scores.non_finite], axis=1)
         best = Best(x, rank, best.job, best.tally + events.astype(jnp.int32), closest)
         probe = Probe(slots.step, loss, scores.gradient, met)
-        state = jax.vmap(attack.step, (0, 0, None, 0))(slots.state, probe, threat, origin)
+        state = threat.map(self._advance, limits, slots.state, probe, origin)
         return slots._replace(
             running=slots.running & ~self.is_hit(best) & (slots.step < attack.steps),
             step=slots.step + 1,
@@ -285,6 +294,9 @@ class _Pool:
             state=cast_floats(state, origin.dtype),
             best=best,
         )
+
+    def _advance(self, threat: Threat, state: Any, probe: Probe, origin: Array) -> Any:
+        return self.attack.step(state, probe, threat, origin)
 
     def _record(self, queue: _Queue, row: Array, new: Best) -> _Queue:
         """Keep each ended job that beats its row's record, and the others that ended with it."""

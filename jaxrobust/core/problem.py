@@ -1,21 +1,23 @@
 """What is attacked: a model, a threat, a goal and some rows. None of it changes in a search."""
 
 import enum
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.models.captured import Captured
-from jaxrobust.models.model import Model, require_model
+from jaxrobust.models.context import first_row, read_context
+from jaxrobust.models.model import Model, is_model, require_model
 from jaxrobust.objectives.goals import Aim, Rule, read_goal
 from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.program.compat import under_transformation
@@ -26,7 +28,7 @@ from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
-from jaxrobust.transforms.survey import is_small
+from jaxrobust.transforms.survey import Survey, is_small, survey
 
 T = TypeVar("T")
 
@@ -49,12 +51,21 @@ class Rows(NamedTuple):
         aim: Labels and targets.
         ids: What each row's random draws are derived from.
         real: False for the padding that gives each device as many rows.
+        context: What the model takes beside `x`. See `Model.given`.
+        limits: Each row's own radius, bounds or mask. See `Threat.at`.
     """
 
     x: Any
     aim: Aim
     ids: Int[Array, " rows"]
     real: Bool[Array, " rows"]
+    context: PyTree = None
+    limits: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def first_context(self) -> PyTree:
+        """What to bind a model to that is only traced, for batches of any size."""
+        return first_row(self.context)
 
     def padded(self, size: int) -> "Rows":
         """With the last row repeated up to `size`."""
@@ -72,6 +83,8 @@ class Rows(NamedTuple):
 class Task(eqx.Module):
     """What the rows of one compiled program share.
 
+    So its models are bound to no context, and its threat holds every row's own.
+
     Attributes:
         search_model: Gives the gradients in place of `model`.
         search_model_scores: Whether it gives the loss too. `model` says if the goal is met.
@@ -84,6 +97,12 @@ class Task(eqx.Module):
     search_model: Model | None
     loss: Loss = eqx.field(static=True)
     search_model_scores: bool = eqx.field(static=True, default=False)
+
+    def given(self, context: PyTree) -> Self:
+        """The same with each of its models bound to a batch's context."""
+        bind = functools.partial(Model.given, context=context)
+        models = {name: bind(value) for name, value in vars(self).items() if is_model(value)}
+        return replace(self, **models)
 
     def functions(self) -> list[Any]:
         """The user's functions that get traced, and so may bake in what they close over."""
@@ -130,6 +149,10 @@ class Problem(Task):
         source = "the model" if self.search_model is None else "a search model"
         return source + ", repaired" * (self.repaired is not None)
 
+    def survey(self) -> Survey:
+        """What a trace shows of the model."""
+        return survey(self.model.given(self.rows.context), self.rows.x)
+
     def key_for(self, purpose: Purpose) -> PRNGKeyArray:
         """Draws that no other purpose shares."""
         return jax.random.fold_in(self.key, np.uint32(purpose))
@@ -145,7 +168,7 @@ class Problem(Task):
 
         Say if it makes only a `few` hundred passes, which take a small model less than compiling.
         """
-        brief = few and is_small(task.model, self.rows.x)
+        brief = few and is_small(task.model.given(self.rows.context), self.rows.x)
         arguments = Captured(task.functions()), (task, *shared), (self.rows, *rows)
         return self.driver.launch(program, *arguments, self.widest, brief)
 
@@ -173,6 +196,7 @@ def read_problem(
     y: Any,
     *,
     key: Any,
+    context: Any = None,
     goal: Any = None,
     loss: Loss | None = None,
     default_loss: Loss = margin,
@@ -185,10 +209,13 @@ def read_problem(
     """Check the user's arguments, as far as can be done without running the model."""
     model, rule = require_model(model), read_goal(goal)
     x = read_inputs(x, require_threat(threat))
-    model = model.current(x)
-    search_model = None if search_model is None else require_model(search_model, "search_model", x)
+    context, (threat, limits) = read_context(context, len(x)), threat.split()
+    first = first_row(context)
+    model = require_model(model, "model", x, first)
+    if search_model is not None:
+        search_model = require_model(search_model, "search_model", x, first)
     real: Any = np.ones(len(x), bool)
-    models = [search_model or model, model, *other_models]
+    models = [other.given(first) for other in (search_model or model, model, *other_models)]
     return Problem(
         model=model,
         threat=threat,
@@ -196,7 +223,7 @@ def read_problem(
         key=as_key(key),
         search_model=search_model,
         loss=rule.choose_loss(loss, default_loss),
-        rows=Rows(x, rule.aim(y, len(x)), _read_ids(row_ids, len(x)), real),
+        rows=Rows(x, rule.aim(y, len(x)), _read_ids(row_ids, len(x)), real, context, limits),
         draws=int(count(draws, "draws", FEWEST_DRAWS)) if model.stochastic else 1,
         driver=Driver(choose_placement(models, x, where or Where())),
     )

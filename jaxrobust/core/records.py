@@ -1,7 +1,7 @@
 """What was tried, and what it cost."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -50,6 +50,7 @@ class Attempt:
         flips: How many of them it flipped, verified.
         new_flips: How many of those count in the result, and no earlier attack had flipped.
         cost: Its passes, with verification.
+        outside_threat: Whether a check ran it in a wider threat, so that its flips do not count.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Attempt:
     flips: int
     new_flips: int
     cost: Cost
+    outside_threat: bool = False
 
 
 class Record(eqx.Module):
@@ -68,12 +70,20 @@ class Record(eqx.Module):
     attack: Attack | None
     loss: str = eqx.field(static=True)
     effort: Effort
+    outside_threat: bool = eqx.field(static=True, default=False)
 
     @classmethod
-    def of(cls, problem: Problem, name: str, attack: Attack | None, effort: Effort) -> "Record":
+    def of(
+        cls,
+        problem: Problem,
+        name: str,
+        attack: Attack | None,
+        effort: Effort,
+        outside_threat: bool = False,
+    ) -> "Record":
         """Note the loss that the attack took on this problem."""
         loss = attack and problem.goal.choose_loss(attack.loss, attack.default_loss)
-        return cls(name, attack, loss_name(loss or problem.loss), effort)
+        return cls(name, attack, loss_name(loss or problem.loss), effort, outside_threat)
 
 
 def effort_between(problem: Problem, before: State, after: State) -> Effort:
@@ -97,7 +107,7 @@ def merged(records: Iterable[Record]) -> list[Record]:
     for record in records:
         if (first := by_name.setdefault(record.name, record)) is not record:
             effort = jax.tree.map(np.add, first.effort, record.effort)
-            by_name[record.name] = Record(first.name, first.attack, first.loss, effort)
+            by_name[record.name] = replace(first, effort=effort)
     return list(by_name.values())
 
 
@@ -112,6 +122,7 @@ def attempts(records: Iterable[Record]) -> tuple[Attempt, ...]:
             flips=int(np.count_nonzero(record.effort.successes)),
             new_flips=int(record.effort.flips.sum()),
             cost=Cost.of(record.effort),
+            outside_threat=record.outside_threat,
         )
         for record in merged(records)
         if record.effort.attacks.any()

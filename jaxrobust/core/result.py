@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import AnyArray
 from jaxrobust.core.judge import Judgement
+from jaxrobust.objectives.goals import Aim, Rule
 
 
 class Status(enum.IntEnum):
@@ -95,6 +96,13 @@ class AttackResult(eqx.Module):
         closest: For an attack that starts outside the ball, the distance of the nearest point
             that met the goal, within the threat or not. Infinite if there was none.
         clean_accuracy: For a stochastic model, the share of draws on which it is right when clean.
+        clean_prediction: For a classifier, the class that it gives the clean input. A stochastic
+            model's is that of its mean outputs.
+        prediction: The same for `x_adv`.
+        clean_margin: For a classifier, the largest other logit minus the label's, when clean.
+        margin: The same at `x_adv`.
+        clean_metric: For a goal with a metric, its value on the clean input.
+        metric: Its value at `x_adv`, the worst that was found.
     """
 
     x_adv: Float[AnyArray, "rows *features"]
@@ -110,6 +118,12 @@ class AttackResult(eqx.Module):
     history: Float[AnyArray, "rows restarts points"] | None = None
     closest: Float[AnyArray, " rows"] | None = None
     clean_accuracy: Float[AnyArray, " rows"] | None = None
+    clean_prediction: Int[AnyArray, " rows"] | None = None
+    prediction: Int[AnyArray, " rows"] | None = None
+    clean_margin: Float[AnyArray, " rows"] | None = None
+    margin: Float[AnyArray, " rows"] | None = None
+    clean_metric: Float[AnyArray, " rows"] | None = None
+    metric: Float[AnyArray, " rows"] | None = None
 
     @property
     def eligible(self) -> Bool[AnyArray, " rows"]:
@@ -123,6 +137,8 @@ class AttackResult(eqx.Module):
         points: AnyArray,
         final: Judgement,
         *,
+        goal: Rule | None = None,
+        aim: Aim | None = None,
         claimed: Array,
         tally: Array,
         queries: Any = 0,
@@ -158,4 +174,24 @@ class AttackResult(eqx.Module):
             history=history,
             closest=closest,
             clean_accuracy=clean.accuracy if stochastic else None,
+            **_readings(goal, aim, clean, "clean_"),
+            **_readings(goal, aim, final, ""),
         )
+
+
+def _readings(goal: Rule | None, aim: Aim | None, judged: Judgement, prefix: str) -> dict[str, Any]:
+    """The fields that say what the model made of some points, on the host if the verdict is."""
+    if goal is None or aim is None:
+        return {}
+    xp: Any = np if isinstance(judged.outputs, np.ndarray) else jnp
+    values = {"prediction": goal.predict(judged.outputs)}
+    if goal.classifies:
+        logits = goal.logits(judged.outputs)
+        is_label = xp.arange(logits.shape[1]) == aim.y[:, None]
+        with np.errstate(invalid="ignore"):
+            own, rival = (xp.where(m, logits, -np.inf).max(1) for m in (is_label, ~is_label))
+            values["margin"] = rival - own
+    if judged.harm is not None:
+        signed = judged.harm if goal.higher_is_worse else -judged.harm
+        values["metric"] = xp.where(judged.harm > -np.inf, signed, np.nan)
+    return {prefix + name: value for name, value in values.items()}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrobust.arrays import widen
+from jaxrobust.arrays import take_rows, widen
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Rows, Task
 from jaxrobust.models.combine import with_one_key
@@ -28,7 +28,7 @@ def rounding_margins(problem: Problem, clean: Judgement) -> Measured:
 
     GPUs and TPUs round the operands of a float32 product by default. A CPU does not.
     """
-    exact = problem.driver.placement.on_cpu and not survey(problem.model, problem.rows.x).rounds
+    exact = problem.driver.placement.on_cpu and not problem.survey().rounds
     if problem.model.on_host or (exact and not problem.bfloat16_search):
         return np.zeros((1, 2), np.float32), np.int32(0)  # type: ignore[return-value]
     model = with_one_key(problem.model, problem.key) if problem.model.stochastic else problem.model
@@ -54,7 +54,8 @@ def _measure(
     clean: Judgement | None,
     narrow: Callable[[Model], Model] | None,
 ) -> Measured:
-    x = rows.x[: min(_ROWS, backend.forward_tile)]
+    x, context = take_rows((rows.x, rows.context), slice(min(_ROWS, backend.forward_tile)))
+    task = task.given(context)
     rounds = not backend.on_cpu or survey(task.model, x).rounds
     others = [at_highest_precision if rounds else None, narrow]
     deployed = widen(task.model(x)) if clean is None else clean.outputs[: len(x)]

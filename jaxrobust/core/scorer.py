@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import per_row, where_rows, widen
+from jaxrobust.arrays import per_row, widen
 from jaxrobust.attacks.base import Attack
 from jaxrobust.core.problem import Rows, Task
 from jaxrobust.models.model import Model
@@ -42,21 +42,30 @@ class Scores(NamedTuple):
     failure: Float[Array, " slots"]
     zero: Bool[Array, " slots"]
     non_finite: Bool[Array, " slots"]
+    harm: Float[Array, " slots"] | None
 
 
-def submitted(attack: Attack, threat: Threat, points: Array, clean: Array) -> Array:
-    """An attack's points as the model gets them: on the grid of levels, in the input's dtype."""
-    if attack.minimises and threat.levels is not None:
-        return jax.vmap(_realise_no_further, (None, 0, 0))(threat, points, clean)
-    realised = jax.vmap(threat.realise)(points, clean)
-    if not attack.leaves_ball(threat) or threat.levels is None:
+class _Answer(NamedTuple):
+    loss: Array
+    met: Array
+    harm: Array | None
+
+
+def submitted(
+    attack: Attack, threat: Threat, points: Array, clean: Array, limits: Any = None
+) -> Array:
+    """An attack's points as the model gets them: valid rows, in the input's dtype."""
+    return threat.map(functools.partial(_submitted, attack), limits or {}, points, clean)
+
+
+def _submitted(attack: Attack, threat: Threat, point: Array, clean: Array) -> Array:
+    if attack.minimises and threat.is_discrete:
+        return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
+    realised = threat.realise(point, clean)
+    if not (attack.leaves_ball(threat) and threat.is_discrete):
         return realised
-    beyond = jax.vmap(threat.with_eps(np.inf).realise)(points, clean)
-    return where_rows(jax.vmap(threat.contains)(points, widen(clean)), realised, beyond)
-
-
-def _realise_no_further(threat: Threat, point: Array, clean: Array) -> Array:
-    return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
+    beyond = threat.with_eps(np.inf).realise(point, clean)
+    return jnp.where(threat.contains(point, widen(clean)), realised, beyond)
 
 
 def passes_per_point(task: Task, attack: Attack) -> tuple[Any, Any]:
@@ -76,29 +85,31 @@ def make_scorer(
     takes_gradient = attack.uses_gradient
     guide = task.search_model if takes_gradient and task.search_model is not None else task.model
 
-    def score(model: Model, tile: Tile, points: Array, draw: Array) -> tuple[Array, Array]:
+    def score(model: Model, tile: Tile, points: Array, draw: Array) -> tuple[Array, _Answer]:
         def fresh(key: PRNGKeyArray, index: Array) -> PRNGKeyArray:
             return jax.random.fold_in(jax.random.fold_in(key, index), draw)
 
         keys = jax.vmap(fresh)(tile.keys, tile.step) if model.stochastic else None
         temperature = tile.temperature if model is guide else None
-        outputs, rows = widen(_predict(model, points, keys, temperature)), tile.rows
-        met = task.goal.met(outputs, rows.aim, tile.tie_margin)
-        return row_losses(task.goal, task.loss, outputs, rows.aim), met
+        goal, aim = task.goal, tile.rows.aim
+        outputs = widen(_predict(model.given(tile.rows.context), points, keys, temperature))
+        loss = row_losses(goal, task.loss, outputs, aim)
+        harm = goal.harm(outputs, aim).astype(loss.dtype) if goal.has_metric else None
+        return loss, _Answer(loss, goal.met(outputs, aim, tile.tie_margin), harm)
 
-    def one_draw(tile: Tile, draw: Array) -> tuple[Array, Array, Array]:
+    def one_draw(tile: Tile, draw: Array) -> tuple[_Answer, Array]:
         if not takes_gradient:
-            loss, met = score(task.model, tile, tile.points, draw)
-            return loss, jnp.zeros((len(loss), 0), loss.dtype), met
+            loss, answer = score(task.model, tile, tile.points, draw)
+            return answer, jnp.zeros((len(loss), 0), loss.dtype)
         with explained_differentiation():
             scored = functools.partial(score, guide, tile, draw=draw)
             lean = scored if guide.on_host else checkpointed(scored)
-            loss, pull, met = jax.vjp(lean, tile.points, has_aux=True)
+            loss, pull, answer = jax.vjp(lean, tile.points, has_aux=True)
             gradient = widen(pull(jnp.ones_like(loss))[0])
         if guide is not task.model:
-            real, met = score(task.model, tile, tile.points, draw)
-            loss = loss if task.search_model_scores else real
-        return loss, gradient, met
+            real, answer = score(task.model, tile, tile.points, draw)
+            answer = answer._replace(loss=loss if task.search_model_scores else real)
+        return answer, gradient
 
     first = jnp.zeros((), jnp.int32)
     if backend.on_cpu and backend.fast_gradient:
@@ -107,7 +118,7 @@ def make_scorer(
     def scorer(tile: Tile) -> Scores:
         if takes_gradient and (guide.stochastic or task.model.stochastic):
             draws = jnp.asarray(attack.gradient_draws)
-            return _cleaned(backend, *_averaged(one_draw, tile, draws))
+            return _cleaned(backend, *_averaged(one_draw, tile, draws, task.goal.has_metric))
         return _cleaned(backend, *one_draw(tile, first))
 
     return scorer
@@ -117,29 +128,33 @@ def _predict(model: Model, points: Array, keys: Array | None, temperature: Array
     if temperature is None or model.on_host:
         return model.predict_rows(points, keys)
 
-    def one(point: Array, key: Array | None, temperature: Array) -> Array:
-        return smoothed(lambda x: model(x, key), temperature)(point[None])[0]
+    def one(point: Array, context: Any, key: Array | None, temperature: Array) -> Array:
+        return smoothed(lambda x: model.given_row(context)(x, key), temperature)(point[None])[0]
 
-    return jax.vmap(one)(points, keys, temperature)
+    return jax.vmap(one)(points, model.context, keys, temperature)
 
 
 def _averaged(
-    one_draw: Callable[[Tile, Array], tuple[Array, Array, Array]], tile: Tile, draws: Array
-) -> tuple[Array, Array, Array]:
+    one_draw: Callable[[Tile, Array], tuple[_Answer, Array]],
+    tile: Tile,
+    draws: Array,
+    has_metric: bool,
+) -> tuple[_Answer, Array]:
     """EOT. The tile is already a full batch, so draws are taken in turn, in constant memory."""
 
-    def add(draw: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        return tuple(s + v.astype(s.dtype) for s, v in zip(sums, one_draw(tile, draw), strict=True))
+    def add(draw: Array, sums: tuple[_Answer, Array]) -> tuple[_Answer, Array]:
+        return jax.tree.map(lambda s, v: s + v.astype(s.dtype), sums, one_draw(tile, draw))
 
     gradient = jnp.zeros_like(widen(tile.points))
     zero = jnp.zeros(len(gradient), gradient.dtype)
-    sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, (zero, gradient, zero))
-    loss, gradient, met = (total / draws.astype(total.dtype) for total in sums)
-    return loss, gradient, met
+    nothing = _Answer(zero, zero, zero if has_metric else None), gradient
+    sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, nothing)
+    return jax.tree.map(lambda total: total / draws.astype(total.dtype), sums)
 
 
-def _cleaned(backend: Backend, loss: Array, gradient: Array, met: Array) -> Scores:
+def _cleaned(backend: Backend, answer: _Answer, gradient: Array) -> Scores:
     """Make the loss and gradient safe to step with, and note what was wrong with them."""
+    loss, met, harm = answer
     # Read as integers, magnitudes keep their order, with infinity and NaN on top. XLA reduces
     # integers in one fused pass, where it hands floats to a library with a high fixed cost.
     integers = jnp.dtype(f"int{8 * gradient.dtype.itemsize}")
@@ -156,6 +171,7 @@ def _cleaned(backend: Backend, loss: Array, gradient: Array, met: Array) -> Scor
         failure=met.astype(jnp.float32),
         zero=(size == 0) & (gradient.size > 0),
         non_finite=broken | ~jnp.isfinite(loss),
+        harm=None if harm is None else jnp.where(jnp.isnan(harm), -jnp.inf, harm),
     )
 
 

@@ -13,7 +13,6 @@ from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.models.combine import with_one_key
 from jaxrobust.runtime.loops import for_each
-from jaxrobust.transforms.survey import survey
 
 SOFTMAX_MESSAGE = (
     "The model's outputs are never negative and sum to 1, so it seems to end in a softmax. Taken "
@@ -62,7 +61,7 @@ def screen(problem: Problem, state: State) -> tuple[State, Screening]:
         return carry, judge(problem, points, state.tie_margin, first, model=model)
 
     # A pure function's repeats could only give the clean outputs again.
-    pure = model is problem.model and not (model.on_host or survey(model, x).has_callback)
+    pure = model is problem.model and not (model.on_host or problem.survey().has_callback)
     _, answers = for_each(predict, None, [np.False_] * (0 if pure else 2) + [np.True_])
     logits = np.asarray(problem.goal.classifies and problem.model.output == "logits")
     return compute(_compare, problem.goal, state, problem.rows.real, answers, logits)

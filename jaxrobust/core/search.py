@@ -20,7 +20,7 @@ from jaxrobust.core.rounding import rounding_margins
 from jaxrobust.core.state import Effort, Findings, Race, State
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import TIE_MARGIN, Rule, likeliest_targets, magnitude
+from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, likeliest_targets, magnitude
 from jaxrobust.objectives.losses import log_odds, margin
 from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.precision import in_bfloat16
@@ -52,6 +52,7 @@ def _first_state(goal: Rule, x: Array, clean: Judgement, rounding: Array, passes
         points=x,
         best=clean,
         gradient_distance=jnp.full_like(clean.distance, jnp.inf),
+        gradient_harm=clean.harm,
         queries=zeros,
         before_checks=no,
         claimed=no,
@@ -177,14 +178,16 @@ def rescore(problem: Problem, state: State) -> State:
 def finish(problem: Problem, state: State) -> tuple[State, AttackResult]:
     """Verify every row's best point once more."""
     final = judge(problem, state.points, state.tie_margin, draws=Draws.FINAL)
-    return problem.driver.compute(_result, state, final)
+    return problem.driver.compute(_result, problem.goal, problem.rows.aim, state, final)
 
 
-def _result(state: State, final: Judgement) -> tuple[State, AttackResult]:
+def _result(goal: Rule, aim: Aim, state: State, final: Judgement) -> tuple[State, AttackResult]:
     # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
     claimed = (state.claimed | state.best.met) & (not state.stochastic)
     counted: dict[str, Any] = {n: getattr(state, n) for n in ("tally", "queries", "stochastic")}
-    result = AttackResult.of(state.clean, state.points, final, claimed=claimed, **counted)
+    result = AttackResult.of(
+        state.clean, state.points, final, goal=goal, aim=aim, claimed=claimed, **counted
+    )
     return state.charged(final.passes), result
 
 

@@ -1,7 +1,7 @@
 """Everything that a search knows so far. Each array has a row axis first."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class Race(NamedTuple):
         scores: The best loss that each has reached, or NaN for a column that is not in use.
         chosen: Which took part in the last round.
         moved: The furthest that a row's results in that round lay from its best before.
-        fell: Whether the row fell in that round.
+        fell: Whether the row fell in that round, or its metric became worse.
     """
 
     targets: Int[Array, "rows columns"]
@@ -83,6 +83,7 @@ class State(eqx.Module):
         points: Each row's best point so far.
         best: The verdict on it.
         gradient_distance: The least distance at which a gradient attack flipped the row.
+        gradient_harm: With a metric, the most harm that a gradient attack did.
         queries: How many points were scored for it by attacks that take no gradient.
         before_checks: Whether it had been flipped when the checks began.
         claimed: Whether any search saw a success.
@@ -97,6 +98,7 @@ class State(eqx.Module):
     points: Float[Array, "rows *features"]
     best: Judgement
     gradient_distance: Float[Array, " rows"]
+    gradient_harm: Float[Array, " rows"] | None
     queries: Int[Array, " rows"]
     before_checks: Bool[Array, " rows"]
     claimed: Bool[Array, " rows"]
@@ -117,8 +119,25 @@ class State(eqx.Module):
         return self.clean.correct & ~self.best.met
 
     @property
+    def maximises(self) -> bool:
+        """Whether the search is for the worst value of a metric, and not for a success."""
+        return self.best.harm is not None and not self.nearest
+
+    @property
+    def harm(self) -> Any:
+        """The goal's metric at each row's best point, signed so that higher is worse."""
+        return self.best.harm
+
+    @property
+    def clean_harm(self) -> Any:
+        """The same at the clean input."""
+        return self.clean.harm
+
+    @property
     def open(self) -> Bool[Array, " rows"]:
         """Whether a search could still improve on each row's point."""
+        if self.maximises:
+            return self.clean.valid
         if self.stochastic:
             return self.clean.valid & (self.best.failure < _ALWAYS)
         return self.clean.correct if self.nearest else self.survivors
@@ -135,6 +154,10 @@ class State(eqx.Module):
         judged, state = found.judged, self.keep(found.points, found.judged, found.counts)
         by_gradients = found.counts & found.white_box & judged.met
         distance = jnp.where(by_gradients, judged.distance, jnp.inf)
+        harm = self.gradient_harm
+        if harm is not None and judged.harm is not None:
+            counts = found.counts & found.white_box & judged.feasible
+            harm = jnp.where(counts, jnp.fmax(harm, judged.harm), harm)
         effort = state.effort._replace(
             attacks=self.effort.attacks + found.tried,
             successes=self.effort.successes + (judged.met & self.clean.correct),
@@ -142,6 +165,7 @@ class State(eqx.Module):
         return replace(
             state,
             gradient_distance=jnp.minimum(self.gradient_distance, distance),
+            gradient_harm=harm,
             queries=self.queries + ~found.white_box * found.tally[:, 0],
             claimed=self.claimed | (found.counts & found.claimed),
             tally=self.tally + found.counts[:, None] * found.tally,
@@ -153,6 +177,8 @@ class State(eqx.Module):
         return replace(self, effort=self.effort._replace(passes=self.effort.passes + passes))
 
     def _rank(self, judged: Judgement) -> Rank:
+        if self.maximises and judged.harm is not None:
+            return Rank(jnp.where(judged.feasible & ~jnp.isnan(judged.harm), 0, -1), judged.harm)
         settled = judged.met & (not self.stochastic)
         failure = jnp.where(judged.feasible & ~jnp.isnan(judged.loss), judged.failure, -1)
         return Rank.of(failure, settled, judged.loss, judged.distance, self.nearest)

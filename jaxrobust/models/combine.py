@@ -1,6 +1,6 @@
 """Models made of other models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -18,10 +18,12 @@ _SHORTEST_SIDE = 8
 
 def ensemble(models: Sequence[Model]) -> Model:
     """The mean of the models' logits (Dong et al. 2018, arXiv 1710.06081)."""
-    stochastic = any(model.stochastic for model in models)
-    return Model(
-        _mean, tuple(models), stochastic=stochastic, on_host=any(m.on_host for m in models)
-    )
+    return _joined(_mean, tuple(models))
+
+
+def _joined(fn: Callable[..., Array], parts: tuple[Model, ...]) -> Model:
+    stochastic, on_host = (any(getattr(m, a) for m in parts) for a in ("stochastic", "on_host"))
+    return Model(fn, parts, stochastic=stochastic, on_host=on_host, wraps=True)
 
 
 def _mean(models: Sequence[Model], x: Array, key: PRNGKeyArray | None = None) -> Array:
@@ -34,7 +36,7 @@ def _mean(models: Sequence[Model], x: Array, key: PRNGKeyArray | None = None) ->
 
 def with_frozen_draw(model: Model, key: PRNGKeyArray) -> Model:
     """A stochastic model that makes the same draw for every row, every time."""
-    return Model(_frozen, (model, key), on_host=model.on_host)
+    return model.wrapped(_frozen, key, stochastic=False)
 
 
 def _frozen(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
@@ -44,7 +46,7 @@ def _frozen(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
 
 def with_one_key(model: Model, key: PRNGKeyArray) -> Model:
     """A stochastic model that takes whole batches, always with the same key."""
-    return Model(_keyed, (model, key), on_host=model.on_host)
+    return model.wrapped(_keyed, key, stochastic=False)
 
 
 def _keyed(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
@@ -53,16 +55,15 @@ def _keyed(params: tuple[Model, PRNGKeyArray], x: Array) -> Array:
 
 def with_alarm(model: Model, detector: Model) -> Model:
     """The model's logits, with the detector's score as one more column."""
-    parts = model, detector
-    stochastic, on_host = (any(getattr(m, a) for m in parts) for a in ("stochastic", "on_host"))
-    return Model(_beside, parts, stochastic=stochastic, on_host=on_host)
+    return _joined(_beside, (model, detector))
 
 
 def parts_of(model: Model) -> tuple[Model, ...]:
     """The classifier and the detector that `with_alarm` joined, or else the model alone."""
     if model.function.value is not _beside or model.settings is None:
         return (model,)
-    return eqx.combine(model.weights, model.settings.value)
+    parts = eqx.combine(model.weights, model.settings.value)
+    return tuple(part.given(model.context) for part in parts)
 
 
 def _beside(parts: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None) -> Array:
@@ -82,8 +83,7 @@ def with_input_diversity(model: Model, features: tuple[int, ...], chance: float)
     space = tuple(axis + 1 for axis, size in enumerate(features) if size >= _SHORTEST_SIDE)
     if len(space) != 2 or not chance:
         return None
-    params = model, space, np.float32(chance)
-    return Model(_diverse, params, stochastic=True, on_host=model.on_host)
+    return model.wrapped(_diverse, space, np.float32(chance), stochastic=True)
 
 
 def _diverse(params: tuple[Model, tuple[int, int], Array], x: Array, key: PRNGKeyArray) -> Array:

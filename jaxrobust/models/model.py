@@ -1,6 +1,7 @@
 """The model pytree: a function that is static, and weights that are traced."""
 
 import abc
+import copy
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -62,19 +63,23 @@ class Model(eqx.Module):
 
     Attributes:
         weights: The arrays among the parameters.
+        context: What `given` bound it to.
         stochastic: Whether a call needs a key.
         output: What the wrapped function returns. A call always gives logits.
         on_host: Whether it runs outside JAX, through a callback.
         nearby_points: At how many points its derivative is taken, if it is an average of some.
+        wraps: Whether a context goes to the models among its parameters, and not to its function.
     """
 
     weights: PyTree
+    context: PyTree
     function: Static = eqx.field(static=True)
     settings: Static | None = eqx.field(static=True)
     stochastic: bool = eqx.field(static=True)
     output: Output = eqx.field(static=True)
     on_host: bool = eqx.field(static=True)
     nearby_points: int = eqx.field(static=True)
+    wraps: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -85,6 +90,7 @@ class Model(eqx.Module):
         output: Output = "logits",
         on_host: bool = False,
         nearby_points: int = 0,
+        wraps: bool = False,
     ) -> None:
         if not callable(fn):
             raise InputError(f"fn must be a function of a batch: got a {type(fn).__name__}.")
@@ -94,21 +100,44 @@ class Model(eqx.Module):
         self.function = Static(fn)
         self.settings = None if params is None else Static(settings)
         self.stochastic, self.output, self.on_host = stochastic, output, on_host
-        self.nearby_points = nearby_points
+        self.nearby_points, self.wraps, self.context = nearby_points, wraps, None
 
     def __call__(
-        self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None
+        self,
+        x: Float[Array, "rows *features"],
+        key: PRNGKeyArray | None = None,
+        *,
+        context: PyTree = None,
     ) -> Float[Array, "rows classes"]:
         """Logits for a batch. A deterministic model ignores `key`."""
-        return _to_logits(self.raw(x, key), self.output, len(x))
+        model = self if context is None else self.given(context)
+        return _to_logits(model.raw(x, key), self.output, len(x))
+
+    def given(self, context: PyTree) -> "Model":
+        """The model as a function of `x` alone, for one batch.
+
+        Args:
+            context: Arrays with an entry for each row of the batch, or one entry for all rows.
+                `None` undoes an earlier call.
+        """
+        if context is self.context:
+            return self
+        model = copy.copy(self)
+        object.__setattr__(model, "context", context)
+        return model
 
     def raw(self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None) -> Any:
         """What the wrapped function returns."""
         if self.stochastic and key is None:
             raise InputError("This model is stochastic, so call it as model(x, key).")
         model = self.current() if isinstance(self.function.value, Translation) else self
+        arguments = [x]
+        if self.context is not None and self.wraps:
+            model = model._with_parts(lambda part: part.given(self.context))
+        elif self.context is not None:
+            arguments.append(_for_rows(self.context, len(x)))
         params = [] if model.settings is None else [model._params()]
-        return model.function.value(*params, x, *([key] if self.stochastic else []))
+        return model.function.value(*params, *arguments, *([key] if self.stochastic else []))
 
     def current(self, x: Any = None) -> "Model":
         """The model with the weights that a wrapped PyTorch module has now, or else itself.
@@ -121,14 +150,16 @@ class Model(eqx.Module):
                 `on_host` and `note` are final. Without it, that waits for the first call.
         """
         if isinstance(function := self.function.value, Translation):
-            return function.current(self, x)
+            return function.current(self, x).given(self.context)
+        if x is not None and self.context is not None and hasattr(function, "meet"):
+            function.meet(x, self.context)  # A host function learns its output's shape by a call.
         return self._with_parts(lambda part: part.current())
 
     @property
     def original(self) -> "Model | None":
         """For a translated model, one that calls the module itself, on the host."""
         if isinstance(function := self.function.value, Translation):
-            return function.original()
+            return function.original().given(self.context)
         model = self._with_parts(lambda part: part.original or part)
         return None if model is self else model
 
@@ -149,13 +180,27 @@ class Model(eqx.Module):
         if not self.stochastic:
             return self(x)
 
-        def one(pair: tuple[Array, PRNGKeyArray | None]) -> Array:
-            return self(pair[0][None], pair[1])[0]
+        def one(row: tuple[Array, PRNGKeyArray | None, PyTree]) -> Array:
+            point, key, context = row
+            return self.given_row(context)(point[None], key)[0]
 
+        rows = x, keys, _for_rows(self.context, len(x))
         try:
-            return jax.vmap(one)((x, keys))
+            return jax.vmap(one)(rows)
         except NotImplementedError:  # Such as a callback that was given no vmap_method.
-            return jax.lax.map(one, (x, keys))
+            return jax.lax.map(one, rows)
+
+    def wrapped(self, fn: Callable[..., Any], *others: Any, **flags: Any) -> "Model":
+        """The model `fn((self, *others), x)`, which hands its context on to this one.
+
+        Unless `flags` say otherwise, it takes a key if this one does, and runs where this one does.
+        """
+        flags = {"stochastic": self.stochastic, "on_host": self.on_host} | flags
+        return Model(fn, (self.given(None), *others), wraps=True, **flags).given(self.context)
+
+    def given_row(self, context: PyTree) -> "Model":
+        """`given`, for one row's context without the row axis, as inside `vmap`."""
+        return self.given(jax.tree.map(lambda leaf: leaf[None], context))
 
     def _params(self) -> PyTree:
         return None if self.settings is None else eqx.combine(self.weights, self.settings.value)
@@ -177,7 +222,8 @@ class Model(eqx.Module):
             output=self.output,
             on_host=self.on_host or any(part.on_host for part in filter(is_model, changed)),
             nearby_points=self.nearby_points,
-        )
+            wraps=self.wraps,
+        ).given(self.context)
 
 
 def is_model(node: Any) -> bool:
@@ -198,7 +244,8 @@ def from_function(
     closes over work too, but each new set compiles again.
 
     Args:
-        fn: Called as `fn(x)`, or as `fn(params, x)`, with a key last if `stochastic`.
+        fn: Called as `fn(x)`, or as `fn(params, x)`. The call's `context`, if it has one, follows
+            `x`, and a key comes last if `stochastic`.
         params: Any pytree.
         stochastic: Whether the model is random at inference.
         output: `"logits"`, `"probabilities"`, or `"binary_logit"` for one score a row that is
@@ -217,14 +264,31 @@ def from_function(
     return Model(fn, params, stochastic=stochastic, output=output)
 
 
-def require_model(model: Any, name: str = "model", x: Any = None) -> Model:
+def require_model(model: Any, name: str = "model", x: Any = None, context: PyTree = None) -> Model:
     """`model.current(x)`. What is not wrapped is refused: how to call it would be a guess."""
     if not isinstance(model, Model):
         raise InputError(
             f"{name} is a {type(model).__name__}. Wrap it first, with jrb.from_function, "
             "from_nnx, from_linen, from_equinox, from_torch or from_numpy."
         )
-    return model.current(x)
+    if model.context is not None:
+        raise InputError(
+            f"{name} is bound to one batch's context, which would not follow the rows. Pass the "
+            "model as it was before `given`, and the context as context=."
+        )
+    return model.given(context).current(x).given(None)
+
+
+def _for_rows(context: PyTree, rows: int) -> PyTree:
+    def spread(leaf: Any) -> Any:
+        if jnp.shape(leaf)[:1] not in ((1,), (rows,)):
+            raise InputError(
+                f"context has an array of shape {jnp.shape(leaf)}, for a batch of {rows} rows. "
+                "Each of its arrays needs one entry a row."
+            )
+        return leaf if len(leaf) == rows else jnp.broadcast_to(leaf, (rows, *leaf.shape[1:]))
+
+    return jax.tree.map(spread, context)
 
 
 def _to_logits(outputs: Any, kind: Output, rows: int) -> Array:

@@ -84,8 +84,8 @@ def _portable(model: Any) -> Any:
     """A model that runs on Auto axes, even if it names Explicit ones, as in `out_sharding`."""
     if not isinstance(model, Model) or model.on_host:
         return model
-    params = model, Static([_spec(leaf) for leaf in jax.tree.leaves(model)])
-    return Model(_on_any_axes, params, stochastic=model.stochastic, output=model.output)
+    specs = Static([_spec(leaf) for leaf in jax.tree.leaves(model.weights)])
+    return model.wrapped(_on_any_axes, specs, output=model.output)
 
 
 def _on_any_axes(params: tuple[Model, Static], x: Array, key: PRNGKeyArray | None = None) -> Any:
@@ -97,13 +97,14 @@ def _on_any_axes(params: tuple[Model, Static], x: Array, key: PRNGKeyArray | Non
             raise
     taken = _axes(specs.value)
     parts = math.prod(size for axis, size in mesh.shape.items() if axis not in taken)
-    padded = jnp.resize(x, (-(-len(x) // parts) * parts, *x.shape[1:]))
+    rows, batch, model = -(-len(x) // parts) * parts, (x, model.context), model.given(None)
+    padded = jax.tree.map(lambda leaf: jnp.resize(leaf, (rows, *leaf.shape[1:])), batch)
     weights = jax.tree.unflatten(
         jax.tree.structure(model), [PartitionSpec(*s) for s in specs.value]
     )
 
-    def apply(model: Model, x: Array, key: PRNGKeyArray | None) -> Any:
-        return jax.reshard(model.raw(x, key), PartitionSpec())
+    def apply(model: Model, batch: tuple[Array, Any], key: PRNGKeyArray | None) -> Any:
+        return jax.reshard(model.given(batch[1]).raw(batch[0], key), PartitionSpec())
 
     whole = PartitionSpec()
     explicit = jax.sharding.explicit_axes(apply, in_sharding=(weights, whole, whole))

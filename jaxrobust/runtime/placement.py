@@ -133,10 +133,11 @@ def _mesh_and_axes(
 ) -> tuple[Any, tuple[str, ...]]:
     # Callbacks on every core at once can leave JAX no thread to copy their arguments with.
     calls_host = any(model.on_host or survey(model, x).has_callback for model in models)
-    if (devices is None or under_transformation()) and (mesh := callers_mesh(x, models)):
+    weights = [model.weights for model in models]
+    if (devices is None or under_transformation()) and (mesh := callers_mesh(x, weights)):
         # Such a model spreads each tile over the devices by itself.
         whole = calls_host or any(survey(model, x).shards_itself for model in models)
-        return mesh, () if whole else row_axes(mesh, x, models)
+        return mesh, () if whole else row_axes(mesh, x, weights)
     if under_transformation():
         return None, ()
     chosen = read_devices(devices)

@@ -53,7 +53,7 @@ class Round(Stage):
         attack: It is fitted to the problem, as `guided` says.
         targets: Begin a new race, among so many of the likeliest classes at each row's best point,
             or with 0 among untargeted searches. By default the last round's race goes on.
-        each: Every row's best so many pairs take part.
+        each: Every row's best so many pairs take part. With a metric, every row has at least one.
         share: With those, the most pairs that take part, for each row that is still open.
         reach: A pair is out once it is further from falling than this many times the most that any
             pair's result moved in the last round. Where restarts agree, more will not close a gap.
@@ -81,6 +81,8 @@ class Round(Stage):
             "share": self.share * 1.0,
             "reach": self.reach * 1.0,
         }
+        if problem.goal.has_metric and not problem.nearest and self.attack.uses_gradient:
+            numbers["each"] = max(self.each, 1)  # A mean has no rows that are nearer to falling.
         return replace(self, attack=guided(self.attack, problem), when=None, **numbers)
 
     def least_steps(self, columns: int) -> Any:
@@ -93,8 +95,8 @@ class Round(Stage):
         compute, rules = problem.driver.compute, (self.targets, self.each, self.share, self.reach)
         race = compute(_choose, problem.goal, problem.rows, state, *rules, self.among)
         options: dict[str, Any] = {"targets": race.targets, "warm": self.warm}
-        state, found = attack_rows(problem, state, self.attack, key, race.chosen, **options)
-        return replace(state, race=compute(_conclude, race, found))
+        after, found = attack_rows(problem, state, self.attack, key, race.chosen, **options)
+        return replace(after, race=compute(_conclude, race, found, state))
 
 
 def guided(attack: Attack, problem: Problem) -> Attack:
@@ -173,7 +175,8 @@ def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
     if columns > 1:
         likeliest = likeliest_targets(goal.logits(state.best.outputs), rows.aim.y, columns)
         classes = jnp.where(targets > 0, likeliest, -1)
-    start = jnp.where(targets > 0, -jnp.inf, state.best.loss[:, None]).astype(jnp.float32)
+    reached = state.harm if state.maximises else state.best.loss
+    start = jnp.where(targets > 0, -jnp.inf, reached[:, None]).astype(jnp.float32)
     scores = jnp.where(jnp.arange(columns) < jnp.maximum(targets, 1), start, jnp.nan)
     return race._replace(
         targets=jnp.where(targets == KEEP, race.targets, classes),
@@ -181,11 +184,13 @@ def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
     )
 
 
-def _conclude(race: Race, found: Findings) -> Race:
+def _conclude(race: Race, found: Findings, before: State) -> Race:
     measured = race.chosen & (found.scores > -jnp.inf)
     moved = jnp.where(measured, jnp.abs(found.scores - race.scores), 0)
     return race._replace(
         scores=jnp.where(measured, jnp.maximum(race.scores, found.scores), race.scores),
         moved=jnp.fmax(race.moved, moved.max(1)),
-        fell=found.judged.met,
+        fell=found.tried & (found.judged.harm > before.harm)
+        if before.maximises
+        else found.judged.met,
     )

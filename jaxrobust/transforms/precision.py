@@ -131,22 +131,16 @@ def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
 
 def in_float32(model: Model, dtype: Any) -> Model:
     """The same weights and steps, with no rounding to half precision. `dtype` is the input's."""
-    return Model(_widened, (model, jnp.dtype(dtype).name), stochastic=model.stochastic)
+    return model.wrapped(_widened, jnp.dtype(dtype).name)
 
 
 def _as_model(transform: Callable[..., Any], model: Model, *options: Any) -> Any:
-    return Model(
-        _transformed,
-        (transform, model, options),
-        stochastic=model.stochastic,
-        output=model.output,
-        on_host=model.on_host,
-        nearby_points=model.nearby_points,
-    )
+    flags = {"output": model.output, "nearby_points": model.nearby_points}
+    return model.wrapped(_transformed, transform, options, **flags)
 
 
-def _transformed(params: tuple[Any, Model, Any], x: Array, key: PRNGKeyArray | None = None) -> Any:
-    transform, model, options = params
+def _transformed(params: tuple[Model, Any, Any], x: Array, key: PRNGKeyArray | None = None) -> Any:
+    model, transform, options = params
     return transform(lambda x: model.raw(x, key), *options)(x)
 
 

@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
+from jaxrobust.models.context import first_row
 from jaxrobust.models.model import Model
 from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
 from jaxrobust.transforms.bpda import with_derivative
@@ -42,7 +43,8 @@ def can_be_smoothed(model: Model, x: Any) -> bool:
         return False
 
     def one(row: Array) -> Array:
-        return model(row, jax.random.key(0, impl="threefry2x32"))
+        key = jax.random.key(0, impl="threefry2x32")
+        return model(row, key, context=first_row(model.context))
 
     row = np.zeros((1, *x.shape[1:]), x.dtype)
     try:

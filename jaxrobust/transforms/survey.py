@@ -44,9 +44,18 @@ class Survey(NamedTuple):
 
 def survey(model: Model, x: Array) -> Survey:
     """Trace the model, once for each architecture and shape of example."""
-    leaves, structure = jax.tree.flatten(model)
-    weights = tuple(jax.ShapeDtypeStruct(jax.numpy.shape(w), jax.typeof(w).dtype) for w in leaves)
-    return _survey(structure, weights, jax.ShapeDtypeStruct((_ROWS, *x.shape[1:]), x.dtype))
+    return _survey(*without_values(model, x, _ROWS))
+
+
+def without_values(model: Model, x: Array, rows: int) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
+    """All that a trace on so many rows depends on: the structure, its leaves' types, and x's."""
+
+    def batch(like: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
+
+    leaves, structure = jax.tree.flatten(model.given(jax.tree.map(batch, model.context)))
+    types = tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
+    return structure, types, batch(x)
 
 
 def is_small(model: Model, x: Array) -> bool:

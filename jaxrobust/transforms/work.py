@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxrobust.models.model import Model
 from jaxrobust.program import Program, Step, compat
 from jaxrobust.program.interpreter import trace
+from jaxrobust.transforms.survey import without_values
 
 _PRODUCTS_PER_VALUE = 16
 """How many multiply-adds of a matmul or a convolution cost as much as writing one value."""
@@ -17,9 +18,7 @@ _PRODUCTS_PER_VALUE = 16
 
 def gradient_work(model: Model, x: Array) -> float:
     """The values that one row's outputs and gradient take. A `while_loop` counts as one round."""
-    leaves, structure = jax.tree.flatten(model)
-    weights = tuple(jax.ShapeDtypeStruct(jax.numpy.shape(w), jax.typeof(w).dtype) for w in leaves)
-    return _gradient_work(structure, weights, jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype))
+    return _gradient_work(*without_values(model, x, 1))
 
 
 @functools.lru_cache(maxsize=64)

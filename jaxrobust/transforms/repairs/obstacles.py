@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import as_key, is_traced, widen
+from jaxrobust.arrays import as_key, is_traced, take_rows, widen
 from jaxrobust.errors import InputError
+from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.program.interpreter import call, equations
 from jaxrobust.threats.inputs import read_inputs
@@ -80,7 +81,7 @@ class Diagnosis(NamedTuple):
 
 
 def find_obstacles(
-    model: Model, x: ArrayLike, *, key: PRNGKeyArray | None = None
+    model: Model, x: ArrayLike, *, context: PyTree = None, key: PRNGKeyArray | None = None
 ) -> tuple[Obstacle, ...]:
     """What blocks or spoils the gradient, in the order of the program, each with its source line.
 
@@ -91,6 +92,7 @@ def find_obstacles(
     Args:
         model: From one of the `from_` functions.
         x: Real inputs.
+        context: That of `x`, if the model takes one.
         key: Fixes a stochastic model's draws.
 
     Example:
@@ -99,16 +101,20 @@ def find_obstacles(
         >>> [obstacle.kind for obstacle in find_obstacles(model, np.eye(3))]
         ['rounding']
     """
-    return diagnose(model, x, key).obstacles
+    return diagnose(model, x, key, context=context).obstacles
 
 
-def diagnose(model: Model, x: Any, key: Any, reach: Any = None) -> Diagnosis:
+def diagnose(
+    model: Model, x: Any, key: Any, reach: Any = None, context: PyTree = None
+) -> Diagnosis:
     """Find the obstacles and the stages. `reach` is how far an attack moves each feature."""
     model, x = require_model(model), read_inputs(x)
-    if is_traced((model, x)):
+    if is_traced((model, x, context)):
         raise InputError("This reads real values. Call it outside jit, and pass its result in.")
     key = as_key(jax.random.key(0) if key is None else key)
-    few: Any = np.asarray(x)[np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)]
+    spread = np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)
+    few, context = take_rows(jax.device_get((x, read_context(context, len(x)))), spread)
+    model = model.given(context)
     jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())

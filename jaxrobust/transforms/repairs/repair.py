@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import float_leaf, setting, widen
 from jaxrobust.errors import InputError
@@ -47,6 +47,7 @@ def repair(
     model: Model,
     x: ArrayLike,
     *,
+    context: PyTree = None,
     obstacles: Iterable[Obstacle] | None = None,
     width: float = USUAL_WIDTH,
     stage: bool | None = None,
@@ -64,6 +65,7 @@ def repair(
     Args:
         model: From one of the `from_` functions.
         x: Real inputs. The result takes examples of their shape, in batches of any size.
+        context: That of `x`, if the model takes one. The result then takes one too.
         obstacles: The ones to repair, from `find_obstacles`. The default is all of them.
         width: The width of a soft step, as a fraction of the RMS distance from its threshold.
         stage: Whether to put BPDA around the whole of the preprocessing, which is the longest
@@ -80,7 +82,7 @@ def repair(
         >>> jax.grad(lambda x: mended(x).sum())(jnp.ones((1, 2))).tolist()
         [[8.0, 8.0]]
     """
-    found = diagnose(model, x, key)
+    found = diagnose(model, x, key, context=context)
     chosen = found.obstacles if obstacles is None else tuple(obstacles)
     if not all(isinstance(obstacle, Obstacle) for obstacle in chosen):
         raise InputError(f"obstacles must come from jrb.find_obstacles: got {obstacles!r}.")
@@ -100,7 +102,7 @@ def repair(
     head, loop = found.head if whole else None, found.loop if iterates else None
     mended = follow_plan(model, Plan(sites_of(chosen), width, head, tail, loop))
     if tail is not None:
-        mended = Model(_with_real_outputs, (model, mended), stochastic=model.stochastic)
+        mended = model.wrapped(_with_real_outputs, mended)
     return mended if average is None else averaged(mended, average, found.bounds)
 
 
@@ -116,15 +118,14 @@ def follow_plan(model: Model, plan: Plan) -> Model:
     output = model.output
     if plan.tail is not None:
         output = "binary_logit" if np.prod(plan.tail.cuts[0].shape) == 1 else "logits"
-    params = model, Static(plan._replace(width=0)), np.float32(plan.width)
-    return Model(_relaxed, params, stochastic=model.stochastic, output=output)
+    params = Static(plan._replace(width=0)), np.float32(plan.width)
+    return model.wrapped(_relaxed, *params, output=output, on_host=False)
 
 
 def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
     """The same outputs, with the mean derivative of some nearby points within the bounds."""
-    params = model, *(float_leaf(value, "average") for value in (reach, *bounds))
-    flags = {"stochastic": model.stochastic, "on_host": model.on_host}
-    return Model(_averaged, params, nearby_points=2 * _NEARBY_PAIRS, output="logits", **flags)
+    params = (float_leaf(value, "average") for value in (reach, *bounds))
+    return model.wrapped(_averaged, *params, nearby_points=2 * _NEARBY_PAIRS)
 
 
 def _relaxed(params: tuple[Model, Static, Array], x: Array, key: PRNGKeyArray | None = None) -> Any:
@@ -155,6 +156,8 @@ def _averaged(params: tuple[Model, Array, Array, Array], x: Array, key: Any = No
 
     moves = reach * jax.vmap(noise, out_axes=1)(here)
     moves = jnp.clip(here + jnp.concatenate([moves, -moves]), low, high) - here
-    nearby = model((x + moves).astype(x.dtype).reshape(-1, *x.shape[1:]), key)
+    points = (x + moves).astype(x.dtype).reshape(-1, *x.shape[1:])
+    context = jax.tree.map(lambda c: jnp.resize(c, (len(points), *c.shape[1:])), model.context)
+    nearby = model(points, key, context=context)
     exact = model(x, key)
     return declared_derivative(exact, jnp.mean(nearby.reshape(-1, *exact.shape), axis=0))

@@ -1,0 +1,53 @@
+"""Reading a context: what the model takes for each row beside `x`, and no attack may change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxrobust.arrays import AnyArray, as_array, is_traced
+from jaxrobust.errors import InputError
+
+
+def read_context(context: Any, rows: int) -> PyTree:
+    """The same pytree, of arrays that have `rows` entries and a dtype that JAX keeps."""
+    if isinstance(context, Mapping):  # A tokenizer's output is a mapping, but no pytree.
+        context = dict(context)
+    return jax.tree.map_with_path(
+        lambda path, leaf: _read_array(leaf, f"context{jax.tree_util.keystr(path)}", rows),
+        context,
+        is_leaf=_is_list_of_numbers,
+    )
+
+
+def first_row(context: PyTree) -> PyTree:
+    """One row's context, to trace a model with. Where values are not known yet, zeros stand in."""
+    return jax.tree.map(
+        lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype) if is_traced(leaf) else leaf[:1],
+        context,
+    )
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+
+def _read_array(value: Any, name: str, rows: int) -> AnyArray:
+    array = as_array(value, name)
+    if array.shape[:1] != (rows,):
+        raise InputError(
+            f"{name} has shape {array.shape}, but needs one entry for each of the {rows} rows of "
+            "x. Put what all rows share in the model's params. Pad rows of different lengths to "
+            "one array, and pass their lengths or a padding mask in context."
+        )
+    if array.dtype == (dtype := jax.dtypes.canonicalize_dtype(array.dtype)):
+        return array
+    narrow = array.astype(dtype)
+    if dtype.kind in "iu" and (narrow != array).any():
+        raise InputError(
+            f"{name} holds integers from {array.min()} to {array.max()}, which do not fit in "
+            f"{dtype}. Renumber them, or turn on jax_enable_x64."
+        )
+    return narrow
