@@ -59,7 +59,7 @@ from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import use_cpu_cores
-from jaxrobust.threats import L0, L1, L2, Linf, Threat
+from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.transforms import central_differences, eot
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
@@ -93,6 +93,7 @@ __all__ = [
     "NotReportableError",
     "Obstacle",
     "Oracle",
+    "PerRow",
     "QueryPolicy",
     "QueryReport",
     "RadiusSearch",

@@ -11,7 +11,7 @@ evaluate minimum_perturbation audit compare sweep tune evaluate_queries evaluate
 verify measure Measurement
 from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox from_numpy Model
 from_onnx Detector Oracle QueryPolicy
-Threat Linf L2 L1 L0
+Threat Linf L2 L1 L0 PerRow
 Targeted Goal cross_entropy log_odds margin dlr
 run FGSM PGD APGD MIM FMN DDN SigmaZero RadiusSearch Square NES SPSA CoordinateDifferences
 RandomNoise RayS HopSkipJump
