@@ -78,7 +78,9 @@ class Measurement(eqx.Module):
         rows, records = found.rows, [*found.records, *records_in(found.evidence)]
         budget = budget_in_words(self.search, found.least_steps)
         settings = {"protocol": "measure", "key": self.key, "search": budget}
-        digests = provenance.fingerprint(model, found.threat, rows.x, rows.aim, settings)
+        digests = provenance.fingerprint(
+            model, found.threat, rows.x, rows.aim, settings, rows.context, rows.limits
+        )
         examples, spent = (
             (found.examples, Cost()) if model is None else confirmed(found, model, found.examples)
         )

@@ -1,11 +1,13 @@
 """What a white-box protocol refuses before it spends anything on a search."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.attacks.base import Attack
-from jaxrobust.core.problem import Problem
+from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
@@ -33,8 +35,8 @@ def refuse_misfits(
             "The model has no gradient. Give one, or pass attacks=[jrb.Square()], or use "
             "jrb.evaluate_queries."
         )
-    few = jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), problem.rows)
-    outputs = jax.eval_shape(Model.__call__, problem.model, few.x, problem.key)
+    few = two_rows(problem.rows)
+    outputs = jax.eval_shape(_outputs, problem.model, few, problem.key)
     jax.eval_shape(lambda outputs: goal.check_outputs(outputs), outputs)
     for attack in attacks:
         require_fit(problem, attack)
@@ -45,10 +47,17 @@ def refuse_misfits(
             continue
         if not has_gradient(other):
             raise InputError(f"{name} has no gradient, so no attack can be run on it.")
-        if (
-            shape := jax.eval_shape(Model.__call__, other, few.x, problem.key).shape
-        ) != outputs.shape:
+        if (shape := jax.eval_shape(_outputs, other, few, problem.key).shape) != outputs.shape:
             raise InputError(
                 f"{name} gives shape {shape[1:]}, and the model {outputs.shape[1:]}. "
                 "They must be for the same task."
             )
+
+
+def two_rows(tree: Any) -> Any:
+    """The shapes of a batch of two, from those of any number of rows."""
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), tree)
+
+
+def _outputs(model: Model, rows: Rows, key: PRNGKeyArray) -> Array:
+    return model.given(rows.context)(rows.x, key)

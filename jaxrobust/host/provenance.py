@@ -14,6 +14,7 @@ from jax.extend import core
 from jaxtyping import PRNGKeyArray
 
 from jaxrobust.core.problem import Problem
+from jaxrobust.host.preflight import two_rows
 from jaxrobust.models.captured import definition
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim
@@ -27,17 +28,25 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|\bid=\d+")
 
 
 def fingerprint(
-    model: Any, threat: Threat, x: Any, aim: Aim, settings: Mapping[str, Any]
+    model: Any,
+    threat: Threat,
+    x: Any,
+    aim: Aim,
+    settings: Mapping[str, Any],
+    context: Any = None,
+    limits: Mapping[str, Any] | None = None,
 ) -> dict[str, str]:
     """A digest of each part of a run, and of each setting, under the name that a refusal gives."""
-    weights, program = model_digests(model, x) if isinstance(model, Model) else (digest(None),) * 2
+    is_model = isinstance(model, Model)
+    weights, program = model_digests(model, x, context) if is_model else (digest(None),) * 2
     settings = {**settings, "version of jaxrobust": metadata.version("jaxrobust")}
-    each = {f"settings ({name})": _describe(value, x) for name, value in settings.items()}
+    each = {f"settings ({name})": _describe(value, x, context) for name, value in settings.items()}
+    groups = [repr(threat.one_hot)] if threat.one_hot else []
     return {
         "weights": weights,
         "program": program,
-        "data": digest((x, aim)),
-        "threat": digest((threat.name, threat, threat.levels)),
+        "data": digest((x, aim, _with_names(context))),
+        "threat": digest((threat.name, threat, threat.levels, groups, _with_names(limits))),
     } | each
 
 
@@ -45,13 +54,14 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
     """`fingerprint`, for a white-box run."""
     shared = {name: getattr(problem, name) for name in ("key", "goal", "draws", "search_model")}
     rows, settings = problem.rows, {**settings, **shared, "row_ids": problem.rows.ids}
-    return fingerprint(problem.model, problem.threat, rows.x, rows.aim, settings)
+    own = rows.context, rows.limits
+    return fingerprint(problem.model, problem.threat, rows.x, rows.aim, settings, *own)
 
 
-def model_digests(model: Model, x: Any) -> tuple[str, str]:
+def model_digests(model: Model, x: Any, context: Any = None) -> tuple[str, str]:
     """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
-    example = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
-    closed = trace(lambda x, key: model(x, key), example, jax.random.key(0))[0]
+    example = *two_rows((x, context)), jax.random.key(0)
+    closed = trace(lambda x, context, key: model.given(context)(x, key), *example)[0]
     held = [model.weights, compat.open_jaxpr(closed)[1]]
     for eqn in equations(closed):
         held += [v.val for v in eqn.invars if isinstance(v, core.Literal) and v.aval.shape]
@@ -62,9 +72,9 @@ def model_digests(model: Model, x: Any) -> tuple[str, str]:
     distinct = {id(array): array for array in list(arrays)}.values()
     programs = [closed]
     if not model.on_host and any(compat.has_users_derivative(eqn) for eqn in equations(closed)):
-        gradient = jax.grad(lambda x, key: model(x, key).sum())
+        gradient = jax.grad(lambda x, context, key: model.given(context)(x, key).sum())
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-            programs.append(trace(gradient, example, jax.random.key(0))[0])
+            programs.append(trace(gradient, *example)[0])
     contents = list(dict.fromkeys(map(digest, distinct)))
     return digest(contents), digest([_ADDRESS.sub("", str(program)) for program in programs])
 
@@ -87,22 +97,34 @@ def record(
     )
 
 
-def snapshot(x: np.ndarray, aim: Aim, ids: Any, threat: Threat) -> Inputs:
+def snapshot(
+    x: np.ndarray,
+    aim: Aim,
+    ids: Any,
+    threat: Threat,
+    context: Any = None,
+    limits: Mapping[str, Any] | None = None,
+) -> Inputs:
     """The rows as they are now. What could be changed later is copied."""
-    x, aim, ids, mask = jax.tree.map(
+    x, aim, ids, mask, context, own = jax.tree.map(
         lambda leaf: np.array(leaf) if np.asarray(leaf).flags.writeable else np.asarray(leaf),
-        (x, aim, ids, threat.mask),
+        (x, aim, ids, threat.mask, context, dict(limits or {})),
     )
-    return Inputs(x, aim.y, aim.target, ids, mask)
+    return Inputs(x, aim.y, aim.target, ids, mask, context, own)
 
 
-def _describe(value: Any, x: Any) -> str:
+def _with_names(tree: Any) -> list[tuple[str, Any]]:
+    """`digest` sees only leaves, so their places are made leaves too."""
+    return [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def _describe(value: Any, x: Any, context: Any) -> str:
     if isinstance(value, Model):
-        return digest(model_digests(value, x))
+        return digest(model_digests(value, x, context))
     if isinstance(value, eqx.Module):
-        return digest([type(value).__name__, _describe(vars(value), x)])
+        return digest([type(value).__name__, _describe(vars(value), x, context)])
     if isinstance(value, Mapping):
-        return _describe(sorted(value.items()), x)
+        return _describe(sorted(value.items()), x, context)
     if isinstance(value, list | tuple):
-        return digest([_describe(item, x) for item in value])
+        return digest([_describe(item, x, context) for item in value])
     return digest(definition(value) if callable(value) else value)
