@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.api.plan import Plan
 from jaxrobust.attacks.base import Attack
@@ -36,6 +36,7 @@ def measure(
     y: Any,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     preset: str | Sequence[Stage] = "standard",
     checks: bool | Sequence[SanityCheck] = True,
     attacks: Sequence[Attack] | Attack | None = None,
@@ -74,6 +75,7 @@ def measure(
         x,
         y,
         key=key,
+        context=context,
         goal=goal,
         search_model=search_model,
         other_models=[] if plan.surrogate is None else [plan.surrogate],

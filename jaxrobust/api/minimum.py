@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.attacks import Attack, RadiusSearch
 from jaxrobust.checks.distances import check_near_zero
@@ -23,7 +23,7 @@ from jaxrobust.host.session import Session, Step, open_session
 from jaxrobust.host.translation import checked_translation
 from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -32,6 +32,7 @@ from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
 from jaxrobust.stages.presets import describe, read_attacks, read_stages
 from jaxrobust.stages.stage import any_is_custom, attacks_in
 from jaxrobust.threats.base import Threat
+from jaxrobust.threats.inputs import require_threat
 from jaxrobust.transforms.smoothing import can_be_smoothed
 
 _NARROWING = Narrowing(4, 4), MANY_STAGES[1]
@@ -46,6 +47,7 @@ def minimum_perturbation(
     y: Any = None,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     preset: str = "standard",
     attacks: Sequence[Attack] | Attack | None = None,
     goal: Rule | None = None,
@@ -67,13 +69,15 @@ def minimum_perturbation(
     Args:
         model: A deterministic model.
         threat: The norm and the bounds. Its eps caps the search, and may be infinite within bounds.
+            With `PerRow`, each row has its own cap.
         x: As in `evaluate`.
         y: Labels. Without any, success is a change of the model's own first prediction.
         key: Decides every random draw.
+        context: As in `evaluate`.
         preset: `"quick"`, `"standard"` or `"thorough"`.
         attacks: Your own, in place of the preset. Each runs on every correct row, and one with a
             fixed radius is wrapped in a `RadiusSearch`.
-        goal: As in `evaluate`.
+        goal: As in `evaluate`, if it says what a success is. Its metric plays no part.
         search_model: As in `evaluate`.
         checks: As in `evaluate`.
         adapt: As in `evaluate`.
@@ -97,16 +101,24 @@ def minimum_perturbation(
             "A stochastic model flips by chance at any distance, so it has no smallest one. "
             "Use jrb.evaluate at several radii."
         )
+    if not read_goal(goal).has_success:
+        raise InputError(
+            "This goal has a metric but no rule for success, so there is no smallest change that "
+            "meets it. Give it one, as in jrb.Regression(tolerance=...) or jrb.Goal(success=...), "
+            "or use jrb.evaluate at several radii."
+        )
     if attacks is not None:
         attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
-    stages = read_stages(preset, attacks, minimum_presets(threat))
-    x, y = read_data(x, y, needs_labels=False, folder=folder)
-    model, translation, checking = checked_translation(model, x, key)
-    labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
+    stages = read_stages(preset, attacks, minimum_presets(require_threat(threat)))
+    x, y, context = read_data(x, y, context, needs_labels=False, folder=folder)
+    model, translation, checking = checked_translation(model, x, key, context)
+    labels, spent = (
+        own_predictions(model, threat, x, key, goal, context) if y is None else (y, Cost())
+    )
     where = Where(devices, tile, fast_gradient, _NARROWING, whole=any_is_custom(stages))
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    problem = read_problem(model, threat, x, labels, where=where, **options)
-    smooth = adapt and can_be_smoothed(problem.guide, problem.rows.x)
+    problem = read_problem(model, threat, x, labels, context=context, where=where, **options)
+    smooth = adapt and can_be_smoothed(problem.guide.given(problem.rows.first_context), problem.rows.x)
     problem = replace(problem, smooth=smooth, nearest=True)
     refuse_misfits(problem, stages)
     settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}
@@ -118,7 +130,7 @@ def minimum_perturbation(
             lambda adapter: session.run(stages),
             search_checks(full=preset == "thorough") if checks else None,
             adapt=adapt,
-            trial=minimum_norm_attack(threat, _TRIAL_STEPS),
+            trial=minimum_norm_attack(problem.threat, _TRIAL_STEPS),
             around=lambda step: _at_the_median(session, step),
         )
         state = session.state
@@ -135,19 +147,27 @@ def minimum_perturbation(
 
 
 def _at_the_median(session: Session, step: Step[Any]) -> Step[Any]:
-    state, threat = session.state, session.problem.threat
+    state = session.state
     found = np.sort(np.where(state.flipped, state.best.distance, np.inf)[state.clean.correct])
     # Midway between two rows' distances, rounding decides no comparison.
     middle = found[(len(found) - 1) // 2 :][:2].mean() if len(found) else np.inf
     radius = np.float32(middle * (1.01 if len(found) == 1 else 1))
-    narrow = threat.with_eps(np.minimum(threat.eps, radius))
 
     def narrowed(problem: Problem, state: State) -> tuple[State, Any]:
         compute = problem.driver.compute
-        after, evidence = step(replace(problem, threat=narrow), compute(_hide, state, radius))
+        after, evidence = step(_capped(problem, radius), compute(_hide, state, radius))
         return compute(_restore, after, state), evidence
 
     return narrowed
+
+
+def _capped(problem: Problem, radius: Any) -> Problem:
+    """Distances compare across rows, so rows with their own radii are capped and not scaled."""
+    threat, rows = problem.threat, problem.rows
+    if "eps" not in rows.limits:
+        return replace(problem, threat=threat.with_eps(np.minimum(threat.eps, radius)))
+    limits = rows.limits | {"eps": problem.driver.compute(jnp.minimum, rows.limits["eps"], radius)}
+    return replace(problem, rows=rows._replace(limits=limits))
 
 
 def _hide(state: State, radius: Any) -> State:

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.attacks.base import Attack, require_attack
 from jaxrobust.core.judge import Judgement, judge
@@ -20,7 +20,7 @@ from jaxrobust.host.preflight import require_fit
 from jaxrobust.host.session import on_host
 from jaxrobust.host.translation import confirmed
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule, likeliest_targets
+from jaxrobust.objectives.goals import Aim, Rule, likeliest_targets
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -39,6 +39,7 @@ def run(
     y: Any,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     goal: Rule | None = None,
     until: Until = "success",
     search_model: Model | None = None,
@@ -62,7 +63,10 @@ def run(
         x: A float batch.
         y: Labels, or whatever a custom goal takes.
         key: Decides every random draw, together with each row's id.
-        goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
+        context: What the model takes after `x`, such as an attention mask: any pytree of arrays
+            with one entry a row. It is never perturbed.
+        goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`. With
+            a metric, every row gets all its steps, and the point with the worst metric is returned.
         until: `"success"` retires a row at its first flip, and leaves clean errors untouched.
             `"budget"` attacks every row for all its steps and returns the highest-loss point, as
             adversarial training and transfer need. A minimum-norm attack always takes all its
@@ -93,6 +97,7 @@ def run(
         x,
         y,
         key=key,
+        context=context,
         goal=goal,
         loss=attack.loss,
         default_loss=attack.default_loss,
@@ -116,18 +121,19 @@ def _attack_and_verify(problem: Problem, orders: Orders) -> tuple[AttackResult, 
         warnings.warn(SOFTMAX_MESSAGE, stacklevel=6)
     jobs = compute(_jobs, state, problem.rows.aim.y, orders)
     found = problem.launch(run_pool, problem.task(), orders, rows=(jobs,))
-    return compute(_result, state, found, judge(problem, found.best.x, state.tie_margin)), None
+    final = judge(problem, found.best.x, state.tie_margin)
+    return compute(_result, state, found, final, problem.goal, problem.rows.aim), None
 
 
 def _jobs(state: State, y: Array, orders: Orders) -> Jobs:
-    wanted = (state.clean.valid & (state.clean.correct | ~orders.retire))[:, None]
+    wanted = (state.clean.valid & (state.clean.correct | ~orders.retire | state.maximises))[:, None]
     if not orders.attack.rivals:
         return Jobs(wanted, None, state.search_margin)
     targets = likeliest_targets(state.clean.outputs, y, orders.attack.rivals)
     return Jobs(wanted.repeat(targets.shape[1], axis=1), targets, state.search_margin)
 
 
-def _result(state: State, found: Found, final: Judgement) -> AttackResult:
+def _result(state: State, found: Found, final: Judgement, goal: Rule, aim: Aim) -> AttackResult:
     return AttackResult.of(
         state.clean,
         found.best.x,
@@ -137,6 +143,8 @@ def _result(state: State, found: Found, final: Judgement) -> AttackResult:
         stochastic=state.stochastic,
         history=found.history,
         closest=found.best.closest,
+        goal=goal,
+        aim=aim,
     )
 
 

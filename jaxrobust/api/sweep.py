@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import count
 from jaxrobust.attacks.base import Attack
@@ -36,6 +36,7 @@ def sweep(
     y: Any = None,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     goal: Rule | None = None,
     search_model: Model | None = None,
     chunk: int | None = None,
@@ -54,13 +55,15 @@ def sweep(
     Args:
         attack: Gives every setting that the grid does not.
         grid: Maps the name of an attack's argument, or `"eps"`, to its values. Flips at a radius
-            beyond the threat's are in the table, and not in the report's counts.
+            beyond the threat's are in the table, and not in the report's counts. With a `PerRow`
+            radius, `"eps"` is the largest row's, and the others are scaled with it.
         model: As in `run`.
         threat: As in `run`.
         x: As in `evaluate`.
         y: As in `evaluate`.
         key: As in `run`.
-        goal: As in `run`.
+        context: As in `evaluate`.
+        goal: As in `run`. With a metric, the best setting is the one that makes its mean worst.
         search_model: As in `run`.
         chunk: How many settings are vmapped together. By default, as many as fit in an
             accelerator's memory, and on a CPU one.
@@ -81,19 +84,22 @@ def sweep(
         [1, 2]
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
+    x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
-    problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
-    space = Grid(attack, grid, threat)
+    problem = read_problem(model, threat, x, y, context=context, draws=draws, where=where, **options)
+    space = Grid(attack, grid, problem.threat)
     together = _room_for_copies(problem) if chunk is None else int(count(chunk, "chunk"))
     settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}
     with open_session(problem, settings, folder, progress) as session:
         trials = Trials(space, session)
-        trials.run(range(len(space.attacks)), np.flatnonzero(session.correct), together)
-        wider = np.array([np.any(room.eps > threat.eps) for room in space.threats])
+        state = session.state
+        rows = np.flatnonzero(state.open if state.maximises else session.correct)
+        trials.run(range(len(space.attacks)), rows, together)
+        wider = np.array([np.any(room.eps > problem.threat.eps) for room in space.threats])
         costs = {record.name: Cost.of(record.effort).passes for record in session.records}
         passes = np.array([costs[name] for name in trials.names])
-        best = np.lexsort((passes, -trials.flipped.sum(1), wider))[0]
+        achieved = (trials.harm if state.maximises else trials.flipped)[:, rows].sum(1)
+        best = np.lexsort((passes, -achieved, wider))[0]
         return trials.report(best, f"{len(space.attacks)} settings of {attack.name}")
 
 
@@ -103,6 +109,5 @@ def _room_for_copies(problem: Problem) -> int:
     if placement.on_cpu:
         return 1
     memory = memory_of(placement.mesh.local_devices[0])
-    return max(
-        choose_tiling(problem.guide, problem.rows.x, memory).accelerator // placement.tile, 1
-    )
+    guide = problem.guide.given(problem.rows.first_context)
+    return max(choose_tiling(guide, problem.rows.x, memory).accelerator // placement.tile, 1)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.api.run import run
 from jaxrobust.arrays import count, setting, take_rows
@@ -53,6 +53,7 @@ def evaluate_transfer(
     y: Any = None,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     budget: int,
     protocol: Protocol = "fixed",
     losses: Sequence[Loss | str] | None = None,
@@ -78,6 +79,7 @@ def evaluate_transfer(
         x: As in `evaluate`.
         y: Labels, or whatever a custom goal takes.
         key: Decides every random draw.
+        context: As in `evaluate`. The surrogates and the target get the same.
         budget: The most queries for each example, with its clean check.
         protocol: `"fixed"` sends the candidates in order. `"adaptive"` prefers the recipes that
             have worked on the target so far, which makes it a query attack.
@@ -91,7 +93,7 @@ def evaluate_transfer(
         folder: As in `evaluate_queries`.
         progress: As in `evaluate_queries`.
     """
-    job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy)
+    job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy, context)
     if protocol not in get_args(Protocol):
         raise InputError(f"protocol must be one of {get_args(Protocol)}: got {protocol!r}.")
     chance = float(setting(diversity, "diversity", high=1))
@@ -130,9 +132,10 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
     guide, n = with_input_diversity(recipe.surrogate, job.x.shape[1:], chance), len(job.x)
     size, parts = max(_BLOCK_BYTES // job.x[0].nbytes, 1), []
     for ids in np.split(np.arange(n), range(size, n, size)):
-        y, targets = take_rows(job.aim, ids)
+        (y, targets), context, limits = take_rows((job.aim, job.context, job.limits), ids)
         options: dict[str, Any] = {
             "key": key,
+            "context": context,
             "goal": job.goal.with_targets(targets),
             "until": "budget",
             "row_ids": ids,
@@ -140,7 +143,7 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
         found = run(
             recipe.attack,
             recipe.surrogate,
-            job.threat,
+            job.threat.with_rows(limits),
             job.x[ids],
             y,
             search_model=guide,

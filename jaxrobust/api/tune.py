@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import setting
 from jaxrobust.attacks import PGD, Attack
@@ -48,6 +48,7 @@ def tune(
     y: Any = None,
     *,
     key: PRNGKeyArray,
+    context: PyTree = None,
     attack: Attack | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
     share: float = 0.2,
@@ -72,11 +73,12 @@ def tune(
         x: As in `evaluate`.
         y: As in `evaluate`.
         key: As in `run`.
+        context: As in `evaluate`.
         attack: As in `sweep`. The default is `PGD()`.
         grid: As in `sweep`, but with no `"eps"`. The default has 64 settings of PGD.
         share: The budget, as a share of the whole grid's passes. The halving itself is always run,
             and on a small grid or few rows costs more.
-        goal: As in `run`.
+        goal: As in `sweep`.
         search_model: As in `run`.
         draws: As in `run`.
         row_ids: As in `run`.
@@ -87,14 +89,14 @@ def tune(
         progress: As in `evaluate`.
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
+    x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
-    problem = read_problem(model, threat, x, y, draws=draws, where=where, **options)
+    problem = read_problem(model, threat, x, y, context=context, draws=draws, where=where, **options)
     if attack is None:
         attack = PGD(eot_samples=8 if model.stochastic else 1)
     if grid is None:
         grid = {n: v for n, v in USUAL_GRID.items() if n != "loss" or read_goal(goal).classifies}
-    space, share = Grid(attack, grid, threat), float(setting(share, "share", high=1))
+    space, share = Grid(attack, grid, problem.threat), float(setting(share, "share", high=1))
     if "eps" in grid:
         raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
     settings = {"protocol": "tune", "grid": space.attacks, "share": share}
@@ -118,7 +120,7 @@ def _halve(trials: Trials, price: np.ndarray) -> list[int]:
     """Rank the settings, the strongest first. Rows that fall to a cheap one tell none apart."""
     sample = trials.session.sample()
     trials.run([int(price.argmin())], sample)
-    rows = sample[~trials.session.state.flipped[sample]]
+    rows = _unsettled(trials, sample)
     rows = rows if rows.size else sample
     ranking, racing, done, size = list(range(len(price))), len(price), 0, _FIRST_ROWS
     while racing > 1 and done < len(rows):
@@ -126,7 +128,8 @@ def _halve(trials: Trials, price: np.ndarray) -> list[int]:
         done, size = done + size, 2 * size if done else size
         seen = np.ix_(np.array(ranking[:racing]), rows[:done])
         gap = np.where(trials.flipped[seen], 0, trials.loss[seen]).sum(1)
-        order = np.lexsort((price[ranking[:racing]], -gap, -trials.flipped[seen].sum(1)))
+        achieved = (trials.harm if trials.session.state.maximises else trials.flipped)[seen].sum(1)
+        order = np.lexsort((price[ranking[:racing]], -gap, -achieved))
         ranking[:racing], racing = [ranking[place] for place in order], math.ceil(racing / _KEPT)
     _run_untried(trials, ranking[:1], sample)
     return ranking
@@ -149,7 +152,13 @@ def _spend_the_rest(trials: Trials, ranking: list[int], price: np.ndarray, share
         sizes, left, key=lambda first: shares(first)[1:] @ (price[ranking[1:]] + 8)
     )
     for number, size in zip(ranking[1:], shares(max(affordable - 1, 0))[1:], strict=True):
-        _run_untried(trials, [number], rows[~session.state.flipped[rows]][:size])
+        _run_untried(trials, [number], _unsettled(trials, rows)[:size])
+
+
+def _unsettled(trials: Trials, rows: np.ndarray) -> np.ndarray:
+    """Those that have not been flipped. A metric can always get worse."""
+    state = trials.session.state
+    return rows if state.maximises else rows[~state.flipped[rows]]
 
 
 def _run_untried(trials: Trials, numbers: Sequence[int], rows: np.ndarray) -> None:

@@ -74,8 +74,8 @@ class Measurement(eqx.Module):
             )
         devices = sorted(jnp.asarray(self.examples.status).devices(), key=lambda device: device.id)
         found = hosts.gather(self)
-        model = None if model is None else require_model(model, x=found.rows.x)
         rows, records = found.rows, [*found.records, *records_in(found.evidence)]
+        model = None if model is None else require_model(model, "model", rows.x, rows.first_context)
         budget = budget_in_words(self.search, found.least_steps)
         settings = {"protocol": "measure", "key": self.key, "search": budget}
         digests = provenance.fingerprint(

@@ -24,12 +24,15 @@ class SweepReport(Report):
         tried: Which rows each was run on, of shape (settings, rows).
         flipped: Which of them it flipped.
         best: The number of the strongest setting within the threat.
+        metrics: For a goal with a metric, the worst value that each setting reached on each row,
+            or NaN where it was not run.
     """
 
     settings: tuple[dict[str, Any], ...]
     tried: np.ndarray
     flipped: np.ndarray
     best: int
+    metrics: np.ndarray | None = None
 
     kind = "sweep"
 
