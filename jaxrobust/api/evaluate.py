@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.api.plan import Plan
+from jaxrobust.arrays import take_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
@@ -71,6 +72,7 @@ def evaluate(
     fast_gradient: bool = True,
     progress: bool | None = None,
     bfloat16_search: bool = False,
+    context: Any = None,
 ) -> EvaluationReport:
     """Score the clean set, attack the correct rows, verify each success, and check the search.
 
@@ -110,6 +112,8 @@ def evaluate(
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
         bfloat16_search: Take the search's gradients in bfloat16, for speed on an accelerator.
             Verdicts and checks stay at the deployed precision.
+        context: What the model takes beside `x`, such as an attention mask: a pytree of arrays with
+            one entry a row. It is never perturbed.
 
     Example:
         >>> import jax, jaxrobust as jrb
@@ -119,7 +123,7 @@ def evaluate(
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    x, y = read_data(x, y, needs_labels=goal is None, folder=folder)
+    x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
     model, translation, spent = checked_translation(model, x, key)
     system, rule = guarded(model, goal, detector)
     surrogate, search_model = (
@@ -133,6 +137,7 @@ def evaluate(
         x,
         y,
         key=key,
+        context=context,
         goal=rule,
         search_model=search_model,
         other_models=[other for other in (plan.surrogate, features) if other is not None],
@@ -189,8 +194,9 @@ def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
 def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
     if deployed is None:
         return skipped("fidelity", "No deployed system was given.")
-    x = session.problem.rows.x
-    x = x[np.random.default_rng(0).permutation(len(x))[:_FIDELITY_ROWS]]
+    rows = session.problem.rows
+    rows = take_rows(rows, np.random.default_rng(0).permutation(len(rows.x))[:_FIDELITY_ROWS])
+    x, model = rows.x, model.given(rows.context)
     session.charge(Cost(len(x)))
     if not isinstance(deployed, Oracle):
         return check_fidelity(model, deployed, x)

@@ -81,7 +81,8 @@ class Plan(eqx.Module):
         if problem.model.stochastic or problem.guide.stochastic:
             samples = _TRIAL_SAMPLES if self.eot_samples is None else self.eot_samples
             problem = replace(problem, eot_samples=samples)
-        smooth = self.adapt and can_be_smoothed(problem.guide, problem.rows.x)
+        guide = problem.guide.given(problem.rows.first_context)
+        smooth = self.adapt and can_be_smoothed(guide, problem.rows.x)
         problem = replace(problem, smooth=smooth, loss=problem.goal.choose_loss(None, log_odds))
         refuse_misfits(problem, self.stages, self.surrogate)
         return problem

@@ -228,7 +228,7 @@ def open_session(
     problem, driver = on_host(problem), problem.driver
     digests, placement = provenance.of_problem(problem, settings), driver.placement
     with (
-        _journal(folder, digests, placement) as driver.journal,
+        shared_journal(folder, digests, placement) as driver.journal,
         progress_bar(progress) as driver.progress,
     ):
         session = Session(
@@ -248,7 +248,7 @@ def on_host(problem: Problem) -> Problem:
 
 
 @contextlib.contextmanager
-def _journal(
+def shared_journal(
     folder: str | Path | None, digests: dict[str, str], placement: Placement
 ) -> Iterator[Journal]:
     """Over several hosts, the first keeps the journal, and tells the others what it reads."""
