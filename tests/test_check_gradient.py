@@ -65,7 +65,6 @@ def test_a_sound_gradient_passes_within_its_budget(seed):
     assert (check.verdict, check.cause) == ("pass", None)
     assert check.evidence["coordinates"] == 48
     assert check.evidence["forwards"] <= 400
-    assert "check_fidelity" in check.finding
 
 
 def test_the_evidence_holds_the_factors():

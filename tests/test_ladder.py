@@ -1,5 +1,7 @@
 """Each run of the ladder has a model, with a gradient that is not zero, that it must catch."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +55,7 @@ def test_a_restart_that_still_flips_rows_after_the_long_run_is_caught():
 
     x = np.full_like(X, 0.5)
     report = jrb.evaluate(binary(score), THREAT, x, Y, key=KEY, attacks=PGD_1, adapt=False)
-    assert "After 200 steps x 10" in report.checks["more_restarts"].finding
+    assert "after 10 restarts of 200" in report.checks["more_restarts"].finding
     assert report.checks["more_restarts"].verdict == "fail"
     assert not report.reportable
 
@@ -117,7 +119,7 @@ def test_with_no_survivor_the_figure_is_exact_whatever_the_gradient():
     model = binary(lambda u: jax.lax.stop_gradient(jnp.abs(u).mean(1)) - 0.3)
     report = jrb.evaluate(model, THREAT, X[:64], Y[:64], key=KEY, attacks=PGD_1, adapt=False)
     assert report.robust_accuracy == 0
-    assert "the figure is exact. The gradient is all zero" in report.checks["gradient"].finding
+    assert re.search("is exact.*The gradient is all zero", report.checks["gradient"].finding)
     assert not [attempt for attempt in report.attacks if attempt.name.startswith("check")]
 
 

@@ -42,6 +42,7 @@ def audit(
     draws: int = 64,
     devices: Devices = None,
     tile: int | None = None,
+    context: Any = None,
 ) -> AuditReport:
     """Rebuild the counts behind examples that any library made, and show the naive figure too.
 
@@ -58,6 +59,7 @@ def audit(
         draws: As in `run`.
         devices: As in `run`.
         tile: As in `run`.
+        context: As in `run`.
 
     Example:
         >>> import jaxrobust as jrb
@@ -70,15 +72,18 @@ def audit(
     if require_model(model).stochastic and (key is None or y is None):
         raise InputError("To audit a stochastic model, pass both key and y.")
     key = jax.random.key(0) if key is None else key
-    x, y = read_data(x, y, needs_labels=False)
-    labels, spent = own_predictions(model, threat, x, key, goal) if y is None else (y, Cost())
-    where = Where(devices, tile)
-    problem = read_problem(model, threat, x, labels, key=key, goal=goal, draws=draws, where=where)
+    x, y, context = read_data(x, y, context, needs_labels=False)
+    labels, spent = (
+        own_predictions(model, threat, x, key, goal, context) if y is None else (y, Cost())
+    )
+    options: dict[str, Any] = {"goal": goal, "context": context, "where": Where(devices, tile)}
+    problem = read_problem(model, threat, x, labels, key=key, draws=draws, **options)
     points = _read_examples(x_adv, problem.rows.x)
     with open_session(problem, {"protocol": "audit", "x_adv": points}) as session:
         judged, faults, naive = _find_faults(session, points)
     rows, state = session.problem.rows, session.state
     unsearched: dict[str, Any] = {"claimed": state.claimed, "tally": state.tally}
+    unsearched |= {"goal": problem.goal, "aim": rows.aim}
     examples = AttackResult.of(
         state.clean, points, judged, stochastic=model.stochastic, **unsearched
     )
@@ -90,12 +95,16 @@ def audit(
     near_zero = check_near_zero(examples.distance[examples.success], rows.x)
     checks = check_model(state.clean.outputs, rows.x), near_zero
     return AuditReport(
-        threat_model=ThreatModel.of(threat, rows.x.shape[1:], **words),
+        threat_model=ThreatModel.of(
+            problem.threat, rows.x.shape[1:], rule=problem.goal, limits=rows.limits, **words
+        ),
         examples=examples,
         checks={check.name: check for check in checks},
         attacks=(),
         cost=session.cost + spent,
-        inputs=provenance.snapshot(rows.x, rows.aim, rows.ids, threat),
+        inputs=provenance.snapshot(
+            rows.x, rows.aim, rows.ids, problem.threat, rows.context, rows.limits
+        ),
         provenance=session.made,
         faults=faults,
         naive_success=naive,

@@ -1,19 +1,23 @@
-"""Inputs that are known to meet a row's goal, with no search: other rows."""
+"""Inputs that meet a row's goal, with no search: those of other rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrobust.arrays import per_row, widen
+from jaxrobust.arrays import per_row, where_rows, widen
 from jaxrobust.checks.sample import Sample, places
-from jaxrobust.core.judge import Judgement
-from jaxrobust.core.problem import Rows
+from jaxrobust.core.judge import Judgement, judge
+from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.state import Findings, State
 from jaxrobust.objectives.goals import Rule
-from jaxrobust.threats import Threat
+from jaxrobust.program.compat import Jitted
+from jaxrobust.runtime.loops import repeat
+from jaxrobust.threats.base import Point, Threat
 
-_MOST = 16
+_MOST, _MOST_BORROWED = 16, 8
 
 
 class Anchors(NamedTuple):
@@ -22,8 +26,9 @@ class Anchors(NamedTuple):
     Attributes:
         inputs: The few.
         order: For each row, which to take in turn.
-        usable: How many of those, from the first, meet its goal.
-        reachable: Whether one that does lies within a given threat.
+        usable: How many of those, from the first, have outputs that meet its goal. Under the row's
+            own context they have other outputs, so then this is only a guess.
+        reachable: Whether one is known to meet its goal, and lies within a given threat.
     """
 
     inputs: Float[Array, "anchors *features"]
@@ -46,7 +51,9 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
 
     def meets(anchor: tuple[Array, Array]) -> tuple[Array, Array]:
         outputs = jnp.broadcast_to(anchor[1], clean.outputs.shape)
-        within = jax.vmap(room.contains, (None, 0))(widen(anchor[0]), widen(rows.x))
+        within = room.map(
+            lambda own, x: own.contains(widen(anchor[0]), widen(x)), rows.limits, rows.x
+        )
         return goal.met(outputs, rows.aim, jnp.zeros(n, jnp.float32)), within
 
     inputs = gather(rows.x)
@@ -54,4 +61,54 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
     met &= gather(rows.real)
     keys = jnp.broadcast_arrays(-logits[:, gather(classes)], gather(repeated), ~met)
     order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
-    return Anchors(inputs, order, met.sum(1, dtype=jnp.int32), (met & within).any(1))
+    reachable = (met & within).any(1) & (rows.context is None)
+    return Anchors(inputs, order, met.sum(1, dtype=jnp.int32), reachable)
+
+
+def borrowed(room: Threat, rows: Rows, others: Array) -> Array:
+    """For each row, the point of its own threat that is nearest to another row's input."""
+
+    def nearest(own: Threat, other: Point, clean: Point) -> Point:
+        return own.realise(own.project(widen(other), widen(clean)), clean)
+
+    return room.map(nearest, rows.limits, others, rows.x)
+
+
+def with_borrowed(
+    problem: Problem, state: State, room: Threat, anchors: Anchors, far: Findings
+) -> tuple[State, Findings]:
+    """Where an attack in `room` failed, put a `borrowed` anchor that is shown to meet the goal.
+
+    A row keeps its context and its frozen features, so only the model can tell whether one does.
+    """
+    rows = problem.rows
+    if rows.context is None and not rows.limits and room.mask is None:
+        return state, far
+    turns = min(_MOST_BORROWED, len(anchors.inputs))
+
+    def again(carry: tuple[State, Findings, Array, Any]) -> tuple[State, Findings, Array, Any]:
+        state, far, left, turn = carry
+        points = _borrow(room, rows, anchors, turn)
+        judged = judge(problem, points, state.tie_margin, left, threat=room)
+        return *_take(state, far, left, points, judged), turn + np.int32(1)
+
+    start = state, far, _unreached(far, anchors), np.int32(0)
+    return repeat(lambda carry: carry[2].any() & (carry[3] < turns), again, start)[:2]
+
+
+@Jitted
+def _unreached(far: Findings, anchors: Anchors) -> Array:
+    return far.tried & ~far.judged.met & ~anchors.reachable
+
+
+@Jitted
+def _borrow(room: Threat, rows: Rows, anchors: Anchors, turn: Any) -> Array:
+    return borrowed(room, rows, anchors.inputs[anchors.order[:, turn]])
+
+
+@Jitted
+def _take(
+    state: State, far: Findings, left: Array, points: Array, judged: Judgement
+) -> tuple[State, Findings, Array]:
+    far = where_rows(judged.met, far._replace(points=points, judged=judged), far)
+    return state.charged(judged.passes), far, left & ~judged.met

@@ -7,28 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced, where_rows, widen
-from jaxrobust.checks.anchors import Anchors, find_anchors
+from jaxrobust.arrays import where_rows, widen
+from jaxrobust.checks.anchors import Anchors, find_anchors, with_borrowed
 from jaxrobust.checks.challenge import (
     NEGLIGIBLE,
+    NO_SURVIVOR,
     Outcome,
     challenge,
     fallen,
     height,
     judged,
-    plain_pgd,
     standing,
     tally,
     too_many,
 )
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.crossing import MISLED, Crossing, Path, cross
+from jaxrobust.checks.room import NO_ROOM, attack_without_limit, can_move, has_room, huge_threat
 from jaxrobust.checks.sample import FIRST_SAMPLE, Sample, draw_sample
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.records import Record, effort_between
-from jaxrobust.core.search import attack_rows, score
+from jaxrobust.core.search import score
 from jaxrobust.core.state import Findings, State
 from jaxrobust.objectives.goals import Rule, magnitude
 from jaxrobust.objectives.losses import loss_name, margin
@@ -39,10 +40,6 @@ from jaxrobust.threats import Threat
 from jaxrobust.transforms.precision import uses_half_precision
 from jaxrobust.transforms.survey import survey
 
-_HUGE_FACTOR = 100
-FROM_NEARBY: dict[str, Any] = {"step_size": 0.1, "decay": 1, "start_radius": 1 / _HUGE_FACTOR}
-"""PGD's settings in a huge budget. Over the whole domain, noise alone flips most rows, and small
-steps from near the clean input leave it to the gradient."""
 _HUGE_SURVIVORS = _DOWNHILL = 0.1
 _SAMPLE = 16
 _FIRST_ROWS, _STEPS, _CHAINED = 12, 16, 8
@@ -51,9 +48,8 @@ _FINE, _COARSE = 2.0**-7, 2.0**-2
 """The size of a probe, for an exact gradient and for one that only holds on a larger scale."""
 _NAME = "check: from the boundary"
 _MISLEADS = (
-    "The scores or their gradient lead away from the decisions. If the logits are post-processed, "
-    "give the model without that as search_model. If a step rounds or compares, give it a closer "
-    "surrogate with jrb.bpda."
+    "If the model alters its logits before it returns them, pass it without that step as "
+    "search_model=. If a step rounds or compares, give it a closer surrogate with jrb.bpda."
 )
 
 
@@ -63,13 +59,7 @@ class _Evidence(NamedTuple):
     attack: Outcome
     records: list[Record]
     approximate: Any
-
-
-def huge_budget(threat: Threat, where: Any = True) -> Threat:
-    """The whole domain, or without bounds or outside `where`, a large multiple of the radius."""
-    xp: Any = jnp if is_traced(threat) else np
-    bounded = xp.all(xp.isfinite(threat.upper - threat.lower))
-    return threat.with_eps(xp.where(bounded & where, np.inf, _HUGE_FACTOR * threat.eps))
+    by_metric: Any
 
 
 class Boundary(SanityCheck):
@@ -86,15 +76,13 @@ class Boundary(SanityCheck):
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A few flipped rows are examined too, so that a few survivors leave enough evidence."""
         driver, goal = problem.driver, problem.goal
-        huge = huge_budget(problem.threat, where=problem.threat.eps > 0)
-        sample, approximate = draw_sample(problem, state), _is_approximate(problem)
-        anchors, rows, lacking = _prepare(goal, huge, problem.rows, state, sample)
-
-        effort = (200, 3) if self.full else (50, 1)
-        pgd = plain_pgd(problem, *effort, **FROM_NEARBY)
-        driver.announce(name := "check: huge budget")
-        now, far = attack_rows(problem, state, pgd, key, lacking, threat=huge)
-        records = [Record.of(problem, name, pgd, effort_between(problem, state, now))]
+        if not goal.has_success:
+            return state, None
+        huge, approximate = huge_threat(problem), _is_approximate(problem)
+        sample = draw_sample(problem, state)
+        anchors, rows, lacking = _prepare(goal, problem.threat, huge, problem.rows, state, sample)
+        now, far, record = attack_without_limit(problem, state, key, lacking, self.full)
+        now, ends = with_borrowed(problem, now, huge, anchors, far)
 
         loss = margin if goal.classifies else problem.loss
         scores = problem.logit_model is not None
@@ -103,7 +91,9 @@ class Boundary(SanityCheck):
         )
 
         def step(state: State, path: Path, index: Any, rows: Array, probing: bool) -> Any:
-            path, rows = _next_path(problem.rows.x, state, anchors, far, path, index, rows, probing)
+            path, rows = _next_path(
+                problem.rows.x, state, anchors, ends, path, index, rows, probing
+            )
             crossing, path, passes = problem.launch(
                 cross, task, np.bool_(probing), rows=(path, rows)
             )
@@ -119,21 +109,29 @@ class Boundary(SanityCheck):
 
         driver.announce(_NAME)
         scale = _COARSE if approximate else _FINE
-        path = driver.compute(_no_path, problem.rows.x, state, anchors, far, scale)
+        path = driver.compute(_no_path, problem.rows.x, state, anchors, ends, scale)
         probed, path, crossing = step(now, path, np.int32(0), rows, True)
         first = FIRST_SAMPLE if self.full else _FIRST_ROWS
-        after, attack = challenge(problem, probed, attempt, first, crossing.distance)
-        records.append(Record(_NAME, None, loss_name(loss), effort_between(problem, now, after)))
-        seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far)
-        return after, _Evidence(seen, crossing, attack, records, approximate)
+        after, attack = challenge(problem, probed, attempt, standing, first, crossing.distance)
+        records = [
+            record,
+            Record(_NAME, None, loss_name(loss), effort_between(problem, now, after)),
+        ]
+        seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far, ends)
+        return after, _Evidence(seen, crossing, attack, records, approximate, state.maximises)
 
     def verdicts(self, evidence: Any) -> list[Check]:
-        """With no survivor, or no room to move, there is nothing for them to find."""
+        """With a metric, `MetricResponse` gives the first two."""
+        if evidence is None:
+            return [skipped("boundary", "The goal has only a metric, and so no decision boundary.")]
         rows = evidence.rows
-        if not (rows["standing"].any() and rows["room"]):
-            why = "No row needed it." if rows["room"] else "Nothing may move."
-            return [skipped(name, why) for name in ("huge_budget", "response", "boundary")]
-        return [_huge_budget(rows), _response(rows, evidence.crossing), self._boundary(evidence)]
+        if rows["standing"].any():
+            checks = [_huge_budget(rows), _response(rows, evidence.crossing)]
+            checks.append(self._boundary(evidence))
+        else:
+            why = NO_SURVIVOR if rows["room"].any() else NO_ROOM
+            checks = [skipped(name, why) for name in ("huge_budget", "response", "boundary")]
+        return checks[2:] if evidence.by_metric else checks
 
     def _boundary(self, evidence: _Evidence) -> Check:
         found, sides = evidence.crossing.found, evidence.crossing.sides
@@ -148,9 +146,10 @@ class Boundary(SanityCheck):
             "rough": int(np.sum(against < 0)),
         }
         finding = (
-            "Decisions alone found the boundary for {crossings} rows. A step up the gradient "
-            "crosses it on {uphill}, and a step down on {downhill}. For {misled} survivors it is "
-            "flat, and the gradient is not its normal. Attacks from there flipped {flips}."
+            f"At the decision boundary near {counts['crossings']} inputs, a step along the "
+            f"gradient crosses it on {counts['uphill']}, as it should, and a step against it on "
+            f"{counts['downhill']}. For {counts['misled']} surviving inputs the gradient is shown "
+            f"not to point straight across it. Attacks started there broke {counts['flips']}."
         )
         # A boundary that is made of steps has flat pieces, which a surrogate is not meant to fit.
         allowed = max(1, NEGLIGIBLE * counts["rows"], evidence.approximate * counts["rough"])
@@ -159,24 +158,31 @@ class Boundary(SanityCheck):
         failed = misled or too_many(counts["flips"], counts["rows"], self.strict)
         if failed or counts["uphill"] > counts["downhill"]:
             return judged("boundary", failed, finding, counts, _MISLEADS)
-        todo = _MISLEADS if found.any() else "Include rows on which the model meets the goal."
-        return Check("boundary", Verdict.INCONCLUSIVE, finding.format(**counts), todo, counts)
+        if found.any():
+            return Check("boundary", Verdict.INCONCLUSIVE, finding, _MISLEADS, counts)
+        finding = (
+            "No input was found on the far side of the decision boundary, even with no limit on "
+            "the perturbation, so the gradient could not be tested there."
+        )
+        todo = "Add inputs that the model puts in other classes, or that otherwise meet the goal."
+        return Check("boundary", Verdict.INCONCLUSIVE, finding, todo, counts)
 
 
 def _is_approximate(problem: Problem) -> bool:
     """Whether the gradient is not meant to be that of each small piece of the boundary."""
-    model, x = problem.model, problem.rows.x
-    inexact = problem.guide is not model or model.stochastic or survey(model, x).bpda_stages
+    model, x = problem.model.given(problem.rows.first_context), problem.rows.x
+    inexact = problem.guide is not problem.model or model.stochastic or survey(model, x).bpda_stages
     return bool(inexact or uses_half_precision(model, x, problem.key))
 
 
 @Jitted
 def _prepare(
-    goal: Rule, huge: Threat, rows: Rows, state: State, sample: Sample
+    goal: Rule, threat: Threat, huge: Threat, rows: Rows, state: State, sample: Sample
 ) -> tuple[Anchors, Array, Array]:
     """The anchors, the rows to examine, and those of them that get the huge budget."""
-    anchors, left = find_anchors(goal, huge, rows, state.clean, sample), standing(state)
-    some = sample.first(_SAMPLE) & left.any()
+    anchors, room = find_anchors(goal, huge, rows, state.clean, sample), has_room(threat, rows)
+    left = standing(state) & room
+    some = sample.among(state.clean.correct & room, _SAMPLE) & left.any()
     return anchors, left | some, some | (left & ~anchors.reachable)
 
 
@@ -227,17 +233,19 @@ def _by_row(
     after: State,
     anchors: Anchors,
     far: Findings,
+    ends: Findings,
 ) -> dict[str, Array]:
-    moves = threat.movable(jnp.broadcast_to(threat.radius(widen(rows.x[0])), rows.x.shape[1:]))
+    room = has_room(threat, rows)
     return {
-        "room": moves.any(),
+        "room": room,
         "valid": before.clean.valid,
-        "standing": standing(before),
+        "standing": standing(before) & room,
+        "movable": can_move(threat, rows),
         "by_gradients": before.gradient_distance < jnp.inf,
         "fell": fallen(before, after),
         "clean": height(goal, before.clean, rows.aim),
         "best": height(goal, before.best, rows.aim),
-        "reachable": far.tried & (anchors.reachable | far.judged.met),
+        "reachable": far.tried & (anchors.reachable | ends.judged.met),
         "reached": far.judged.met,
     }
 
@@ -245,8 +253,11 @@ def _by_row(
 def _huge_budget(rows: dict[str, Any]) -> Check:
     n, left = int(rows["reachable"].sum()), int(np.sum(rows["reachable"] & ~rows["reached"]))
     if not n:
-        return skipped("huge_budget", "No budget is known to be enough for any row.")
-    finding = "With a budget that is known to be enough, {survivors} of {rows} rows survived."
+        return skipped("huge_budget", "No input is known to be breakable at any radius.")
+    finding = (
+        f"With no limit on the perturbation, PGD broke {n - left} of {n} inputs that are known to "
+        "be breakable. It should break nearly all."
+    )
     failed = lower_bound(left, n) > _HUGE_SURVIVORS
     return judged("huge_budget", failed, finding, {"rows": n, "survivors": left})
 
@@ -254,17 +265,20 @@ def _huge_budget(rows: dict[str, Any]) -> Check:
 def _response(rows: dict[str, Any], crossing: Crossing) -> Check:
     """Fail if the loss falls on the way to the boundary, or if nothing moves it."""
     clean, slack = rows["clean"], 1e-6 * np.abs(rows["clean"])
-    counts = {
-        "paths": int(crossing.found.sum()),
-        "falling": int(np.sum(crossing.found & (crossing.loss < clean - slack))),
-        "survivors": int(rows["standing"].sum()),
-        "unmoved": int(np.sum(rows["standing"] & ~(rows["best"] > clean + slack))),
-    }
-    finding = (
-        "The search left the loss where it was on {unmoved} of {survivors} survivors. On the way "
-        "to an input that meets the goal, the loss falls on {falling} of {paths} rows."
-    )
-    if 2 * counts["falling"] > counts["paths"] and counts["falling"] > 1:
+    movable = rows["standing"] & rows["movable"]
+    paths, survivors = int(crossing.found.sum()), int(movable.sum())
+    falling = int(np.sum(crossing.found & (crossing.loss < clean - slack)))
+    unmoved = int(np.sum(movable & ~(rows["best"] > clean + slack)))
+    counts = {"paths": paths, "falling": falling, "survivors": survivors, "unmoved": unmoved}
+    if 2 * falling > paths and falling > 1:
+        finding = (
+            "The loss should rise from a clean input to the decision boundary, but it falls for "
+            f"{falling} of {paths} inputs. Attacks that climb it are led away."
+        )
         return judged("response", True, finding, counts, _MISLEADS)
+    finding = (
+        f"The attacks raised the loss on {survivors - unmoved} of {survivors} surviving inputs. It "
+        f"rises on the way to the decision boundary for {paths - falling} of {paths} inputs."
+    )
     idle = rows["by_gradients"].sum() <= 2 * NEGLIGIBLE * rows["valid"].sum()
-    return judged("response", idle and 2 * counts["unmoved"] > counts["survivors"], finding, counts)
+    return judged("response", idle and 2 * unmoved > survivors, finding, counts)

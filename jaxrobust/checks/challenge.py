@@ -2,7 +2,8 @@
 
 The survivors that are nearest to falling go first, and their number doubles until a batch gives no
 flip. Flips are counted against all the rows and not against those tried, so the count only rises,
-and a verdict at any look would stand at the last.
+and a verdict at any look would stand at the last. With a metric every row is a survivor, and one
+that is made markedly worse does what a flip does.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.checks.harm import TOLERANCE, excess
 from jaxrobust.checks.sample import places
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem
@@ -29,9 +31,10 @@ from jaxrobust.statistics import lower_bound
 NEGLIGIBLE = 0.01
 """The share of the rows that a search may be shown to have missed."""
 MASKED = (
-    "This is a sign of gradient masking. Wrap any step that rounds, compares or is not smooth in "
-    "jrb.bpda, or give a smooth search_model, and evaluate again."
+    "The gradient is probably masked. Wrap each step of the model that rounds, compares or is not "
+    "smooth in jrb.bpda, or pass a smooth copy of the model as search_model=, and evaluate again."
 )
+NO_SURVIVOR = "No surviving input was left to try it on."
 _CLEAR_GAP = 0.25
 """On a stochastic model, a row falls if it fails more often by more than draws do by chance."""
 _MOST_EOT_SAMPLES = 4
@@ -46,39 +49,56 @@ class Outcome(NamedTuple):
     Attributes:
         tried: The rows that it had.
         fell: Those that it was the first to flip, within the threat.
+        beat: Those too, and any whose metric it made markedly worse.
         met: Those on which it met the goal, in whatever threat it had.
         loss: The loss at its points.
+        harm: The harm there, if the goal has a metric.
+        gain: What it added to each row's harm within the threat, if the search maximises that.
         effort: What it spent.
     """
 
     tried: Bool[Array, " rows"]
     fell: Bool[Array, " rows"]
+    beat: Bool[Array, " rows"]
     met: Bool[Array, " rows"]
     loss: Float[Array, " rows"]
+    harm: Float[Array, " rows"] | None
+    gain: Float[Array, " rows"] | None
     effort: Effort
 
 
 def challenge(
-    problem: Problem, state: State, attempt: Attempt, first: Any, distance: Array
+    problem: Problem,
+    state: State,
+    attempt: Attempt,
+    among: Callable[[State], Array],
+    first: Any,
+    distance: Array,
 ) -> tuple[State, Outcome]:
-    """Attempt the `first` so many survivors at the least `distance`, and more while they fall."""
+    """Attempt the `first` so many rows `among` some, by least `distance`, and more if they fall."""
     compute, given = problem.driver.compute, (problem.rows.ids, distance)
 
     def more(carry: tuple[State, Outcome, Array]) -> tuple[State, Outcome, Array]:
         before, outcome, rows = carry
         after, judged = attempt(before, rows)
         outcome, size = compute(_note, before, after, rows, judged, outcome)
-        return after, outcome, compute(_nearest, standing(after), outcome.tried, size, *given)
+        return after, outcome, compute(_nearest, among(after), outcome.tried, size, *given)
 
     outcome, size = compute(_untried, state, first)
-    rows = compute(_nearest, standing(state), outcome.tried, size, *given)
+    rows = compute(_nearest, among(state), outcome.tried, size, *given)
     return repeat(lambda carry: carry[2].any(), more, (state, outcome, rows))[:2]
 
 
 @Jitted
 def standing(state: State) -> Bool[Array, " rows"]:
-    """The rows that the figure could be wrong about."""
+    """The rows that a robust accuracy could be wrong about."""
     return state.open if state.stochastic else state.survivors
+
+
+@Jitted
+def improvable(state: State) -> Bool[Array, " rows"]:
+    """The rows that a metric could be wrong about."""
+    return state.open
 
 
 def fallen(before: State, after: State) -> Bool[Array, " rows"]:
@@ -117,15 +137,17 @@ def tally(outcome: Outcome, rows: Any) -> dict[str, int]:
 def judged(
     name: str, failed: Any, finding: str, counts: dict[str, Any], advice: str = MASKED
 ) -> Check:
-    """A pass or a failure, with the counts filled into the finding."""
+    """A pass, or a failure with its advice."""
     verdict = Verdict.FAIL if failed else Verdict.PASS
-    return Check(name, verdict, finding.format(**counts), advice * bool(failed), counts)
+    return Check(name, verdict, finding, advice * bool(failed), counts)
 
 
 def _untried(state: State, first: Any) -> tuple[Outcome, Array]:
     effort = jax.tree.map(jnp.zeros_like, state.effort)
-    no, loss = effort.flips > 0, jnp.zeros_like(state.best.loss)
-    return Outcome(no, no, no, loss, effort), effort.flips + jnp.asarray(first, np.int32)
+    no, (loss, harm) = effort.flips > 0, jax.tree.map(jnp.zeros_like, (state.best.loss, state.harm))
+    gain = jnp.zeros(len(no), jnp.float32) if state.maximises else None
+    outcome = Outcome(no, no, no, no, loss, harm, gain, effort)
+    return outcome, effort.flips + jnp.asarray(first, np.int32)
 
 
 def _nearest(standing: Array, tried: Array, size: Array, ids: Array, distance: Array) -> Array:
@@ -137,7 +159,12 @@ def _note(
     before: State, after: State, rows: Array, judged: Judgement, outcome: Outcome
 ) -> tuple[Outcome, Array]:
     spent = jax.tree.map(lambda a, b, c: a + b - c, outcome.effort, after.effort, before.effort)
-    new = Outcome(rows, fallen(before, after), judged.met, judged.loss, spent)
+    fell = beat = fallen(before, after)
+    gain = None
+    if after.maximises:
+        gain = excess(after.harm, before.harm)
+        beat |= gain > TOLERANCE * excess(before.harm, before.clean_harm)
+    new = Outcome(rows, fell, beat, judged.met, judged.loss, judged.harm, gain, spent)
     outcome = where_rows(rows, new, outcome)._replace(effort=spent)
-    size = jnp.where(jnp.any(rows & new.fell), outcome.tried.sum(dtype=jnp.int32), 0)
+    size = jnp.where(jnp.any(rows & beat), outcome.tried.sum(dtype=jnp.int32), 0)
     return outcome, jnp.full(len(rows), size)

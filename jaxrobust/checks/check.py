@@ -57,6 +57,6 @@ class Check:
         return "\n".join(textwrap.fill(line, 96, subsequent_indent="  ") for line in lines)
 
 
-def skipped(name: str, why: str, *, required: bool = False) -> Check:
+def skipped(name: str, why: str, *, required: bool = False, next_step: str = "") -> Check:
     """A check that did not run."""
-    return Check(name, Verdict.SKIPPED, why, required=required)
+    return Check(name, Verdict.SKIPPED, why, next_step, required=required)

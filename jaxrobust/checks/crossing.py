@@ -17,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import per_row, total, unit_l2, unit_max, where_rows, widen
+from jaxrobust.checks.room import furthest
 from jaxrobust.core.problem import Rows, Task, row_keys
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import row_losses
@@ -37,7 +38,7 @@ _REVERSED, _ONE_SIDED = np.log(0.9 / (1 / 3)), np.log(0.1 / (2 / 3))
 most a third of the upset pairs are reversed. About a flat boundary, nine in ten are or more."""
 MISLED, _ROUGH = np.log(1000), -3
 """By Ville's inequality, roughness takes the ratio to 1,000 once in 1,000 rows, at any look."""
-_FAR, _BEHIND = 1000, 2.0**-10
+_BEHIND = 2.0**-10
 _CPU_ROWS = 4
 """Most calls have few rows, and would leave a wider tile idle."""
 
@@ -125,7 +126,7 @@ def _gradients(guide: Model) -> int:
 
 def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Crossing, Path, Array]:
     rows, path = tile
-    threat, x = task.threat, widen(rows.x)
+    task, threat, x = task.given(rows.context), task.threat, widen(rows.x)
     # With the same key in every call, a stochastic model is a deterministic one.
     keys = row_keys(task.key, rows.ids)
 
@@ -137,7 +138,8 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     def ask(points: Array) -> tuple[Array, Array]:
         return answer(task.model, points)
 
-    reach = jax.vmap(_reach, (None, 0, 0))(threat, x, path.size)
+    reach = threat.map(_reach, rows.limits, x, path.size)
+    # A path may lead to another row, so it keeps to the widest bounds, and not to the row's own.
     lower, upper = (fit(bound, x[0]).astype(x.dtype) for bound in (threat.lower, threat.upper))
     start, end = (jnp.clip(widen(p), lower + reach, upper - reach) for p in (path.start, path.end))
     point, found, loss, steps = _bisect(ask, start, end)
@@ -156,7 +158,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     (own, *_), slopes = lax.map(differentiate, jnp.stack(points))
     slope, units = slopes.mean(0), jax.vmap(jax.vmap(unit_l2))(slopes)
     noise = jnp.sqrt(jax.vmap(total)(units.var(0)))
-    gradient = jax.vmap(threat.movable)(slope)
+    gradient = threat.map(Threat.movable, rows.limits, slope)
     tilt = jnp.maximum(_TILT, _TILT_FOR_NOISE * noise)
     sides, pairs = _probe(ask, point, gradient, tilt, reach, keys, found & probing)
 
@@ -164,7 +166,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
     normal = jax.vmap(unit_l2)(gradient)
     normal = where_rows(jax.vmap(total)(slope * (end - start)) < 0, -normal, normal)
     normals = path.normals + normal
-    best = jax.vmap(_furthest, (None, 0, 0))(threat, normals, rows.x)
+    best = threat.map(furthest, rows.limits, normals, rows.x)
     needed, room = (jnp.abs(jax.vmap(total)(slope * (widen(to) - x))) for to in (point, best))
     distance = jnp.where(found & (room > 0), needed / room, jnp.inf).astype(jnp.float32)
     crossing = Crossing(found, own if task.search_model_scores else loss, distance, sides)
@@ -251,10 +253,3 @@ def _probe(
     blank = Sides(jnp.zeros(len(rows), jnp.int32), jnp.zeros(len(rows), jnp.float32))
     pairs, _, sides = lax.while_loop(lambda c: c[1].any(), one_pair, (jnp.int32(0), rows, blank))
     return sides, pairs
-
-
-def _furthest(threat: Threat, direction: Point, clean: Point) -> Point:
-    """The point of the threat that lies furthest in a direction."""
-    origin = widen(clean)
-    far = origin + _FAR * threat.radius(origin) * threat.steepest(direction)
-    return threat.realise(threat.project(far, origin), clean)

@@ -14,17 +14,17 @@ _BY_CHANCE = 0.04
 def check_near_zero(distances: AnyArray, x: np.ndarray) -> Check:
     """Near zero is under a hundredth of the upper quartile, or 1/20,000 of the inputs' range."""
     if not (n := len(distances)):
-        return Check("near_zero", Verdict.PASS, "No row was flipped, so none was at no cost.")
+        return Check("near_zero", Verdict.PASS, "No adversarial example was found.")
     spans = np.ptp(x[:256].astype(np.float32), axis=0)
     span = float(np.median(spans) if x.ndim == 2 else spans.max())
     limit = max(_OF_THE_RANGE * span, _OF_THE_OTHERS * float(np.quantile(distances, 0.75)))
     near = int(np.sum(distances <= limit))
-    finding = f"{near} of {n} distances are at most {limit:.2g}."
+    finding = f"{near} of {n} adversarial examples are almost unperturbed (within {limit:.2g})."
     evidence = {"rows": n, "near_zero": near, "limit": limit}
     if near < 2 or lower_bound(near, n) <= _BY_CHANCE:
         return Check("near_zero", Verdict.PASS, finding, evidence=evidence)
     causes = (
-        "A cluster at zero has two usual causes. Rows that the model already gets wrong have "
+        "A cluster at zero has two usual causes. Inputs that the model already gets wrong have "
         "leaked in: check the labels and the success rule. Or the inputs have a scale or a channel "
         "order that the model was not trained on: check the preprocessing."
     )

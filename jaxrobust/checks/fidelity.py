@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import ArrayLike
 from scipy import special
 
-from jaxrobust.arrays import as_array, count, setting
+from jaxrobust.arrays import as_array, count, setting, take_rows
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.errors import InputError
+from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.statistics import upper_bound
@@ -27,21 +28,21 @@ _JITTER = 2.0**-9
 _UNSEEN_DISAGREEMENT = 0.05
 _SMALLEST_PROBABILITY = 1e-6
 _CAUSES = (
-    "Compare the checkpoint, any quantisation, the resize and the normalisation on the two sides. "
-    "A number for this wrapper says nothing about the deployed system. If that runs in half "
-    "precision, and you accept the gap, pass it to check_fidelity as tolerance=."
+    "Give both the same checkpoint, quantisation, resize and normalisation. If the deployed system "
+    "only runs in half precision, and you accept the gap, pass it to check_fidelity as tolerance=."
 )
 
 
 @on_auto_axes
 def check_fidelity(
     model: Model,
-    deployed: Callable[[np.ndarray], Any],
+    deployed: Callable[..., Any],
     x: ArrayLike,
     *,
     output: Answers | None = None,
     tolerance: float | None = None,
     batch: int = 64,
+    context: Any = None,
 ) -> Check:
     """Compare the wrapper's clean predictions with the deployed system's, on the same inputs.
 
@@ -51,13 +52,14 @@ def check_fidelity(
 
     Args:
         model: The wrapper that is attacked.
-        deployed: The real system, as a function of a NumPy batch.
+        deployed: The real system, as a function of a NumPy batch, and of its context if any.
         x: Clean inputs.
         output: What `deployed` returns. By default it is read from the answers: integers are
             labels, rows that sum to 1 are probabilities, and anything else is logits.
         tolerance: How far a row's logits may differ, up to a shift, as a fraction of the typical
             spread of a row's logits. The default is 0.001, or more if rounding noise calls for it.
         batch: The rows in each call.
+        context: As in `run`.
 
     Example:
         >>> import jaxrobust as jrb
@@ -65,7 +67,9 @@ def check_fidelity(
         >>> check_fidelity(jrb.from_function(lambda x: x), lambda x: x.round(1), x).verdict
         <Verdict.FAIL: 'fail'>
     """
-    model, inputs = require_model(model), np.asarray(read_inputs(x))
+    inputs = np.asarray(read_inputs(x))
+    context = jax.device_get(read_context(context, len(inputs)))
+    model = require_model(model, "model", inputs, first_row(context))
     limit = _LEAST_TOLERANCE if tolerance is None else float(setting(tolerance, "tolerance"))
     size = int(count(batch, "batch"))
     if output not in (None, *get_args(Answers)):
@@ -76,31 +80,32 @@ def check_fidelity(
             "An Oracle goes to jrb.evaluate, as deployed=."
         )
     if model.stochastic:
-        return skipped("fidelity", "The model is stochastic. Compare both with the noise off.")
-    parts = [inputs[start : start + size] for start in range(0, len(inputs), size)]
+        why = "The model is random, so its answers cannot be compared with the deployed system's."
+        return skipped("fidelity", why, next_step="Compare the two with their randomness off.")
+    parts = [take_rows((inputs, context), np.s_[i : i + size]) for i in range(0, len(inputs), size)]
     forward = jax.jit(lambda model, x: model(x))  # Traced afresh, so no weights are stale.
 
-    def predict(x: np.ndarray) -> np.ndarray:
-        return np.asarray(forward(model, x), np.float64)
+    def predict(x: np.ndarray, context: Any) -> np.ndarray:
+        return np.asarray(forward(model.given(context), x), np.float64)
 
-    ours = np.concatenate([predict(part) for part in parts])
-    theirs = np.concatenate([_answers(deployed, part) for part in parts])
+    ours = np.concatenate([predict(*part) for part in parts])
+    theirs = np.concatenate([_answers(deployed, *part) for part in parts])
     kind, spread, first = output or _kind(theirs), _spread(ours), slice(size)
     if kind != "labels" and (shape := _scores(theirs, ours, kind).shape) != ours.shape:
-        finding = f"The wrapper gives shape {ours.shape}, and the deployed system {shape}."
+        finding = f"The attacked model gives shape {ours.shape}, and the deployed system {shape}."
         return Check("fidelity", Verdict.FAIL, finding, _CAUSES)
     check = _compare(ours, theirs, kind, limit)
     if check.verdict != Verdict.FAIL or tolerance is not None:
         return check
 
-    line = _jittered(parts[0])
-    our_line = [ours[first], *map(predict, line)]
+    line = [(near, parts[0][1]) for near in _jittered(parts[0][0])]
+    our_line = [ours[first], *(predict(*part) for part in line)]
     limit = max(limit, _excused(our_line, spread))
     check = _compare(ours, theirs, kind, limit)
     # The deployed system may charge for queries, so it is asked again only if that could help.
     if not limit < check.evidence.get("largest_error", np.inf) <= _MOST_FOR_DEPLOYED:
         return check
-    their_line = [theirs[first], *(_answers(deployed, x) for x in line)]
+    their_line = [theirs[first], *(_answers(deployed, *part) for part in line)]
     gaps = [_gaps(*pair, kind) for pair in zip(our_line, their_line, strict=True)]
     limit = max(limit, min(_excused(gaps, spread), _MOST_FOR_DEPLOYED))
     return _compare(ours, theirs, kind, limit)
@@ -122,8 +127,9 @@ def _excused(line: list[np.ndarray], spread: float) -> float:
     return tolerance if tolerance <= _MOST_TOLERANCE else 0
 
 
-def _answers(deployed: Callable[[np.ndarray], Any], x: np.ndarray) -> np.ndarray:
-    answers = np.asarray(as_array(deployed(x.copy()), "the deployed system's answer"))
+def _answers(deployed: Callable[..., Any], x: np.ndarray, context: Any) -> np.ndarray:
+    arguments = jax.tree.map(np.copy, (x,) if context is None else (x, context))
+    answers = np.asarray(as_array(deployed(*arguments), "the deployed system's answer"))
     if answers.shape[:1] != (len(x),):
         raise InputError(f"The deployed system gave shape {answers.shape} for {len(x)} rows.")
     return answers
@@ -188,8 +194,9 @@ def _compare(ours: np.ndarray, theirs: np.ndarray, kind: Answers, limit: float) 
         "tolerance": limit,
     }
     finding = (
-        f"The {kind} differ on {differing} of {len(ours)} rows, and the label on {changed}. The "
-        f"largest gap is {errors.max():.1e} of the logits' spread, where {limit:.2g} is allowed."
+        f"The attacked model and the deployed system give different {kind} on {differing} of "
+        f"{len(ours)} inputs, and different labels on {changed}. The largest gap is "
+        f"{errors.max():.1e} of the logits' spread, where {limit:.2g} is allowed."
     )
     verdict = Verdict.FAIL if differing else Verdict.PASS
     return Check("fidelity", verdict, finding, _CAUSES * bool(differing), evidence)
@@ -200,11 +207,14 @@ def _compare_labels(ours: np.ndarray, labels: np.ndarray, limit: float) -> Check
     theirs = np.where(np.arange(ours.shape[1]) == labels[:, None], ours, -np.inf).max(1)
     changed = int(np.sum(~(ours.max(1) - theirs <= limit * _spread(ours))))
     evidence = {"rows": n, "changed_labels": changed, "tolerance": limit}
-    finding = f"The label differs on {changed} of {n} rows, near ties aside."
+    finding = (
+        f"The attacked model and the deployed system give different labels on {changed} of {n} "
+        "inputs, near ties aside."
+    )
     if changed:
         return Check("fidelity", Verdict.FAIL, finding, _CAUSES, evidence)
     if upper_bound(0, n) > _UNSEEN_DISAGREEMENT:
-        more = "Labels alone need at least 59 rows. Give more, or the system's scores."
+        more = "Labels alone need at least 59 inputs. Give more, or the system's scores."
         return Check("fidelity", Verdict.INCONCLUSIVE, finding, more, evidence, required=False)
     finding += " Labels cannot show a small change, such as quantisation."
     return Check("fidelity", Verdict.PASS, finding, evidence=evidence)

@@ -17,9 +17,11 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.attacks import Attack, Square
 from jaxrobust.checks.challenge import (
     MASKED,
+    NO_SURVIVOR,
     Outcome,
     challenge,
     height,
+    improvable,
     judged,
     plain_pgd,
     standing,
@@ -27,6 +29,7 @@ from jaxrobust.checks.challenge import (
     too_many,
 )
 from jaxrobust.checks.check import Check, skipped
+from jaxrobust.checks.harm import STRICT_TOLERANCE, TOLERANCE, Comparison, excess, is_material
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.judge import Judgement
@@ -52,6 +55,14 @@ _STILL_RISING = 0.05
 """The share of the rows on which a search may have stopped short."""
 _LEAST_GAIN = 0.1
 _MOSTLY = 0.75
+"""Of the rows for a loss, and of the harm for a metric."""
+_BY_SCORES = 0.5
+"""What the search's own queries may add to the harm that its gradients did."""
+_TOO_WEAK = (
+    'Evaluate again with preset="thorough". If this still fails, the gradient is masked: wrap each '
+    "step of the model that is not smooth in jrb.bpda."
+)
+_TOO_SOON = 'The search stopped too soon. Use preset="thorough", or give your attack more steps.'
 
 
 class Rung(enum.IntEnum):
@@ -82,9 +93,14 @@ class _Evidence(NamedTuple):
     records: dict[Rung, Record]
     clean: Judgement
     searched: Judgement
-    by_gradients: Array
+    gradient_distance: Array
+    gradient_harm: Array | None
     queried: Array
-    classifies: Any
+    goal: Rule
+
+    @property
+    def by_metric(self) -> bool:
+        return self.outcomes[Rung.RESTART].gain is not None
 
 
 class MaskingLadder(SanityCheck):
@@ -102,8 +118,9 @@ class MaskingLadder(SanityCheck):
 
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Run each in turn, on what the others have left."""
-        driver, (queried, unasked) = problem.driver, _queried(state)
-        runs = self._runs(problem, unasked)
+        driver, goal, (queried, unasked) = problem.driver, problem.goal, _queried(state)
+        among = improvable if state.maximises else standing
+        runs = self._runs(problem, _QUERIED_ROWS if state.maximises else unasked)
         names = [f"check: {_NAMES[rung]}" for rung in runs]
 
         def climb(now: State, item: tuple[Any, _Run]) -> tuple[State, Outcome]:
@@ -116,56 +133,60 @@ class MaskingLadder(SanityCheck):
                 after, found = attack_rows(problem, before, run.attack, own, rows, **options)
                 return after, found.judged
 
-            due = _due(problem.goal, problem.rows.aim, now, run.rows, run.after)
-            return challenge(problem, now, attempt, *due)
+            due = _due(goal, problem.rows.aim, state.harm, now, run.rows, run.after)
+            return challenge(problem, now, attempt, among, *due)
 
         items = [(np.int32(rung), run) for rung, run in runs.items()]
         after, outcomes = for_each(climb, state, items, lambda i: driver.announce(names[i]))
         records = {
-            rung: Record.of(problem, name, run.attack, outcome.effort)
+            rung: Record.of(
+                problem, name, run.attack, outcome.effort, outside_threat=rung == Rung.WIDER
+            )
             for (rung, run), name, outcome in zip(runs.items(), names, outcomes, strict=True)
         }
-        by_rung, classifies = dict(zip(runs, outcomes, strict=True)), problem.goal.classifies
-        before = state.clean, state.best, state.gradient_distance
-        return after, _Evidence(by_rung, records, *before, queried, classifies)
+        by_rung = dict(zip(runs, outcomes, strict=True))
+        before = state.clean, state.best, state.gradient_distance, state.gradient_harm
+        return after, _Evidence(by_rung, records, *before, queried, goal)
 
     def verdicts(self, evidence: Any) -> list[Check]:
-        """A run fails the search if it flips more than a few of the survivors."""
-        outcomes = evidence.outcomes
-        again = outcomes[Rung.RESTART_AGAIN].tried.any()
-        restart = "After 200 steps x 10, a restart" if again else "A restart"
-        flipped = partial(self._flipped, evidence)
+        """A run fails the search if it flips more than a few survivors, or adds much harm."""
+        outcomes, beaten = evidence.outcomes, partial(self._beaten, evidence)
+        restart = Rung.RESTART, "A new random start with 20 PGD steps"
+        if outcomes[Rung.RESTART_AGAIN].tried.any():
+            restart = Rung.RESTART_AGAIN, "Even after 10 restarts of 200 PGD steps, one more of 20"
         checks = [
-            flipped("more_steps", Rung.ONE_STEP, "A single step"),
-            flipped("more_restarts", Rung.RESTART_AGAIN if again else Rung.RESTART, restart),
-            _radius(outcomes[Rung.RESTART], outcomes[Rung.WIDER]),
-            flipped("transfer", Rung.TRANSFER, "Transfer from the surrogate")
+            beaten("more_steps", Rung.ONE_STEP, "A single gradient step"),
+            beaten("more_restarts", *restart),
+            _radius(evidence),
+            beaten("transfer", Rung.TRANSFER, "A transfer attack from the surrogate model")
             if Rung.TRANSFER in outcomes
-            else skipped("transfer", "No surrogate was given."),
+            else skipped("transfer", "No model was given as surrogate= to transfer from."),
             self._black_box(evidence),
         ]
         if Rung.MORE_DRAWS in outcomes:
-            draws = f"PGD with {evidence.records[Rung.MORE_DRAWS].attack.eot_samples} draws a step"
-            advice = "Robustness collapses under EOT. Raise eot_samples, on your own attacks too."
-            checks.append(flipped("eot", Rung.MORE_DRAWS, draws, advice))
+            draws = int(evidence.records[Rung.MORE_DRAWS].attack.eot_samples)
+            attack = f"PGD with its gradient averaged over {draws} random draws (EOT)"
+            advice = f"Evaluate again with eot_samples={draws}, on any attack of your own too."
+            checks.append(beaten("eot", Rung.MORE_DRAWS, attack, advice))
         if Rung.ONWARDS in outcomes:
-            checks.append(_convergence(evidence))
+            onwards = "convergence", Rung.ONWARDS, "Going on for 20 more PGD steps", _TOO_SOON
+            checks.append(
+                self._harmed(evidence, *onwards) if evidence.by_metric else _convergence(evidence)
+            )
         return [
-            skipped(check.name, "No row needed it.")
-            if check and not check.evidence["tried"]
-            else check
+            skipped(check.name, NO_SURVIVOR) if check and not check.evidence["tried"] else check
             for check in checks
         ]
 
     def follow_up(self, evidence: Any) -> list[Stage]:
-        """The runs that flipped a survivor."""
+        """The runs that flipped a survivor, or made a row's metric markedly worse."""
         return [
-            RunAttack(record.name, record.attack)
-            for rung, record in evidence.records.items()
-            if evidence.outcomes[rung].fell.any() and rung != Rung.TRANSFER
+            RunAttack(evidence.records[rung].name, evidence.records[rung].attack)
+            for rung, outcome in evidence.outcomes.items()
+            if outcome.beat.any() and rung != Rung.TRANSFER
         ]
 
-    def _runs(self, problem: Problem, unasked: Array) -> dict[Rung, _Run]:
+    def _runs(self, problem: Problem, unasked: Any) -> dict[Rung, _Run]:
         pgd, threat = partial(plain_pgd, problem), problem.threat
 
         def run(attack: Attack, rows: Any, after: int = 0, **options: Any) -> _Run:
@@ -189,24 +210,45 @@ class MaskingLadder(SanityCheck):
         }
         return {rung: run for rung, run in runs.items() if isinstance(run, _Run)}
 
-    def _flipped(
+    def _beaten(
         self, evidence: _Evidence, name: str, rung: Rung, attack: str, advice: str = MASKED
     ) -> Check:
+        """Judge a run by its flips and by the metric, whichever of them the goal has."""
         counts = tally(evidence.outcomes[rung], evidence.clean.valid.sum())
-        done = "raised the failure rate on" if Rung.MORE_DRAWS in evidence.outcomes else "flipped"
-        finding = f"{attack} {done} {{flips}} of the {{tried}} survivors nearest to falling."
         failed = too_many(counts["flips"], counts["rows"], self.strict)
+        if evidence.by_metric and not failed:
+            return self._harmed(evidence, name, rung, attack, advice)
+        done = "raised the error rate of" if Rung.MORE_DRAWS in evidence.outcomes else "broke"
+        finding = (
+            f"{attack} {done} {counts['flips']} of {counts['tried']} inputs that had survived "
+            "every attack before it."
+        )
         return judged(name, failed, finding, counts, advice)
+
+    def _harmed(
+        self, evidence: _Evidence, name: str, rung: Rung, attack: str, advice: str
+    ) -> Check:
+        outcome, n = evidence.outcomes[rung], max(int(evidence.clean.valid.sum()), 1)
+        damage = excess(evidence.searched.harm, evidence.clean.harm) * evidence.clean.valid
+        added, done = float(outcome.gain.sum()) / n, float(damage.sum()) / n
+        allowed = STRICT_TOLERANCE if self.strict else TOLERANCE
+        counts = tally(outcome, n) | {"gain": added, "damage": done, "tolerance": allowed}
+        finding = (
+            f"{attack}, tried on {counts['tried']} inputs, made the mean "
+            f"{evidence.goal.metric_name} worse by a further {added:.3g}. The search had made it "
+            f"worse by {done:.3g}, and may miss {allowed:.0%} of that"
+        )
+        finding += "." if self.strict or n == 1 else ", and one input."
+        return judged(name, is_material(outcome.gain, damage, self.strict), finding, counts, advice)
 
     def _black_box(self, evidence: _Evidence) -> Check:
         """The search's own stages with scores alone are evidence too."""
-        advice = (
-            "The gradients mislead, or the white-box search is too weak. Try a stronger preset, "
-            "wrap rough steps in jrb.bpda, or give a smooth search_model."
-        )
-        check = self._flipped(evidence, "black_box", Rung.SCORES, "An attack by scores", advice)
+        attack = "A black-box attack that uses no gradient"
+        check = self._beaten(evidence, "black_box", Rung.SCORES, attack, _TOO_WEAK)
+        if evidence.by_metric:
+            return _harm_by_scores(evidence, check) if check else check
         flipped = evidence.clean.correct & evidence.searched.met
-        by_gradients = int(np.sum(flipped & (evidence.by_gradients < np.inf)))
+        by_gradients = int(np.sum(flipped & (evidence.gradient_distance < np.inf)))
         alone = check.evidence["flips"] + int(flipped.sum()) - by_gradients
         counts = check.evidence | {"by_gradients": by_gradients, "by_scores": alone}
         failed = alone > by_gradients and too_many(alone, counts["rows"], self.strict)
@@ -214,10 +256,23 @@ class MaskingLadder(SanityCheck):
             return check
         counts["tried"] = max(counts["tried"], int(evidence.queried))
         finding = (
-            "Gradients flipped {by_gradients} rows. Scores alone flipped {by_scores} more, and "
-            "were tried on the {tried} survivors nearest to falling."
+            f"Gradient attacks broke {by_gradients} inputs. Black-box attacks, which should add "
+            f"little, broke {alone} more. They were tried on at least {counts['tried']} survivors."
         )
-        return judged("black_box", failed, finding, counts, advice)
+        return judged("black_box", failed, finding, counts, _TOO_WEAK)
+
+
+def _harm_by_scores(evidence: _Evidence, passed: Check) -> Check:
+    """Fail if, within the search, it took queries to do much of the harm."""
+    clean, harms = evidence.clean, (evidence.searched.harm, evidence.gradient_harm)
+    both, by_gradients = Comparison.of(*harms, clean.harm, clean.valid)
+    counts = passed.evidence | {"by_gradients": by_gradients, "by_scores": both - by_gradients}
+    failed = counts["by_scores"] > _BY_SCORES * by_gradients
+    finding = (
+        f"Gradient attacks made the mean {evidence.goal.metric_name} worse by {by_gradients:.3g}. "
+        f"Black-box attacks, which should add little, made it worse by {both:.3g}."
+    )
+    return judged("black_box", failed, finding if failed else passed.finding, counts, _TOO_WEAK)
 
 
 @Jitted
@@ -229,20 +284,39 @@ def _queried(state: State) -> tuple[Array, Array]:
 
 
 @Jitted
-def _due(goal: Rule, aim: Aim, state: State, rows: Any, after: Any) -> tuple[Array, Array]:
-    """The survivors that a run starts with, and how far each row is from falling."""
-    flips, level = jnp.sum(state.flipped & ~state.before_checks), height(goal, state.best, aim)
-    return jnp.where(flips >= after, rows, 0), jnp.abs(level) if goal.classifies else -level
+def _due(
+    goal: Rule, aim: Aim, searched: Any, state: State, rows: Any, after: Any
+) -> tuple[Array, Array]:
+    """The rows that a run starts with, and their order: nearest to falling, or least harmed."""
+    signs, level = jnp.sum(state.flipped & ~state.before_checks), height(goal, state.best, aim)
+    order = jnp.abs(level) if goal.classifies else -level
+    if state.maximises:
+        gain, damage = excess(state.harm, searched), excess(searched, state.clean_harm)
+        signs += _WEAK_SEARCH * is_material(gain, damage)
+        order = damage + gain
+    return jnp.where(signs >= after, rows, 0), order
 
 
-def _radius(plain: Outcome, wider: Outcome) -> Check:
+def _radius(evidence: _Evidence) -> Check:
+    plain, wider = evidence.outcomes[Rung.RESTART], evidence.outcomes[Rung.WIDER]
     both = plain.tried & wider.tried
-    worse = both & ~wider.met & (wider.loss < plain.loss - 0.01 * np.abs(plain.loss))
-    counts = {"tried": int(both.sum()), "lower": int(worse.sum())}
-    finding = "In twice the radius, 20 steps reached a lower loss on {lower} of {tried} survivors."
-    return judged(
-        "radius", lower_bound(counts["lower"], counts["tried"]) > _MOSTLY, finding, counts
+    tried = int(both.sum())
+    if evidence.by_metric:
+        twice, once = Comparison.of(wider.harm, plain.harm, evidence.clean.harm, both)
+        finding = (
+            f"On {tried} inputs, 20 PGD steps made the mean {evidence.goal.metric_name} worse by "
+            f"{once:.3g} within eps, and by {twice:.3g} within twice eps, which must not be less "
+            f"than {_MOSTLY:.0%} of that."
+        )
+        counts = {"tried": tried, "damage": once, "wider_damage": twice}
+        return judged("radius", twice < _MOSTLY * once, finding, counts)
+    lower = int(np.sum(both & ~wider.met & (wider.loss < plain.loss - 0.01 * np.abs(plain.loss))))
+    finding = (
+        f"Doubling eps should make PGD stronger. It reached at least as high a loss on "
+        f"{tried - lower} of {tried} surviving inputs."
     )
+    failed = lower_bound(lower, tried) > _MOSTLY
+    return judged("radius", failed, finding, {"tried": tried, "lower": lower})
 
 
 def _convergence(evidence: _Evidence) -> Check:
@@ -251,14 +325,13 @@ def _convergence(evidence: _Evidence) -> Check:
         gain, climb = onwards.loss - before, before - evidence.clean.loss
     # A gain matters if it is a real part of the climb, and would soon close the gap.
     near = onwards.fell
-    if evidence.classifies and Rung.MORE_DRAWS not in evidence.outcomes:
+    if evidence.goal.classifies and Rung.MORE_DRAWS not in evidence.outcomes:
         near = near | (gain > -0.5 * before)
     rising = onwards.tried & near & (gain > np.maximum(_LEAST_GAIN * climb, 0))
     counts = tally(onwards, evidence.clean.correct.sum()) | {"rising": int(rising.sum())}
     finding = (
-        "From where the search stopped, 20 more steps raised the loss markedly on {rising} of "
-        "{tried} survivors."
+        "Going on for 20 more PGD steps from where the search stopped broke, or came much nearer "
+        f"to breaking, {counts['rising']} of {counts['tried']} surviving inputs."
     )
     failed = lower_bound(counts["rising"], max(counts["rows"], counts["rising"])) > _STILL_RISING
-    advice = "The search stopped too soon. Use a stronger preset, or more or longer steps."
-    return judged("convergence", failed, finding, counts, advice)
+    return judged("convergence", failed, finding, counts, _TOO_SOON)

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -37,8 +36,8 @@ def check_model(outputs: np.ndarray, x: np.ndarray, fault: str = "") -> Check:
         return Check(
             "model",
             Verdict.FAIL,
-            f"The outputs are NaN or infinite on {broken.size} of {n} clean rows, first on row "
-            f"{broken[0]}. They count as errors.",
+            f"The outputs are NaN or infinite on {broken.size} of {n} clean inputs, first on "
+            f"row {broken[0]}. They count as errors.",
             "Check the weights, the scale of the inputs, and any log or division in the model.",
             {"non_finite_rows": broken[:20].tolist()},
         )
@@ -49,10 +48,10 @@ def check_model(outputs: np.ndarray, x: np.ndarray, fault: str = "") -> Check:
         return Check(
             "model",
             Verdict.FAIL,
-            f"All {n} rows have the same outputs.",
+            f"The model gives the same outputs for all {n} inputs.",
             "Check that the weights were loaded, and that the inputs have the training scale.",
         )
-    finding = "The clean outputs are finite, and no row's depend on its batch-mates."
+    finding = "The clean outputs are finite, and do not depend on the rest of the batch."
     return Check("model", Verdict.PASS, finding)
 
 
@@ -86,7 +85,7 @@ def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, A
     bounds = task.threat.lower, task.threat.upper
     subject = task.model, task.goal, task.loss, rows.x, rows.aim
     options: dict[str, Any] = {"key": task.key, "bounds": bounds, "usable": valid}
-    measure = partial(measure_gradient, *subject, widen_half=True, **options)
+    measure = partial(measure_gradient, *subject, context=rows.context, widen_half=True, **options)
     found = plain_layout(measure)() if backend.on_cpu else measure()
     found = eqx.tree_at(lambda found: found.inputs.rows, found, rows.ids[found.inputs.rows])
     passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
@@ -100,20 +99,27 @@ class FastGradient(SanityCheck):
         """The errors are NaN where nothing is rewritten."""
         task = problem.task(model=problem.guide, search_model=None)
         errors, passes = problem.launch(_fast_errors, task, few=True)
-        half = uses_half_precision(task.model, problem.rows.x, key)
+        half = uses_half_precision(
+            task.model.given(problem.rows.first_context), problem.rows.x, key
+        )
         return problem.driver.compute(State.charged, state, passes), (errors, half)
 
     def verdicts(self, evidence: Any) -> list[Check]:
         """A row on a ReLU kink or a pooling tie may round to its other side, so take the median."""
         errors, half_precision = evidence
         if np.isnan(errors).all():
-            return [skipped("fast_gradient", "The search uses the model's gradient as it is.")]
+            return [skipped("fast_gradient", "The gradient was not rewritten for speed.")]
         error = float(np.nanmedian(errors))
-        finding = f"The fast gradient differs from jax.grad by {error:.1e} of its largest entry."
+        finding = (
+            f"The gradient as rewritten for speed on a CPU differs from jax.grad by {error:.1e} of "
+            f"its largest entry, where {_FAST_TOLERANCE:g} is allowed."
+        )
         if error <= _FAST_TOLERANCE:
             return [Check("fast_gradient", Verdict.PASS, finding, evidence={"error": error})]
         if half_precision:
-            why = "In half precision, rounding alone sets the two apart."
+            why = (
+                "In half precision, rounding hides whether the rewritten gradient equals jax.grad."
+            )
             return [skipped("fast_gradient", why)]
         fix = "Pass fast_gradient=False, and report this as a bug."
         return [Check("fast_gradient", Verdict.FAIL, finding, fix, {"error": error})]
@@ -127,7 +133,7 @@ def _fast_errors(backend: Backend, shared: tuple[Task], batch: tuple[Rows]) -> t
         return jnp.full(n, jnp.nan, jnp.float32), share_out(jnp.zeros(2), first)
     # Real inputs are full of exact ties, which two orders of summation may break differently.
     keys, zeros = row_keys(task.key, rows.ids), jnp.zeros_like(rows.ids)
-    starts = jax.vmap(PGD().init, (None, 0, 0))(task.threat, widen(rows.x), keys)
+    starts = task.threat.map(PGD().init, rows.limits, widen(rows.x), keys)
     tile = Tile(starts.x.astype(rows.x.dtype), rows, zeros, zeros, keys)
     scorers = (
         make_scorer(backend._replace(fast_gradient=f), task, FGSM(), tile) for f in (True, False)

@@ -21,6 +21,7 @@ from jaxrobust.models.host import has_gradient
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
 from jaxrobust.runtime.tiles import Backend
+from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.fast import plain_layout
 
@@ -45,13 +46,15 @@ def _noise(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -> 
     (task,), (rows, chosen) = shared, batch
 
     def noise(tile: Rows) -> Array:
+        model = task.model.given(tile.context)
+
         def gradient(draw: Array) -> Array:
             def total(x: Array) -> Array:
-                outputs = task.model.predict_rows(x, row_keys(task.key, tile.ids, 1, draw))
+                outputs = model.predict_rows(x, row_keys(task.key, tile.ids, 1, draw))
                 return jnp.sum(row_losses(task.goal, task.loss, outputs, tile.aim))
 
-            lean = total if task.model.on_host else checkpointed(total)
-            moves = jax.vmap(task.threat.movable)(widen(jax.grad(lean)(tile.x)))
+            lean = total if model.on_host else checkpointed(total)
+            moves = task.threat.map(Threat.movable, tile.limits, widen(jax.grad(lean)(tile.x)))
             return jnp.nan_to_num(moves, posinf=0, neginf=0).reshape(len(moves), -1)
 
         gradients = lax.map(gradient, jnp.arange(_DRAWS))

@@ -20,9 +20,9 @@ class Sample(NamedTuple):
     place: Int[Array, " rows"]
     size: Int[Array, ""]
 
-    def first(self, rows: int) -> Bool[Array, " rows"]:
-        """Flags for the first so many correct rows."""
-        return self.place < jnp.minimum(rows, self.size)
+    def among(self, eligible: Bool[Array, " rows"], rows: int) -> Bool[Array, " rows"]:
+        """Flags for the first so many of some rows."""
+        return eligible & (places(~eligible, self.place) < rows)
 
 
 def draw_sample(problem: Problem, state: State) -> Sample:

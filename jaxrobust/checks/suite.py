@@ -10,6 +10,7 @@ import numpy as np
 from jaxrobust.checks.boundary import Boundary
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.ladder import MaskingLadder
+from jaxrobust.checks.metric import MetricResponse
 from jaxrobust.checks.model import Gradient
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
@@ -47,7 +48,8 @@ def search_checks(
     strict: bool = False, surrogate: Model | None = None, full: bool = False
 ) -> list[SanityCheck]:
     """The ladder comes first, since it needs the points as the search left them."""
-    return [MaskingLadder(strict, surrogate, full or strict), Boundary(strict, full or strict)]
+    full = full or strict
+    return [MaskingLadder(strict, surrogate, full), Boundary(strict, full), MetricResponse(full)]
 
 
 def run_checks(
@@ -72,7 +74,7 @@ def verdicts(
 ) -> list[Check]:
     """Judge evidence on the host. With no correct row, the masking checks have seen nothing."""
     found = [v for check, seen in zip(checks, evidence, strict=True) for v in check.verdicts(seen)]
-    why = "No row is both right and open to attack, so nothing was searched."
+    why = "The model gets no clean input right that could be attacked, so no attack was run."
     todo = "Check the labels, the preprocessing and the channel order."
     return [
         check
@@ -84,7 +86,7 @@ def verdicts(
 
 def excused(checks: Sequence[Check], exact: Any) -> list[Check]:
     """If no row survives, the figure is exact, whatever was wrong with the search."""
-    why = "No row survived, so the figure is exact. "
+    why = "Every input was broken, so the figure is exact and this does not matter: "
     return [
         skipped(check.name, why + check.finding)
         if exact and check.withholds and check.name.split()[0] in _OF_THE_SEARCH
@@ -98,15 +100,23 @@ def is_exact(state: State) -> Any:
     return state.clean.correct.any() & ~state.open.any()
 
 
-def not_run(why: str) -> list[Check]:
+def not_run(why: str, next_step: str = "") -> list[Check]:
     """The required checks, skipped."""
-    return [skipped(name, why, required=True) for name in ("model", "gradient", *MASKING_CHECKS)]
+    names = "model", "gradient", *MASKING_CHECKS
+    return [skipped(name, why, required=True, next_step=next_step) for name in names]
+
+
+def switched_off() -> list[Check]:
+    """The required checks, under `checks=False`."""
+    why = "The checks were switched off (checks=False), so nothing shows that the attacks worked."
+    return not_run(why, "Evaluate again without checks=False.")
 
 
 def without_gradient() -> list[Check]:
     """The checks of a white-box search, for a model that cannot have one."""
-    why = (
-        "The model has no gradient, so no white-box search stands behind this figure. Give a "
-        "search_model, or use jrb.evaluate_queries for a figure under a query budget."
+    why = "The model has no gradient, so no white-box search stands behind this figure."
+    todo = (
+        "Pass a differentiable copy as search_model=, or use jrb.evaluate_queries for a figure "
+        "under a query budget."
     )
-    return not_run(why)[1:]
+    return not_run(why, todo)[1:]

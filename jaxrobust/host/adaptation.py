@@ -24,8 +24,9 @@ from jaxrobust.transforms.repairs.repair import USUAL_WIDTH, Plan, averaged, fol
 _WIDTHS = (USUAL_WIDTH, 0.03, 1.0)
 _SOFT_KINDS = ("comparison", "sign", "selection", "saturation", "lookup")
 _ROUGH_KINDS = ("comparison", "selection")
-_NEARLY_AS_GOOD, _MOST_CHECKED, _MOST_RUNNERS_UP = 0.9, 4, 2
+_MOST_CHECKED, _MOST_RUNNERS_UP = 4, 2
 _WIDEST_REACH = 0.3
+_SMOOTH = "smooth surrogate derivatives (BPDA)"
 
 GradientChecks = Callable[[Model], list[Check]]
 
@@ -53,13 +54,14 @@ class Adapter:
         self.session, self.attack, self.check = session, attack, check
         problem = session.problem
         self.adaptations: list[Adaptation] = []
-        self._given = Candidate("the gradient as given", problem.guide)
+        self._given = Candidate("the model's own gradient", problem.guide)
         self._checked: dict[str, list[Check]] = {}
         self._chosen, self._differentiable = self._given, True
         self._parts = parts_of(problem.model)
         self._found: list[Diagnosis] = []
         if enabled and problem.search_model is None and session.correct.any():
-            found = [diagnose(m, problem.rows.x, problem.key, _reach(problem)) for m in self._parts]
+            rows, reach = problem.rows, _reach(problem)
+            found = [diagnose(m, rows.x, problem.key, reach, rows.context) for m in self._parts]
             # Only a classifier has logits to go back to.
             self._found = [
                 f._replace(tail=None) if i or not problem.goal.classifies else f
@@ -99,11 +101,11 @@ class Adapter:
     def follow_up(self, attack: Attack) -> None:
         """Give all survivors what the sample had in the trials that mattered.
 
-        Those are the chosen candidate's, and any that flipped a row which that one did not.
+        Those are the chosen candidate's, and any that did to some row what that one could not.
         """
         if not self._found or (best := self._trials.of(self._chosen)) is None:
             return
-        others = [t for t in self._trials.ranked() if (t.failure > best.failure + 0.5).any()]
+        others = [t for t in self._trials.ranked() if t.adds_to([best])]
         for name, model, _ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
             rows, attack = (
                 np.flatnonzero(self.session.state.open),
@@ -141,18 +143,18 @@ class Adapter:
                 loop = f.loop if bypass == "loop" else None
                 return Plan(sites_of(f.obstacles), width, head, f.tail, loop)
 
-            name += ", on the logits" * self._has_tail
+            name += ", taken at the logits" * self._has_tail
             return Candidate(name, self._mended(plan), self._has_tail)
 
         kinds = {site.kind for site in sites_of(self.obstacles)}
         if kinds.intersection(_SOFT_KINDS):
-            yield from (candidate(f"surrogates of width {width:g}", width) for width in _WIDTHS)
+            yield from (candidate(f"{_SMOOTH} of width {width:g}", width) for width in _WIDTHS)
         elif kinds or self._has_tail:
-            yield candidate("straight-through surrogates" if kinds else "the gradient as given")
+            yield candidate("straight-through derivatives (BPDA)" if kinds else self._given.name)
         if any(found.head for found in self._found):
             yield candidate("BPDA around the preprocessing", bypass="head")
         if any(found.loop for found in self._found):
-            yield candidate("the mean gradient over a loop's iterates", bypass="loop")
+            yield candidate("the mean gradient over a purifier's iterates", bypass="loop")
 
     def _try(self, run: Callable[[Sequence[Candidate]], None], with_average: bool) -> None:
         session, found, trials = self.session, self._found[0], self._trials
@@ -171,13 +173,13 @@ class Adapter:
                 run([Candidate(f"{name}, averaged over nearby points", nearby, skips_tail)])
         for name, error in trials.untraceable.items():
             if name not in known:
-                why = f"It could not be traced with {name}: {error}"
-                self.adaptations.append(Adaptation("obstacles", why, "That was left out."))
+                why = f"The model could not be differentiated with {name}: {error}"
+                self.adaptations.append(Adaptation("obstacles", why, "That repair was left out."))
 
     def _best(self, better_than: float = -1) -> Trial | None:
         """The best trial whose gradient passes its check, if one is nearly the best."""
         ranked = [trial for trial in self._trials.ranked() if trial.score[0] > better_than]
-        good = [t for t in ranked if t.score[0] >= _NEARLY_AS_GOOD * ranked[0].score[0] - 1]
+        good = [t for t in ranked if t.is_near(ranked[0])]
         passing = (trial for trial in good[:_MOST_CHECKED] if self._passes(trial.candidate))
         return next(passing, good[0]) if good else None
 
@@ -190,7 +192,7 @@ class Adapter:
         checks = [] if self.check is None else self.check(candidate.model)
         if not candidate.model.nearby_points:
             return checks
-        why = "The loss is too rough to compare, so the search averages its gradient."
+        why = "The loss is too rough for finite differences, so the attacks average its gradient."
         excused: dict[str, Any] = {
             "verdict": Verdict.SKIPPED,
             "finding": why,
@@ -205,14 +207,22 @@ class Adapter:
         self.session.problem = replace(self.session.problem, repaired=repaired)
         if self._has_tail and not chosen.skips_tail:
             self.session.change(logit_model=None)
-        action = f"The search used {chosen.name}, "
-        action += f"which flipped {trial.score[0]:g} of {len(self._trials.rows)} rows in a trial"
+        problem = self.session.problem
+        action = f"The attacks used {chosen.name}. In a trial, that {_in_words(trial, problem)}"
         if (given := self._trials.of(self._given)) and chosen is not self._given:
-            action += f", against {given.score[0]:g}"
+            action += f", where {self._given.name} {_in_words(given, problem)}"
         faults = [(check.name, check.finding) for check in failed]
-        for name, finding in faults or [("obstacles", "The program has steps that can mislead.")]:
+        suspicion = "obstacles", "The model has steps whose gradient can mislead an attack."
+        for name, finding in faults or [suspicion]:
             self.adaptations.append(Adaptation(name, finding, f"{action}."))
         return self._checked[chosen.name]
+
+
+def _in_words(trial: Trial, problem: Problem) -> str:
+    """What a trial did."""
+    if trial.by_metric:
+        return f"made the mean {problem.goal.metric_name} worse by {trial.effect.mean():.3g}"
+    return f"broke {trial.score[0]:g} of {len(trial.effect)} inputs"
 
 
 def _reach(problem: Problem) -> np.ndarray | None:

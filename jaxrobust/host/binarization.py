@@ -38,22 +38,23 @@ def check_binarization(
 ) -> Check:
     """Run the unchanged search against planted examples, with random noise beside it."""
     if features.stochastic:
-        return skipped("binarization", "Random features leave no example certain.")
+        return skipped("binarization", "The features are random, so no example can be planted.")
     problem, chosen = session.problem, session.sample()[:_ROWS]
     rows, forward = take_rows(problem.rows, chosen), jax.jit(lambda model, x: widen(model(x)))
 
-    def head_for(x: Array, key: Array) -> tuple[np.ndarray, np.ndarray] | None:
-        batches = np.split(np.asarray(_points_around(problem.threat, x, key)), _BATCHES)
-        return _fit(
-            np.concatenate([forward(features, batch) for batch in batches]).reshape(_INNER + 1, -1)
-        )
+    def head_for(index: int, key: Array) -> tuple[np.ndarray, np.ndarray] | None:
+        row = take_rows(rows, index)
+        points = np.asarray(_points_around(problem.threat.at(row.limits), row.x, key))
+        own = features.given_row(row.context)
+        values = np.concatenate([forward(own, batch) for batch in np.split(points, _BATCHES)])
+        return _fit(values.reshape(_INNER + 1, -1))
 
-    heads = list(map(head_for, rows.x, row_keys(problem.key, rows.ids)))
+    heads = [head_for(index, key) for index, key in enumerate(row_keys(problem.key, rows.ids))]
     session.charge(Cost(len(heads) * (_INNER + 1)))
     fitted = [number for number, head in enumerate(heads) if head is not None]
     counts = {"rows": len(fitted), "failed_set_ups": len(heads) - len(fitted)}
     if 2 * len(fitted) <= len(heads):
-        finding = f"A head could be fitted for only {len(fitted)} of {len(heads)} rows."
+        finding = f"An example could be planted near only {len(fitted)} of {len(heads)} inputs."
         todo = "Give features from an earlier layer, which tell nearby points apart."
         return Check("binarization", Verdict.INCONCLUSIVE, finding, todo, counts)
 
@@ -68,17 +69,18 @@ def check_binarization(
     found = searched.state.flipped
     counts |= {"found": int(found.sum()), "by_noise": int(by_chance.state.flipped.sum())}
     finding = (
-        "The search found {found} of {rows} planted examples, and random noise {by_noise}. It must "
-        "find 19 in 20. {failed_set_ups} more could not be set up."
+        "The last layer was replaced so that each of {rows} inputs has an adversarial example for "
+        "certain. The attacks found {found}, where they must find 95%, and random noise {by_noise}."
     ).format(**counts)
     missed = len(found) - counts["found"]
     failed = lower_bound(missed, len(found)) > _MAY_MISS
     if missed > _MAY_MISS * len(found) and not failed:
-        todo = "There are too few rows to tell this from chance. Evaluate more."
+        todo = "Evaluate more inputs: these are too few to tell the misses from chance."
         return Check("binarization", Verdict.INCONCLUSIVE, finding, todo, counts)
     if not failed and counts["by_noise"] > _TOO_EASY * len(fitted):
         why = f"{finding} Noise does nearly as well, so the test is too easy to show anything."
-        return Check("binarization", Verdict.INCONCLUSIVE, why, evidence=counts, required=False)
+        todo = "Rely on the other checks, or give the features of another layer."
+        return Check("binarization", Verdict.INCONCLUSIVE, why, todo, counts, required=False)
     return judged("binarization", failed, finding, counts)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust.attacks.base import Attack
+from jaxrobust.checks.harm import TOLERANCE, excess
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
@@ -19,6 +20,7 @@ _CHEAP = 1e7
 """Up to this work for a gradient, a whole trial takes a CPU about as long as compiling it does."""
 _PRICE = 0.03
 """How much further a candidate must raise the loss, and again for each doubling of the cost."""
+_NEARLY_AS_GOOD = 0.9
 _TINY = 1e-30
 
 
@@ -34,19 +36,32 @@ class Trial(NamedTuple):
     """A candidate, and what a short search with it did to each row of the sample.
 
     Attributes:
-        failure: How often the row's point met the goal, or NaN if the row was not tried.
+        effect: How often the row's point met the goal, or NaN if the row was not tried.
         progress: Its loss, or zero once no draw can change its fall. A minimum has its negated
             distance.
+        by_metric: Whether `effect` is instead how much worse than when clean its metric became.
     """
 
     candidate: Candidate
-    failure: np.ndarray
+    effect: np.ndarray
     progress: np.ndarray
+    by_metric: bool
 
     @property
     def score(self) -> tuple[float, float]:
-        """Flips come first."""
-        return round(float(self.failure.sum()), 1), float(self.progress.sum())
+        """Flips, or harm, come first."""
+        total = float(self.effect.sum())
+        return total if self.by_metric else round(total, 1), float(self.progress.sum())
+
+    def is_near(self, best: "Trial") -> bool:
+        """Whether it did nearly as well as the best, give or take a flip."""
+        return self.score[0] >= _NEARLY_AS_GOOD * best.score[0] - (not self.by_metric)
+
+    def adds_to(self, others: Iterable["Trial"]) -> bool:
+        """Whether it flipped a row that the others did not, or harmed one markedly more."""
+        most = np.max([trial.effect for trial in others], axis=0)
+        gap = TOLERANCE * np.maximum(most, most.mean()) if self.by_metric else 0.5
+        return bool(np.any(self.effect > most + gap))
 
 
 class Trials:
@@ -65,7 +80,7 @@ class Trials:
 
     def ranked(self) -> list[Trial]:
         """Those that had the whole sample, the best first."""
-        whole = (trial for trial in self._trials.values() if not np.isnan(trial.failure).any())
+        whole = (trial for trial in self._trials.values() if not np.isnan(trial.effect).any())
         return sorted(whole, key=lambda trial: trial.score, reverse=True)
 
     def of(self, candidate: Candidate) -> Trial | None:
@@ -93,16 +108,18 @@ class Trials:
         few = nearest[: max(math.ceil(min(len(standing), _FEW) / cost), _FEWEST)]
         if (trial := self._run(candidate, few)) is None:
             return False
-        if (trial.failure > np.max([each.failure for each in earlier], axis=0) + 0.5).any():
+        if trial.adds_to(earlier):
             return True
         ours, theirs = self._rise(trial), np.max(list(map(self._rise, earlier)), axis=0)
         gain = (ours - theirs) / np.fmax(np.fmax(abs(ours), abs(theirs)), _TINY)
         return bool(gain[few].mean() > _PRICE * (1 + math.log2(cost)))
 
     def _rise(self, trial: Trial) -> np.ndarray:
-        """How far it raised each row's loss, or for a minimum the inverse of its distance."""
+        """How far it raised each row's loss or harm, or for a minimum its inverse distance."""
+        if trial.by_metric:
+            return trial.effect
         if self.attack.minimises:
-            return trial.failure / np.fmax(-trial.progress, _TINY)
+            return trial.effect / np.fmax(-trial.progress, _TINY)
         return trial.progress - self.session.state.clean.loss[self.rows]
 
     def _run(self, candidate: Candidate, places: np.ndarray) -> Trial | None:
@@ -110,8 +127,9 @@ class Trials:
         name, session = candidate.name, self.session
         if name in self.untraceable:
             return None
-        trial = self._trials.get(name) or Trial(candidate, *np.full((2, len(self.rows)), np.nan))
-        places = places[np.isnan(trial.failure[places])]
+        state, (effect, progress) = session.state, np.full((2, len(self.rows)), np.nan)
+        trial = self._trials.get(name) or Trial(candidate, effect, progress, state.maximises)
+        places = places[np.isnan(trial.effect[places])]
         if not places.size:
             return trial
         try:
@@ -121,7 +139,8 @@ class Trials:
             self.untraceable[name] = str(error).splitlines()[0]
             return None
         reached = (-judged.distance, 0) if attack.minimises else (0, judged.loss)
-        trial.failure[places] = judged.failure * judged.feasible
+        effect = excess(judged.harm, state.clean_harm[rows]) if trial.by_metric else judged.failure
+        trial.effect[places] = effect * judged.feasible
         settled = judged.met & (attack.minimises or not session.problem.model.stochastic)
         trial.progress[places] = np.nan_to_num(np.where(settled, *reached), nan=-1e30)
         self._trials[name] = trial
@@ -129,6 +148,7 @@ class Trials:
 
     def _work(self, candidate: Candidate) -> float:
         try:
-            return gradient_work(candidate.model, self.session.problem.rows.x)
+            rows = self.session.problem.rows
+            return gradient_work(candidate.model.given(rows.first_context), rows.x)
         except _UNTRACEABLE:  # Its trial will say why.
             return 0

@@ -26,7 +26,7 @@ def diagnose(evidence: GradientEvidence, wrong: np.ndarray) -> Check:
     """Explain the probes that are confirmed `wrong`."""
     gradient, coordinates = np.asarray(evidence.gradient, float), evidence.slopes.coordinates
     if wrong.any() and not gradient[wrong.any(1)].any():
-        finding = f"The gradient is all zero on {wrong.any(1).sum()} inputs whose loss does move."
+        finding = f"The gradient is all zero on {wrong.any(1).sum()} inputs whose loss is not flat."
         return failure("zero", finding, "Look for a step that is detached on some inputs.")
     claimed, measured, doubt = np.asarray(evidence.slopes[:3], float)
     ratios = claimed / np.where(doubt < 2 * _FITS * abs(measured), measured, np.nan)
@@ -81,9 +81,9 @@ def _median(values: np.ndarray) -> float:
 
 def _constant(gradient: np.ndarray, ratios: np.ndarray, uphill: np.ndarray) -> Corrections:
     factor, rose = _median(ratios), int(np.sum(uphill < 0))
-    finding = f"The gradient is {factor:.3g} times the true one."
+    finding = f"The gradient is {factor:.3g} times what finite differences give."
     if factor < 0:
-        finding += f" A small step down it raised the loss on {rose} of {len(uphill)} inputs."
+        finding += f" A small step against it raised the loss on {rose} of {len(uphill)} inputs."
         fix = "Negate it. It may be the gradient of a log-likelihood, or of a targeted loss."
         figures = {"factor": factor, "loss_rose_downhill": rose}
         yield failure("sign", finding, fix, **figures), gradient / factor
@@ -100,7 +100,7 @@ def _layouts(gradient: np.ndarray) -> Corrections:
 
     def check(how: str) -> Check:
         fix = "Undo on the gradient every transpose, flip or channel swap that the input is given."
-        return failure("layout", f"The gradient agrees once {how}.", fix, correction=how)
+        return failure("layout", f"The gradient is only right once {how}.", fix, correction=how)
 
     for order in itertools.islice(itertools.permutations(axes), 1, 24):
         full = (0, *order)
@@ -130,7 +130,7 @@ def _per_channel(gradient: np.ndarray, ratios: np.ndarray, position: Any) -> Cor
 
 
 def _mismatch(wrong: np.ndarray, position: Any) -> Check:
-    finding = "No sign, factor or layout explains it."
+    finding = "The gradient is not that of the loss, and no sign, factor or transpose explains it."
     if wrong.any():
         spans = ", ".join(f"{index[wrong].min()}:{index[wrong].max() + 1}" for index in position)
         finding += f" The wrong coordinates lie within [{spans}]."

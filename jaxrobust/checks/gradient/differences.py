@@ -58,7 +58,8 @@ def measure_slopes(
         up, down = jax.lax.map(lambda x: change(subject.predict_smoothly(x)), ends)
         chord = ((widen(ends[0]) - widen(ends[1])) / points.scale).reshape(n, -1)
         span = jnp.where(turn < len(STEPS), abs(chord).sum(1), jnp.linalg.norm(chord, axis=1))
-        slopes = jnp.stack([(flat * chord).sum(1), up - down, abs(up + down)]) / span
+        slopes = jnp.stack([(flat * chord).sum(1), up - down, abs(up + down)])
+        slopes /= jnp.where(span > 0, span, 1)  # A feature's bounds may leave it no room.
         return table.at[turn].set(jnp.vstack([slopes, span]).astype(table.dtype)), None
 
     turns = jnp.arange(len(STEPS) + coordinates + 1)
@@ -68,7 +69,7 @@ def measure_slopes(
     claimed, measured, bend, span = table[len(STEPS) :].transpose(1, 2, 0)
     # Noise hides from the bend if a step rounds away, and is greater if every feature moves.
     noisy = (measured == 0).at[:, -1].set(True)
-    doubt = bend + jnp.where(noisy, noise[:, None] / span, 0)
+    doubt = bend + jnp.where(noisy, noise[:, None] / jnp.where(span > 0, span, jnp.inf), 0)
     found = jnp.dstack([along_sign, jnp.stack([claimed, measured, doubt])])
     claimed, measured, doubt = found.reshape(3, 2, n // 2, -1)
     return Slopes(claimed, measured, doubt, chosen, step, noise)

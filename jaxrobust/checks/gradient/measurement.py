@@ -12,6 +12,7 @@ from jaxrobust.arrays import take_rows, widen
 from jaxrobust.checks.gradient.differences import STEPS, Slopes, measure_slopes
 from jaxrobust.checks.gradient.points import Inputs, Points, choose_points
 from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.models.context import first_row
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule
 from jaxrobust.objectives.losses import BUILT_IN, Loss, loss_name
@@ -43,6 +44,7 @@ def measure_gradient(
     *,
     key: PRNGKeyArray,
     bounds: tuple[Any, Any],
+    context: Any = None,
     usable: Bool[Array, " rows"] | None = None,
     inputs: int = 4,
     coordinates: int = 12,
@@ -55,11 +57,12 @@ def measure_gradient(
     that holds half-precision values. The rest is as in `check_gradient`, but is not validated.
     """
     example = jnp.zeros((2 * inputs, *x.shape[1:]), x.dtype)
-    widened = widen_half and not model.on_host and uses_half_precision(model, example, key)
+    traced = model.given(first_row(context))
+    widened = widen_half and not model.on_host and uses_half_precision(traced, example, key)
     if widened:
         model, x = in_float32(model, x.dtype), widen(x)
-    subject = Subject.of(model, goal, loss, key, x)
-    points = choose_points(subject, x, aim, bounds, usable, inputs)
+    subject = Subject.of(model, goal, loss, key, x, context)
+    points = choose_points(subject, x, aim, context, bounds, usable, inputs)
     return replace(compare(subject, points, coordinates), widened=widened)
 
 
@@ -68,6 +71,7 @@ def compare(
     subject: Subject, points: Points, coordinates: int, given: Any = None
 ) -> GradientEvidence:
     """The evidence on the subject's own gradient, or on one `given` for `points.batches`."""
+    subject = subject.given(points.context)
     if given is None:
         stack = points.batches, points.aims
         gradients, (clean, outputs, _, _) = jax.lax.map(lambda b: subject.gradient(*b), stack)

@@ -29,11 +29,13 @@ class Points(NamedTuple):
     """Two points near each input, which may itself sit on a tie or a bound and have no derivative.
 
     `batches` holds the inputs, these points, them again, and the first of them among other rows.
+    All four batches have the same `context`.
     """
 
     inputs: Inputs
     batches: Float[Array, "4 points *features"]
     aims: Aim
+    context: Any
     room: Float[Array, "points *features"]  # From each point to the nearer bound.
     scale: Float[Array, "..."]  # The unit of every step and slope.
     scored: Float[Array, "candidates ..."]
@@ -41,7 +43,13 @@ class Points(NamedTuple):
 
 @eqx.filter_jit
 def choose_points(
-    subject: Subject, x: Array, aim: Aim, bounds: Any, usable: Array | None, inputs: int
+    subject: Subject,
+    x: Array,
+    aim: Aim,
+    context: Any,
+    bounds: Any,
+    usable: Array | None,
+    inputs: int,
 ) -> Points:
     """Score a sample of the rows, and take right and wrong ones whose loss has not saturated."""
     for_rows, for_offsets = jax.random.split(subject.key)
@@ -49,8 +57,11 @@ def choose_points(
     batch, scale = 2 * inputs, _scale(x, usable)
     slots = jnp.arange(-(-min(len(x), _CANDIDATES) // batch) * batch)
     rows = jnp.argsort(jax.random.uniform(for_rows, (len(x),)) - usable)[slots % len(x)]
-    x, aim = jax.tree.map(lambda leaf: leaf.at[rows].get(out_sharding=whole(leaf)), (x, aim))
-    outputs = jnp.concatenate(jax.lax.map(subject.predict, x.reshape(-1, batch, *x.shape[1:])))
+    x, aim, context = jax.tree.map(
+        lambda leaf: leaf.at[rows].get(out_sharding=whole(leaf)), (x, aim, context)
+    )
+    batched = jax.tree.map(lambda leaf: leaf.reshape(-1, batch, *leaf.shape[1:]), (x, context))
+    outputs = jnp.concatenate(jax.lax.map(lambda b: subject.given(b[1]).predict(b[0]), batched))
 
     losses = subject.losses(outputs, aim)
     valid = usable[rows] & (slots < len(usable)) & jnp.isfinite(losses)
@@ -65,7 +76,7 @@ def choose_points(
             compared = aim._replace(y=jnp.where(saturated, others.argmax(1), aim.y))
 
     picks = _pick(valid, correct, saturated, inputs)
-    x, aim, compared = take_rows((x, aim, compared), jnp.tile(picks, 2))
+    x, aim, compared, context = take_rows((x, aim, compared, context), jnp.tile(picks, 2))
     low, high = (jnp.asarray(bound, scale.dtype) for bound in bounds)
     inward = jnp.where((x < (x.min() + x.max()) / 2) | (x <= low), _NEARBY, -_NEARBY)
     offset = inward * scale * jax.random.uniform(for_offsets, x.shape, scale.dtype, 0.5, 1.5)
@@ -74,7 +85,7 @@ def choose_points(
     aims = jax.tree.map(lambda own, other: jnp.stack([own, other, other, other]), aim, compared)
     room = jnp.maximum(jnp.minimum(near - low, high - near), 0)
     chosen = take_rows(Inputs(rows, valid, correct, saturated), picks)
-    return Points(chosen, batches, aims, room, scale, outputs)
+    return Points(chosen, batches, aims, context, room, scale, outputs)
 
 
 def _pick(valid: Array, correct: Array, saturated: Array, inputs: int) -> Array:

@@ -19,6 +19,7 @@ from jaxrobust.checks.gradient.points import choose_points
 from jaxrobust.checks.gradient.subject import Subject, replicated
 from jaxrobust.checks.gradient.verdict import by_design, gradient_verdict
 from jaxrobust.errors import InputError
+from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, read_goal
@@ -47,6 +48,7 @@ def check_gradient(
     bounds: tuple[Any, Any] | None = None,
     inputs: int = 4,
     coordinates: int = 12,
+    context: Any = None,
 ) -> Check:
     """Test a gradient against central differences of the model's predictions, and name any fault.
 
@@ -57,13 +59,15 @@ def check_gradient(
         x: A batch to choose inputs from, right and wrong ones if there are both.
         y: Its labels.
         key: Chooses inputs and coordinates, and fixes a stochastic model's draws.
-        loss_gradient: The gradient to test, as `loss_gradient(x, y)` on NumPy arrays, with a key
-            last if the model is stochastic. The default is the model's own.
+        loss_gradient: The gradient to test, as `loss_gradient(x, y)` on NumPy arrays, then the
+            context if there is one, and a key last if the model is stochastic. The default is the
+            model's own.
         loss: The per-example loss that it should be the gradient of, by default cross-entropy.
         goal: As in `run`.
         bounds: `(lower, upper)`, which no point sent to the model will leave.
         inputs: How many inputs to test, at least 2. A smaller batch is repeated.
         coordinates: How many coordinates to test on each.
+        context: As in `run`.
 
     Returns:
         A check whose `cause`, on a failure, is `"zero"`, `"non_finite"`, `"shape"`, `"layout"`,
@@ -79,34 +83,34 @@ def check_gradient(
         >>> jrb.check_gradient(model, x, y, key=jax.random.key(2), loss_gradient=mean).cause
         'batch_mean'
     """
-    model, rule, key = require_model(model), read_goal(goal), as_key(key)
-    box = Linf(0.0, bounds)
+    rule, key, box = read_goal(goal), as_key(key), Linf(0.0, bounds)
     batch = read_inputs(x, box)
-    aim = rule.aim(y, len(batch))
-    if is_traced((model, batch, aim, key)):
+    aim, context = rule.aim(y, len(batch)), read_context(context, len(batch))
+    model = require_model(model, "model", batch, first_row(context))
+    if is_traced((model, batch, aim, context, key)):
         raise InputError("check_gradient runs on the host. Under jit, use jrb.gradient_errors.")
     inputs, coordinates = int(count(inputs, "inputs", 2)), int(count(coordinates, "coordinates"))
     chosen, given = rule.choose_loss(read_loss(loss), cross_entropy), loss_gradient
     if given is None and goal is None and chosen is cross_entropy:
         given = own_loss_gradient(model)
-    subject = Subject.of(model, rule.shared(), chosen, key, batch)
+    subject = Subject.of(model, rule.shared(), chosen, key, batch, context)
     stride = 1 + batch.nbytes // _MOST_BYTES if isinstance(batch, np.ndarray) else 1
-    sample: Any = take_rows((batch, aim), np.s_[::stride]) if stride > 1 else (batch, aim)
+    sample: Any = batch, aim, context
+    sample = take_rows(sample, np.s_[::stride]) if stride > 1 else sample
     points = _laid_out(choose_points, subject, *sample, (box.lower, box.upper), None, inputs)
     rule.check_labels(aim, rule.logits(points.scored).shape[-1])
     if not points.inputs.usable.any():
         raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
     if given and (stages := subject.bpda_stages):
-        return Check(
-            "gradient", Verdict.SKIPPED, by_design(stages), evidence={"bpda_stages": stages}
-        )
+        todo = "Leave out loss_gradient, to check the model's own gradient around those steps."
+        return Check("gradient", Verdict.SKIPPED, by_design(stages), todo, {"bpda_stages": stages})
 
-    batches, aims = jax.device_get((points.batches, points.aims))
+    batches, aims, context = jax.device_get((points.batches, points.aims, points.context))
     host, found = model.function.value, []
     if given:
-        found = [_call(given, subject, *take_rows((batches, aims.y), i)) for i in range(4)]
+        found = [_call(given, subject, *take_rows((batches, aims.y), i), context) for i in range(4)]
     elif isinstance(host, HostFunction) and host.vjp:  # In a callback, a wrong shape only raises.
-        found = [host.sample_gradient(batches[0])]
+        found = [host.sample_gradient(batches[0], context)]
     if found and found[0].shape != batches[0].shape:
         spent = {"forwards": len(points.scored), "backwards": 2 * inputs * len(found)}
         return misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
@@ -116,9 +120,11 @@ def check_gradient(
     if check.cause != "scale" or "factor" not in check.evidence:
         return check
     few, aim = take_rows((batches, aims), np.s_[0, :inputs])
+    context = take_rows(context, slice(inputs))
     if given:
-        return or_batch_mean(check, evidence, _call(given, subject, few, aim.y))
-    return or_batch_mean(check, evidence, subject.gradient(few, aim, smooth=False)[0])
+        return or_batch_mean(check, evidence, _call(given, subject, few, aim.y, context))
+    halved = subject.given(context).gradient(few, aim, smooth=False)[0]
+    return or_batch_mean(check, evidence, halved)
 
 
 @eqx.filter_jit
@@ -128,16 +134,17 @@ def _laid_out(fn: Callable[..., T], *args: Any) -> T:
     return plain_layout(call)() if jax.default_backend() == "cpu" else call()
 
 
-def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any) -> Any:
+def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any, context: Any) -> Any:
     """The user's gradient. It may use JAX itself, so it cannot be a callback."""
+    arguments = (x.copy(), y) if context is None else (x.copy(), y, context)
     if not subject.model.stochastic:
-        return as_array(given(x.copy(), y), "the result of loss_gradient")
-    if len(inspect.signature(given).parameters) < 3:
+        return as_array(given(*arguments), "the result of loss_gradient")
+    if len(inspect.signature(given).parameters) <= len(arguments):
         raise InputError(
             "The model is stochastic, so the gradient needs the same draws as the predictions. "
-            "Let loss_gradient take the model's key too, as loss_gradient(x, y, key)."
+            "Let loss_gradient take the model's key last, as in loss_gradient(x, y, key)."
         )
-    rows = (take_rows((x, y), slice(i, i + 1)) for i in range(len(x)))
+    rows = (take_rows(arguments, slice(i, i + 1)) for i in range(len(x)))
     return np.concatenate([given(*row, subject.key) for row in rows])
 
 
@@ -156,11 +163,12 @@ def gradient_errors(
     y: Any,
     *,
     key: PRNGKeyArray,
-    loss_gradient: Callable[[Array, Any], Array] | None = None,
+    loss_gradient: Callable[..., Array] | None = None,
     loss: Loss | str | None = None,
     goal: Rule | None = None,
     coordinates: int = 12,
     step: ArrayLike | None = None,
+    context: Any = None,
 ) -> GradientErrors:
     """Compare the gradient with central differences on every row, under `jit` if you like.
 
@@ -170,15 +178,17 @@ def gradient_errors(
     The arguments are `check_gradient`'s, but `loss_gradient(x, y)` must be traceable. `step` is by
     default the cube root of the dtype's precision, times the largest input.
     """
-    model, rule, x = require_model(model), read_goal(goal), replicated(jnp.asarray(read_inputs(x)))
-    aim = jax.tree.map(replicated, rule.aim(y, len(x)))
+    rule, x = read_goal(goal), replicated(jnp.asarray(read_inputs(x)))
+    aim, context = jax.tree.map(replicated, (rule.aim(y, len(x)), read_context(context, len(x))))
+    model = require_model(model, "model", x, first_row(context))
     sampling, draws = jax.random.split(as_key(key))
-    subject = Subject.of(model, rule, rule.choose_loss(read_loss(loss), cross_entropy), draws, x)
+    chosen = rule.choose_loss(read_loss(loss), cross_entropy)
+    subject = Subject.of(model, rule, chosen, draws, x, context).given(context)
     if loss_gradient is None:
         gradient = subject.gradient(x, aim, smooth=False)[0]
     else:
         with jax.default_matmul_precision("highest"):
-            gradient = loss_gradient(x, aim.y)
+            gradient = loss_gradient(x, aim.y, *([] if context is None else [context]))
     if gradient.shape != x.shape:
         raise InputError(f"The gradient has shape {gradient.shape}, but x has {x.shape}.")
     if step is None:

@@ -1,5 +1,6 @@
 """The model and loss that are checked, called in one way throughout."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -30,10 +31,17 @@ class Subject(eqx.Module):
     bpda_stages: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any) -> Self:
-        """The subject, for inputs like `x`."""
+    def of(
+        cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any, context: Any
+    ) -> Self:
+        """The subject, for inputs like `x` with a context like this. It is not yet bound to it."""
         captured = Captured([*model.functions(), goal, loss])
-        return cls(model, goal, loss, key, captured, survey(model, x).bpda_stages)
+        stages = survey(model.given(context), x).bpda_stages
+        return cls(model, goal, loss, key, captured, stages)
+
+    def given(self, context: Any) -> Self:
+        """The subject for a batch that has this context."""
+        return replace(self, model=self.model.given(context))
 
     @eqx.filter_jit
     def predict(self, x: Array) -> Array:

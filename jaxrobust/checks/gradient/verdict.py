@@ -21,9 +21,8 @@ def gradient_verdict(evidence: GradientEvidence) -> Check:
     evidence = jax.device_get(evidence)
     if (check := _screen(evidence)) is None:
         check = _compare(evidence)
-    finding = "On a float32 copy of the program: " * evidence.widened + check.finding
-    finding += f" The loss checked was {evidence.loss}."
-    finding += " Whether this is the deployed model is for check_fidelity to say." * check.passed
+    where = ", on a float32 copy of the model" * evidence.widened
+    finding = f"{check.finding} The loss checked was {evidence.loss}{where}."
     recorded = {"loss": evidence.loss, "rows": evidence.inputs.rows.tolist()}
     spent = {"forwards": int(evidence.forwards), "backwards": int(evidence.backwards)}
     return replace(check, finding=finding, evidence=recorded | spent | check.evidence)
@@ -31,14 +30,16 @@ def gradient_verdict(evidence: GradientEvidence) -> Check:
 
 def by_design(stages: int) -> str:
     """What is said of surrogates, whether the user wrote them or a repair did."""
-    return f"The gradient differs by design, at {stages} stage(s) with a surrogate derivative."
+    return f"The gradient differs by design: {stages} step(s) have a surrogate derivative (BPDA)."
 
 
 def _screen(evidence: GradientEvidence) -> Check | None:
     """What shows in the gradient itself, with no need of differences."""
     _, usable, correct, saturated = evidence.inputs
     if not usable.any():
-        return skipped("gradient", "No row tried has a finite loss.", required=True)
+        why = "The loss is NaN or infinite on every input tried, so no gradient could be checked."
+        todo = "Check the labels, and any log or division in the loss."
+        return skipped("gradient", why, required=True, next_step=todo)
     if bad := int(evidence.non_finite):
         finding = f"{bad} of the gradient's {2 * evidence.gradient.size} entries are not finite."
         fix = "Look for a sqrt, log, norm or division at zero, also in the unused side of a where."
@@ -47,20 +48,22 @@ def _screen(evidence: GradientEvidence) -> Check | None:
         rows = int(zero.sum())
         finding = f"The gradient is all zero on {rows} of {len(zero)} inputs, "
         if saturated[zero].all():
-            finding += "because the softmax is saturated: the loss does not respond to the logits."
+            finding += "because the softmax is saturated, so small changes of the logits are lost."
             fix = "Attack with loss=jrb.margin or jrb.log_odds, on logits that have had no softmax."
             return failure("zero", finding, fix, zero_rows=rows, reason="saturated")
-        finding += "yet the loss responds to the logits: a step before them is detached or flat."
-        fix = "Look for rounding, a comparison, an integer cast, stop_gradient, detach or no_grad."
-        fix += " Wrap such a step in jrb.bpda."
+        finding += "because a step of the model is flat or detached. PGD cannot move on it."
+        fix = (
+            "Find the step (rounding, a comparison, an integer cast, stop_gradient, detach or "
+            "no_grad) and wrap it in jrb.bpda."
+        )
         return failure("zero", finding, fix, zero_rows=rows, reason="detached")
     on_repeat, among_others = evidence.change > _CHANGED
     if on_repeat and among_others:
-        finding = "Two calls on one batch gave different gradients, so noise leaves no usable step."
+        finding = "Two calls on the same batch gave different gradients, so it cannot be checked."
         fix = "Turn Dropout off, or draw the noise from a key and pass stochastic=True."
         return Check("gradient", Verdict.INCONCLUSIVE, finding, fix)
     if among_others:
-        finding = "An input's gradient changed when the other rows of its batch did."
+        finding = "An input's gradient changed when the other inputs of its batch did."
         fix = "Put BatchNorm in inference mode, and reduce nothing over the batch but the loss."
         return failure("row_coupling", finding, fix)
     return None
@@ -84,19 +87,19 @@ def _compare(evidence: GradientEvidence) -> Check:
         "median_error": float(np.median(np.fmin(error, 2))),
         "bpda_stages": evidence.bpda_stages,
     }
-    tally = f"{figures['agreeing']} of {wrong.size} probes agree with the predictions"
+    tally = f"{figures['agreeing']} of {wrong.size} finite differences match the gradient"
     if wrong.any() or (flat and not passed):
         check = diagnose(evidence, wrong)
-        finding = check.finding + " The loss is flat where the gradient is not." * flat
-        return replace(check, finding=f"{finding} {tally}.", evidence=figures | check.evidence)
+        finding = check.finding + " The loss is flat where the gradient says it slopes." * flat
+        return replace(check, finding=f"{finding} Only {tally}.", evidence=figures | check.evidence)
     if not passed:
-        finding = f"Only {tally}, but noise or a very rough loss leaves no usable step."
-        fix = "Check a float32 copy of the model. Wrap a rough stage in jrb.bpda."
+        finding = f"Only {tally}, but the loss is too noisy or rough for them to be trusted."
+        fix = "Run the model in float32. If it already is, wrap its non-smooth step in jrb.bpda."
         return Check("gradient", Verdict.INCONCLUSIVE, finding, fix, figures)
     if noisy := np.sum(agrees.any(0) & ~close.any(0)):
-        tally += f", and {noisy} more are within their measured noise"
+        tally += f", and {noisy} more do so within the model's rounding noise"
     if stages := evidence.bpda_stages:
-        tally = f"{by_design(stages)} With the surrogates in the forward pass too, {tally}"
+        tally = f"{by_design(stages)} With the surrogates run in their place, {tally}"
     return Check("gradient", Verdict.PASS, f"{tally}.", evidence=figures)
 
 
