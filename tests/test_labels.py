@@ -14,7 +14,7 @@ LOGITS, THREAT = np.asarray(MODEL(X)), jrb.Linf(0.3)
 
 def test_multi_hot_labels_are_sent_to_a_goal_that_works():
     y = (LOGITS > 0).astype(np.float32)
-    with pytest.raises(jrb.InputError, match=r"jrb\.Goal") as refusal:
+    with pytest.raises(jrb.InputError, match=r"jrb\.MultiLabel") as refusal:
         jrb.run(jrb.PGD(10), MODEL, THREAT, X, y, key=KEY)
     assert "argmax" not in str(refusal.value)
     goal = jrb.Goal(lambda z, y: ((1 - 2 * y) * z).max(1), lambda z, y: ((z > 0) != (y > 0)).any(1))

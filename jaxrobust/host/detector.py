@@ -46,10 +46,14 @@ def guarded(model: Any, goal: Any, detector: Any) -> tuple[Any, Any]:
     """The model and the goal of the whole system. A bare score has the threshold 0."""
     if detector is None:
         return model, goal
-    if not read_goal(goal).classifies:
-        raise InputError("With a custom goal, put the detector in its loss and its success rule.")
+    rule = read_goal(goal)
+    if not rule.classifies:
+        raise InputError(
+            "detector= suits only misclassification and Targeted. With a custom goal or a ready "
+            "one, put the detector's score in the loss and the success rule of a jrb.Goal."
+        )
     detector = detector if isinstance(detector, Detector) else Detector(detector)
-    evade = Evade(read_goal(goal), detector.threshold, np.asarray(1, np.float32))
+    evade = Evade(rule, detector.threshold, np.asarray(1, np.float32))
     return with_alarm(require_model(model), detector.score), evade
 
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxrobust.arrays import AnyArray
-from jaxrobust.objectives.goals import Aim, Flags, Rule
 from jaxrobust.objectives.losses import Loss, Losses
+from jaxrobust.objectives.rule import Aim, Flags, Rule
 
 
 class Evade(Rule):
@@ -24,6 +24,11 @@ class Evade(Rule):
     weight: AnyArray
 
     @property
+    def classifies(self) -> bool:
+        """Whether the inner goal does."""
+        return self.goal.classifies
+
+    @property
     def steerable(self) -> bool:
         """Whether the inner goal is."""
         return self.goal.steerable
@@ -31,6 +36,18 @@ class Evade(Rule):
     def logits(self, outputs: Any) -> Any:
         """All but the score."""
         return outputs[:, :-1]
+
+    def count_targets(self, outputs: Array) -> int:
+        """As the inner goal does."""
+        return self.goal.count_targets(self.logits(outputs))
+
+    def likeliest_targets(self, outputs: Array, aim: Aim, most: int) -> Int[Array, "rows targets"]:
+        """As the inner goal does."""
+        return self.goal.likeliest_targets(self.logits(outputs), aim, most)
+
+    def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
+        """As the inner goal does."""
+        return self.goal.choose_loss(requested, default)
 
     def aim(self, y: Any, rows: int) -> Aim:
         """As the inner goal does."""
@@ -78,6 +95,10 @@ class Evade(Rule):
     def describe(self) -> str:
         """The success rule, in words."""
         return f"{self.goal.describe()}, and the detector scores at most {self.threshold:.6g}"
+
+    def settings(self) -> dict[str, Any]:
+        """The inner goal's. The detector is the user's to pass again."""
+        return self.goal.settings()
 
 
 def _both(a: Array, b: AnyArray) -> Array:

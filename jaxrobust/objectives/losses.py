@@ -1,6 +1,8 @@
 """Per-example losses. Higher is better for the attacker, and none is reduced over the batch.
 
-Each takes an optional `target`: a class for each row to steer towards, or -1 for none.
+Each takes an optional `target`: a class for each row to steer towards, or -1 for none. Labels
+that have the logits' shape are soft. The cross-entropy uses all of their probabilities, and the
+margins, whose sign says which class wins, use their top class.
 """
 
 from collections.abc import Callable
@@ -43,12 +45,18 @@ def log_odds(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
 def cross_entropy(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     """Minus the log probability of the true class, or plus that of the target.
 
-    Its gradient underflows in float32 once the true logit leads by about 87.
+    For soft labels it is the mean of that over their classes. Its gradient underflows in float32
+    once the true logit leads by about 87.
 
     Example:
         >>> round(float(cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))[0]), 4)
         0.6931
     """
+    if jnp.shape(y) == logits.shape:
+        soft = _soft_cross_entropy(widen(logits), jnp.asarray(y))
+        if target is None:
+            return soft
+        return jnp.where(target >= 0, -cross_entropy(logits, jnp.maximum(target, 0)), soft)
     if target is None:
         return jax.nn.softplus(log_odds(logits, y))
     aimed = target >= 0
@@ -101,6 +109,15 @@ def loss_name(loss: Loss) -> str:
     return getattr(loss, "__name__", type(loss).__name__)
 
 
+def _soft_cross_entropy(logits: Logits, y: Float[Array, "rows classes"]) -> Losses:
+    """Taken from the top logit, so a confident model's gradient is as exact as for a hard label."""
+    top = logits.argmax(-1)
+    is_top = _is_class(logits, top)
+    gaps = jnp.sum(jnp.where(is_top, logits, 0), axis=-1, keepdims=True) - logits
+    gaps = jnp.where(is_top | (jnp.isinf(gaps) & (y == 0)), 0, gaps)
+    return jnp.sum(y * (gaps + cross_entropy(logits, top)[..., None]), axis=-1)
+
+
 def _is_class(logits: Logits, label: Labels) -> Bool[Array, "rows classes"]:
     label = jnp.asarray(label)
     return jax.lax.broadcasted_iota(label.dtype, logits.shape, logits.ndim - 1) == label[..., None]
@@ -108,7 +125,7 @@ def _is_class(logits: Logits, label: Labels) -> Bool[Array, "rows classes"]:
 
 def _others_and_true(logits: Logits, y: Labels, target: Labels | None) -> tuple[Logits, Losses]:
     logits = widen(logits)
-    is_true = _is_class(logits, y)
+    is_true = _is_class(logits, jnp.argmax(y, -1) if jnp.shape(y) == logits.shape else y)
     is_other = ~is_true
     if target is not None:
         is_other = jnp.where(target[..., None] >= 0, _is_class(logits, target), is_other)

@@ -1,0 +1,96 @@
+"""The goal against a classifier that is right if the label is among its k best classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrobust.arrays import count, widen
+from jaxrobust.errors import InputError
+from jaxrobust.objectives.classification import likeliest_targets, require_class_logits
+from jaxrobust.objectives.labels import check_classes, read_labels
+from jaxrobust.objectives.losses import Losses
+from jaxrobust.objectives.ready import ReadyGoal
+from jaxrobust.objectives.rule import Aim, Flags, usable
+
+
+class TopK(ReadyGoal):
+    """Push the label out of the model's `k` best classes. A tie is not a success.
+
+    Args:
+        k: How many other classes must beat the label.
+
+    Example:
+        >>> TopK(5).describe()
+        'the true label is not among the top 5 classes'
+    """
+
+    k: int = eqx.field(static=True)
+
+    def __init__(self, k: int) -> None:
+        self.k = int(count(k, "k"))
+
+    @property
+    def loss(self) -> Callable[["TopK", Array, Aim], Losses]:
+        """The margin of the k-th best wrong class."""
+        return top_k_margin
+
+    @property
+    def steerable(self) -> bool:
+        """Yes: a target is a class that must be among those that beat the label."""
+        return False  # STEER
+
+    def count_targets(self, outputs: Array) -> int:
+        """The wrong classes, less the k - 1 best, which join any target."""
+        return outputs.shape[1] - self.k
+
+    def likeliest_targets(self, outputs: Array, aim: Aim, most: int) -> Int[Array, "rows targets"]:
+        """The wrong classes, from the k-th best down."""
+        return likeliest_targets(outputs, aim.y, most + self.k - 1)[:, self.k - 1 :]
+
+    def aim(self, y: Any, rows: int) -> Aim:
+        """Read one class a row."""
+        return Aim(read_labels(y, rows))
+
+    def check_outputs(self, outputs: Array) -> None:
+        """Refuse a model with so few classes that every label is among the top k."""
+        require_class_logits(outputs)
+        if self.k >= outputs.shape[1]:
+            raise InputError(
+                f"k must be less than the model's {outputs.shape[1]} classes, or no row could "
+                f"flip: got {self.k}."
+            )
+
+    def valid(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether each row's label is a class that the model has."""
+        return (aim.y >= 0) & (aim.y < outputs.shape[1])
+
+    def check_labels(self, aim: Aim, classes: int) -> None:
+        """Refuse labels that are out of range."""
+        check_classes(aim.y, classes)
+
+    def correct(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the label is among the top k. As in `argmax`, the lowest class wins a tie."""
+        return usable(outputs) & (jax.lax.top_k(outputs, self.k)[1] == aim.y[:, None]).any(1)
+
+    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+        """Whether k other classes lead the label."""
+        return usable(outputs) & (top_k_margin(self, outputs, Aim(aim.y)) > tie_margin)
+
+    def describe(self) -> str:
+        """The success rule, in words."""
+        return f"the true label is not among the top {self.k} classes"
+
+
+def top_k_margin(goal: TopK, outputs: Array, aim: Aim) -> Losses:
+    """The least lead over the label among the k best wrong classes, with any target put first."""
+    logits, classes = widen(outputs), jnp.arange(outputs.shape[1])
+    is_true = classes == aim.y[:, None]
+    ranking = jnp.where(is_true, -jnp.inf, jnp.nan_to_num(logits))
+    if aim.target is not None:
+        ranking = jnp.where(classes == aim.target[:, None], jnp.inf, ranking)
+    rivals = jnp.take_along_axis(logits, jax.lax.top_k(ranking, goal.k)[1], axis=1)
+    return rivals.min(1) - jnp.sum(jnp.where(is_true, logits, 0), axis=1)
