@@ -29,13 +29,21 @@ def report_fields(
     if problem.draws > 1:
         rule += f", shown to hold on most of {problem.draws} fresh draws"
     knowledge = f"White box, with the gradients of {problem.source_of_gradients}"
-    words = {"goal": rule, "knowledge": knowledge, "budget": budget}
+    stated = ThreatModel.of(
+        problem.threat,
+        rows.x.shape[1:],
+        goal=rule,
+        knowledge=knowledge,
+        budget=budget,
+        rule=problem.goal,
+        limits=rows.limits,
+    )
     return {
-        "threat_model": ThreatModel.of(problem.threat, rows.x.shape[1:], **words),
+        "threat_model": stated,
         "examples": examples,
         "checks": {check.name: check for check in checks},
         "attacks": attempts(records),
-        "inputs": snapshot(rows.x, rows.aim, rows.ids, problem.threat),
+        "inputs": snapshot(rows.x, rows.aim, rows.ids, problem.threat, rows.context, rows.limits),
     }
 
 

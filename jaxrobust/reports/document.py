@@ -61,3 +61,18 @@ def listed(settings: Iterable[tuple[str, Any]]) -> str:
 def percent(share: float, bounds: tuple[float, float]) -> str:
     """A share with its interval."""
     return f"{share:.2%} (95% interval {bounds[0]:.2%} to {bounds[1]:.2%})"
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, whose plural is regular."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """A time, to the precision that a person wants."""
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return (
+        f"{hours} h {minutes} min" if hours else "{} min {} s".format(*divmod(round(seconds), 60))
+    )

@@ -1,17 +1,33 @@
 """The report of `evaluate`."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.core.records import Attempt
+from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.reports.document import Field, Table, percent
-from jaxrobust.reports.figures import axes_or_new, literal
-from jaxrobust.reports.parts import Adaptation
-from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
+from jaxrobust.reports.attempts import in_words
+from jaxrobust.reports.classes import (
+    ClassFigures,
+    class_table,
+    commonest_mistake,
+    plot_classes,
+    weakest_first,
+)
+from jaxrobust.reports.document import Field, Table, counted, percent
+from jaxrobust.reports.figures import axes_or_new, legend, literal
+from jaxrobust.reports.parts import Adaptation, Counts, clean_rows
+from jaxrobust.reports.plots import plot_metric
+from jaxrobust.reports.report import (
+    Report,
+    adaptation_details,
+    adaptation_fields,
+    threat_fields,
+)
 from jaxrobust.statistics import convincing_counts, interval
 from jaxrobust.transforms.repairs import Obstacle
 
@@ -81,7 +97,11 @@ class EvaluationReport(Report):
         """The share of all rows that the model gets right with no attack.
 
         For a stochastic model it is the expected accuracy over draws, as `robust_accuracy` is.
+
+        Raises:
+            NotReportableError: If the goal has only a metric.
         """
+        self._require_success("clean_accuracy")
         return self._clean_rows() / self.counts.n_evaluated
 
     @property
@@ -92,8 +112,10 @@ class EvaluationReport(Report):
         over fresh draws, at each row's worst point.
 
         Raises:
-            NotReportableError: If the report is not `reportable`, or the goal was targeted.
+            NotReportableError: If the report is not `reportable`, or the goal was targeted, or
+                has only a metric.
         """
+        self._require_success("robust_accuracy")
         if self.targeted:
             raise NotReportableError(
                 "A row that misses its target may still be misclassified, so a targeted evaluation "
@@ -119,8 +141,14 @@ class EvaluationReport(Report):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The exact 95% interval on the headline number, for the sampling of rows alone."""
+        """The 95% interval on the headline number, for the sampling of rows alone.
+
+        It is exact for an accuracy or a success rate. For a goal with only a metric, it is
+        `metric.worst_interval`.
+        """
         self.require_reportable("The interval")
+        if not self.threat_model.has_success and (metric := self.metric) is not None:
+            return metric.worst_interval
         counts = self.counts
         if self.targeted:
             return interval(counts.n_flipped, counts.n_eligible)
@@ -138,18 +166,61 @@ class EvaluationReport(Report):
         found = self.detection
         return None if found is None else found.given.false_alarms / self.counts.n_evaluated
 
+    @property
+    def per_class(self) -> dict[int, ClassFigures]:
+        """The figures for each label. It is empty unless `y` holds one class for each row."""
+        labels = self._classes()
+        if labels is None or not self.threat_model.has_success:
+            return {}
+        given = self.reportable and not self.targeted
+        outcomes, classes = replace(self.examples, x_adv=self.examples.distance), {}
+        for label in np.unique(labels).tolist():
+            rows = take_rows(outcomes, np.flatnonzero(labels == label))
+            counts, held = Counts.of(rows), _surviving(rows)
+            classes[label] = ClassFigures(
+                counts,
+                clean_rows(rows) / counts.n_evaluated,
+                held / counts.n_evaluated if given else None,
+                interval(held, counts.n_evaluated) if given else None,
+                commonest_mistake(rows),
+            )
+        return classes
+
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
-        """Draw the survivors against the passes spent, on Matplotlib axes, and return those."""
-        axes, correct = axes_or_new(axes), self.counts.n_eligible
-        passes = np.cumsum([0, *(attempt.cost.passes for attempt in self.attacks)])
-        left = correct - np.cumsum([0, *(attempt.new_flips for attempt in self.attacks)])
+        """Draw accuracy against effort on Matplotlib axes, and return those.
+
+        It is drawn as a count where the report gives no robust accuracy, or gives an expected one.
+        For a goal with only a metric, it draws each row's metric before and after.
+        """
+        axes, counts = axes_or_new(axes), self.counts
+        if not self.threat_model.has_success:
+            return plot_metric(axes, self.examples, self.threat_model.metric)
+        inside = [attempt for attempt in self.attacks if not attempt.outside_threat]
+        passes = np.cumsum([0, *(each.cost.passes for each in inside)]) / counts.n_evaluated
+        left = counts.n_eligible - np.cumsum([0, *(each.new_flips for each in inside)])
+        is_share = self.reportable and not self.targeted
+        is_share &= self.examples.failure_probability is None
+        scale = 100 / counts.n_evaluated if is_share else 1
         name = literal(label or "after each attack") + " (withheld)" * (not self.reportable)
-        axes.step(passes, left, ".-", where="post", label=name)
+        axes.step(passes, scale * left, ".-", where="post", label=name, clip_on=False)
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.xaxis.set_major_formatter("{x:,g}")
         axes.set(
-            xlabel="Passes", ylabel=f"Survivors, of {correct} correct", ylim=(0, 1.02 * correct + 1)
+            title=f"{'Accuracy' if is_share else 'Survivors'} against effort",
+            xlabel="Forward and backward passes, for the average row",
+            ylabel="Accuracy (%)" if is_share else f"Survivors, of {counts.n_eligible} correct",
+            xlim=(0, max(1.3 * passes[-1], axes.get_xlim()[1], 1)),
+            ylim=(0, 100 if is_share else 1.02 * counts.n_eligible + 1),
         )
-        axes.legend()
-        return axes
+        return legend(axes)
+
+    def plot_classes(self, axes: Any = None) -> Any:
+        """Draw each class's clean and robust accuracy, or its counts if those are not given."""
+        if not (classes := self.per_class):
+            raise InputError(
+                "This evaluation's y does not hold classes, so there are none to draw."
+            )
+        return plot_classes(axes_or_new(axes), classes, self._name)
 
     def plot_trade_off(self, axes: Any = None) -> Any:
         """Draw the detector's false alarms against the attacks that got past it."""
@@ -165,16 +236,9 @@ class EvaluationReport(Report):
         return axes
 
     def _surviving(self) -> float:
-        failure, clean = self.examples.failure_probability, self.examples.clean_accuracy
-        if failure is None:
-            return self.counts.n_survivors
-        # The two have different draws, and an attacker can always leave the rows as they are.
-        most = np.inf if clean is None else self._clean_rows()
-        return float(min(np.sum(1 - failure, dtype=np.float64), most))
+        return _surviving(self.examples)
 
     def _headline(self) -> str:
-        if not self.reportable:
-            return WITHHELD
         if self.targeted:
             rate = self.target_success_rate
             shown = "undefined" if rate is None else percent(rate, self.interval)
@@ -183,28 +247,61 @@ class EvaluationReport(Report):
         name, clean = "Expected" if random else "Robust", f"{self.clean_accuracy:.2%}"
         clean += " by each row's majority" * (random and self.examples.clean_accuracy is None)
         return (
-            f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean "
-            f"{clean}. A stronger search may find more: this is no certificate."
+            f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean {clean}."
+            + " It is a mean over the model's random draws." * random
+            + " A stronger attack may lower it: this is no certificate."
         )
 
     def _fields(self) -> list[Field]:
-        best = self.strongest_attack
-        strongest = f"{best.name}, with {best.new_flips:,} flips." if best else "None found a flip."
+        standing = "not flipped so far" if self.unfinished else "survived"
         return [
-            ("Result", self._headline()),
-            self._rows(f"{self.counts.n_survivors:,} survived"),
-            *self._draws(),
-            *threat_fields(self.threat_model),
-            *self._system_fields(),
+            *self._results(self._headline),
+            self._rows(f"{self.counts.n_survivors:,} {standing}"),
+            *self._weakest_class(),
+            *self._detector(),
+            *self._threat_fields(),
             *adaptation_fields(self.obstacles, self.adaptations),
-            ("Strongest", strongest),
+            *self._attacks(),
             self._passes(),
         ]
+
+    def _threat_fields(self) -> list[Field]:
+        return threat_fields(self.threat_model)
+
+    def _further_fields(self) -> list[Field]:
+        adapted = adaptation_details(self.obstacles, self.adaptations)
+        return [*self._draws(), *self._randomness(), *adapted]
+
+    def _weakest_class(self) -> list[Field]:
+        classes = self.per_class
+        if not self.reportable or self.targeted or len(classes) < 2:
+            return []
+        order = weakest_first(classes)
+        low, high = (
+            f"{classes[label].robust_accuracy:.1%} (class {self._name(label)}, "
+            f"{counted(classes[label].counts.n_evaluated, 'row')})"
+            for label in (order[0], order[-1])
+        )
+        differ = classes[order[0]].robust_accuracy != classes[order[-1]].robust_accuracy
+        return [("Classes", f"Under attack, from {low} to {high}.")] * differ
+
+    def _attacks(self) -> list[Field]:
+        if not (inside := [attempt for attempt in self.attacks if not attempt.outside_threat]):
+            return []
+        kinds = ", ".join(dict.fromkeys(attempt.attack for attempt in inside))
+        text = f"{counted(len(inside), 'run')} within the threat, of {kinds}."
+        if (best := self.strongest_attack) is not None:
+            flips = counted(self.counts.n_flipped, "flip")
+            text += f" {in_words(best)} found {best.new_flips:,} of the {flips}."
+        elif self.threat_model.has_success:
+            text += " None flipped a row."
+        return [("Attacks", text)]
 
     def _draws(self) -> list[Field]:
         """How the counts of a stochastic model, which are of whole rows, bear on its headline."""
         examples, draws = self.examples, self.provenance.draws
-        if (failure := examples.failure_probability) is None:
+        failure = examples.failure_probability
+        if failure is None or not self.threat_model.has_success:
             return []
         survivors = examples.eligible & ~examples.success
         words = (
@@ -213,7 +310,7 @@ class EvaluationReport(Report):
         )
         if undecided := int(np.sum(failure[survivors] > 0.5)):
             words += f" {undecided:,} of the survivors failed on most draws all the same."
-        if not self.targeted:
+        if self.reportable and not self.targeted:
             held = 1 - failure
             words += (
                 " Expected accuracy counts each row by its share of right draws instead: "
@@ -224,31 +321,52 @@ class EvaluationReport(Report):
                 words += " That is more than when clean, so the clean figure stands in for it."
         return [("Draws", words)]
 
-    def _system_fields(self) -> list[Field]:
-        fields, n = [], self.counts.n_evaluated
+    def _share(self, count: float) -> str:
+        n = self.counts.n_evaluated
+        return f"{round(count, 1):,} of {n:,}" + f" ({count / n:.2%})" * self.reportable
 
-        def share(count: float) -> str:
-            return f"{round(count, 1):,} of {n:,}" + f" ({count / n:.2%})" * self.reportable
-
-        if (found := self.randomness) is not None:
-            claim = (
-                f"Each gradient averaged {found.eot_samples} draws, whose noise is "
-                f"{found.gradient_noise:.2g} times their mean, in variance. An attack on a frozen "
-                f"draw would have claimed that {share(found.frozen_survivors)} rows survive. On "
-                f"fresh draws, its points leave {share(found.frozen_on_fresh_draws)}."
+    def _randomness(self) -> list[Field]:
+        if (found := self.randomness) is None:
+            return []
+        claim = (
+            f"Each gradient averaged {found.eot_samples} draws (EOT). One draw's variance is "
+            f"{found.gradient_noise:.2g} times the squared length of their mean."
+        )
+        if self.threat_model.has_success:
+            claim += (
+                " An attack on a frozen draw would have claimed that "
+                f"{self._share(found.frozen_survivors)} rows survive. On fresh draws, its points "
+                f"leave {self._share(found.frozen_on_fresh_draws)}."
             )
-            fields.append(("Randomness", claim))
-        if self.detection is not None:
-            alarms = share(self.detection.given.false_alarms)
-            fields.append(("Detector", f"False alarms on {alarms} clean rows."))
-        return fields
+        return [("Randomness", claim)]
+
+    def _detector(self) -> list[Field]:
+        if self.detection is None:
+            return []
+        alarms = self._share(self.detection.given.false_alarms)
+        return [("Detector", f"False alarms on {alarms} clean rows.")]
 
     def _tables(self) -> list[Table]:
-        if self.detection is None:
-            return super()._tables()
-        header = "threshold", "false alarms", "flipped and not flagged"
-        rows = [astuple(point) for point in self.detection.trade_off]
-        return [Table("The detector's trade-off", header, rows), *super()._tables()]
+        tables = [class_table(classes, self._name)] if (classes := self.per_class) else []
+        if self.detection is not None:
+            header = "threshold", "false alarms", "flipped and not flagged"
+            rows = [astuple(point) for point in self.detection.trade_off]
+            tables.append(Table("The detector's trade-off", header, rows))
+        return [*tables, *super()._tables()]
 
     def _plots(self) -> list[Callable[[Any], Any]]:
-        return [self.plot] + [self.plot_trade_off] * (self.detection is not None)
+        wanted = {
+            self.plot: self.threat_model.has_success,
+            self.plot_classes: bool(self.per_class),
+            self.plot_trade_off: self.detection is not None,
+        }
+        return [plot for plot, applies in wanted.items() if applies]
+
+
+def _surviving(examples: AttackResult) -> float:
+    """How many rows are right under attack: for a stochastic model, on average."""
+    if (failure := examples.failure_probability) is None:
+        return Counts.of(examples).n_survivors
+    # The two have different draws, and an attacker can always leave the rows as they are.
+    most = np.inf if examples.clean_accuracy is None else clean_rows(examples)
+    return float(min(np.sum(1 - failure, dtype=np.float64), most))

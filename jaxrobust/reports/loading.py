@@ -30,6 +30,7 @@ KINDS: dict[str, type[Report]] = {
         SweepReport,
     )
 }
+_WIDER_BEFORE_THE_FLAG = ("ladder: huge budget", "check: twice the radius")
 
 
 def load(path: str | Path, *, max_bytes: int = saved.MOST_BYTES) -> Any:
@@ -45,18 +46,30 @@ def load(path: str | Path, *, max_bytes: int = saved.MOST_BYTES) -> Any:
     kind, fields = saved.read(path, max_bytes)
     if not isinstance(kind, str) or kind not in KINDS:
         raise InputError(f"{path} is a {kind!r} report, which only a newer jaxrobust can open.")
-    types = typing.get_type_hints(KINDS[kind])
     try:
-        values = {
-            field.name: msgspec.convert(fields[field.name], types[field.name], dec_hook=_array)
-            for field in dataclasses.fields(KINDS[kind])
-            if field.name != "examples" and (field.name in fields or _is_required(field))
-        }
-        report = KINDS[kind](examples=AttackResult(**fields["examples"]), **values)
-        _require_one_length(report)
-    except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
+        return _build(KINDS[kind], fields)
+    except (ValueError, TypeError, KeyError, AttributeError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
+
+
+def _build(kind: type[Report], fields: dict[str, Any]) -> Report:
+    types, values = typing.get_type_hints(kind), {}
+    for attempt in fields["attacks"]:
+        attempt.setdefault("outside_threat", attempt["name"].startswith(_WIDER_BEFORE_THE_FLAG))
+    for field in dataclasses.fields(kind):
+        if (name := field.name) in fields or _is_required(field):
+            values[name] = _convert(name, fields[name], types[name])
+    report = kind(**values)
+    _require_one_length(report)
     return report
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    if name == "examples":
+        return AttackResult(**value)
+    if name == "reports":  # Those of a union's threats.
+        return tuple(None if each is None else _build(EvaluationReport, each) for each in value)
+    return msgspec.convert(value, kind, dec_hook=_array)
 
 
 def _is_required(field: dataclasses.Field[Any]) -> bool:

@@ -9,9 +9,9 @@ import numpy as np
 from jaxrobust.core.result import Status
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Interface
-from jaxrobust.reports.document import Field, percent
+from jaxrobust.reports.document import Field, duration, percent
 from jaxrobust.reports.figures import axes_or_new, literal
-from jaxrobust.reports.report import WITHHELD, Report, threat_fields
+from jaxrobust.reports.report import Report, threat_fields
 from jaxrobust.statistics import interval
 
 
@@ -52,8 +52,10 @@ class QueryReport(Report):
         """The share of the correct rows that were flipped, or `None` if there are none.
 
         Raises:
-            NotReportableError: If the target changed, or the run was cut short.
+            NotReportableError: If the target changed, the run was cut short, or the goal has only
+                a metric.
         """
+        self._require_success("success_rate")
         self.require_reportable("success_rate")
         counts = self.counts
         return counts.n_flipped / counts.n_eligible if counts.n_eligible else None
@@ -91,11 +93,9 @@ class QueryReport(Report):
         return {"queries": self.ledger.total, **self.ledger.by_purpose}
 
     def _plots(self) -> list[Callable[[Any], Any]]:
-        return [self.plot]
+        return [self.plot] * self.threat_model.has_success
 
     def _headline(self) -> str:
-        if not self.reportable:
-            return WITHHELD
         if (rate := self.success_rate) is None:
             return f"The success rate is undefined, because {self._none_eligible()}."
         bounds = interval(self.counts.n_flipped, self.counts.n_eligible)
@@ -112,12 +112,13 @@ class QueryReport(Report):
         survivors = f"{self.counts.n_survivors - stopped:,} {self._withstood()}-query survivors"
         spent = ", ".join(f"{name} {column.sum():,}" for name, column in ledger.by_purpose.items())
         return [
-            ("Result", self._headline()),
+            *self._results(self._headline),
             self._rows(survivors + f", {stopped:,} cut short" * bool(stopped)),
             *self._notes(),
             *threat_fields(self.threat_model),
             ("Target", f"Version {self.interface.version or 'not stated'}."),
             ("Queries", f"{self.cost.forwards:,}: {spent}, overhead {ledger.overhead:,}."),
+            *([] if self.seconds is None else [("Time", f"{duration(self.seconds)}.")]),
         ]
 
 

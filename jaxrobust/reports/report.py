@@ -1,10 +1,13 @@
 """What every report has."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -12,21 +15,34 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.records import Attempt, Cost
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.reports import markup, page, saved
-from jaxrobust.reports.document import Document, Field, Table, listed
+from jaxrobust.objectives.goals import Misclassify, Rule, Targeted, rebuild_goal
+from jaxrobust.reports import gallery, markup, page, plots, saved
+from jaxrobust.reports.attempts import attack_table
+from jaxrobust.reports.document import Document, Field, Table, counted, duration, listed
 from jaxrobust.reports.documented import Documented
-from jaxrobust.reports.parts import Counts, Inputs, Provenance, ThreatModel
+from jaxrobust.reports.parts import Counts, Inputs, Metric, Provenance, ThreatModel, clean_rows
+from jaxrobust.reports.screen import one_screen
+from jaxrobust.reports.trust import verdict_fields
 from jaxrobust.statistics import lower_bound
+from jaxrobust.threats.base import Threat
 
 WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
-_SHOWN_EXAMPLES = 8
+_MORE = "print(report.details()) has the evidence. report.to_html(path) adds plots and examples."
+_ODD_ENDINGS = {
+    Status.ZERO_GRADIENT: "had a zero gradient at most steps",
+    Status.NON_FINITE: "met a NaN or infinite loss or gradient",
+    Status.UNVERIFIED: "seemed to flip, but held when scored again",
+    Status.INVALID_INPUT: "had an input or a label that is not valid",
+    Status.NO_START: "gave the attack no point to start from",
+    Status.CUT_SHORT: "did not get the whole search",
+}
 _CHANCE_LEVEL = 0.01
 """How often a model that only guesses may pass for one that does better."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report(Documented):
-    """The result of a protocol. Print it for the whole story.
+    """The result of a protocol. It prints as one screen, and `details` has the evidence.
 
     Attributes:
         threat_model: The attacker's goal, room, knowledge and budget.
@@ -38,6 +54,7 @@ class Report(Documented):
         provenance: The key, the versions, the devices and the fingerprints.
         seconds: How long the run took, if it was timed.
         unfinished: Why the run stopped before its end, or `""` if it did not.
+        class_names: What to call the classes. See `with_class_names`.
     """
 
     threat_model: ThreatModel
@@ -50,6 +67,7 @@ class Report(Documented):
     _: KW_ONLY
     seconds: float | None = None
     unfinished: str = ""
+    class_names: tuple[str, ...] | None = None
 
     kind: ClassVar[str]
 
@@ -80,14 +98,41 @@ class Report(Documented):
         }
         notes = [f" {label}: {', '.join(names)}." for label, names in groups.items() if names]
         if doubt := self._doubt_about_labels():
-            notes.insert(0, f" {doubt} Check the labels, their order and the preprocessing.")
+            notes.insert(0, f" {doubt}")
         if self.unfinished:
             notes.insert(0, f" Unfinished: {self.unfinished}")
         return ("REPORTABLE." if self.reportable else "WITHHELD.") + "".join(notes)
 
+    @property
+    def metric(self) -> Metric | None:
+        """The clean and worst-case means of the goal's metric, or `None` if it has none.
+
+        Raises:
+            NotReportableError: If there is a metric, and the report is not `reportable`.
+        """
+        if not self.threat_model.metric or self.examples.metric is None:
+            return None
+        self.require_reportable(f"The worst-case {self.threat_model.metric}")
+        return Metric.of(self.threat_model, self.examples)
+
+    def rebuild_threat(self) -> Threat:
+        """The threat that was given, unless it was of a class of your own."""
+        return self.threat_model.rebuild(self.inputs.mask, self.inputs.limits)
+
+    def rebuild_goal(self) -> Rule:
+        """The goal that was given, unless it was a `Goal` of your own."""
+        stated, targets = self.threat_model, self.inputs.targets
+        if stated.goal_settings is not None:
+            if (goal := rebuild_goal(stated.goal_settings, targets=targets)) is not None:
+                return goal
+        elif not stated.has_custom_goal:
+            return Misclassify() if targets is None else Targeted(targets)
+        raise InputError(f"The goal was your own: {stated.goal}. Pass it as goal=.")
+
     def differences(self, other: "Report") -> list[str]:
         """How two reports' threat models differ. Their numbers compare only if this is empty."""
         ours, theirs = asdict(self.threat_model), asdict(other.threat_model)
+        del ours["goal_settings"]  # The goal's words say the same, and old reports have only those.
         ours["rows"], theirs["rows"] = self.counts.n_evaluated, other.counts.n_evaluated
         differing = [name for name in ours if ours[name] != theirs[name]]
         return [f"{name} differs: {ours[name]}, against {theirs[name]}" for name in differing]
@@ -103,21 +148,53 @@ class Report(Documented):
         """Write a folder that `jrb.load` opens. A report that is there is replaced atomically."""
         saved.write(path, self.kind, self)
 
+    def with_class_names(self, names: Sequence[str] | Mapping[int, str] | None) -> Self:
+        """The same report, with a name for each class in all that it prints, draws and saves."""
+        if names is None:
+            return self
+        if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+            names = [names[label] for label in range(len(names))]
+        if isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable):
+            raise InputError(
+                "class_names must be a list with a name for each class, or a dict whose keys are "
+                f"0, 1, 2 and so on: got {reprlib.repr(names)}."
+            )
+        listed_names, examples = tuple(map(str, names)), self.examples
+        seen = self._classes(), self.inputs.targets, examples.clean_prediction, examples.prediction
+        highest = max((int(each.max()) for each in seen if each is not None), default=-1)
+        if highest >= len(listed_names):
+            raise InputError(
+                f"class_names has {len(listed_names)} names, but the report has class {highest}."
+            )
+        return replace(self, class_names=listed_names)
+
+    def details(self) -> str:
+        """The whole report as text: the summary, each check's finding, and every attack."""
+        return markup.plain(self.document())
+
     def to_csv(
         self, path: str | Path | None = None, *, class_names: Sequence[str] | None = None
     ) -> str:
         """Give each example's outcome, and write it too if there is a path."""
-        examples = self.examples
+        report, examples = self.with_class_names(class_names), self.examples
+        flags = {"clean_correct": examples.clean_correct, "success": examples.success}
         columns = {
             "row": self.inputs.row_ids,
-            "label": self._labels(class_names),
+            "label": report._labels(),
             "status": [Status(code).name.lower() for code in examples.status.tolist()],
-            "clean_correct": examples.clean_correct.astype(int),
-            "success": examples.success.astype(int),
+            **{name: flag.astype(int) for name, flag in flags.items()},
             "distance": examples.distance,
             "loss": examples.loss,
             "failure_probability": examples.failure_probability,
-        } | self._columns()
+            **self._columns(),
+            "target": report._named(self.inputs.targets),
+            "clean_prediction": report._named(examples.clean_prediction),
+            "adversarial_prediction": report._named(examples.prediction),
+            "clean_metric": examples.clean_metric,
+            "adversarial_metric": examples.metric,
+        }
+        if not self.threat_model.has_success:
+            columns |= dict.fromkeys(flags)
         known = {name: column for name, column in columns.items() if column is not None}
         return markup.written(path, markup.comma_separated(known))
 
@@ -127,36 +204,60 @@ class Report(Documented):
         *,
         title: str | None = None,
         class_names: Sequence[str] | None = None,
+        feature_names: Sequence[str] | None = None,
     ) -> str:
-        """Give one self-contained page, which needs Matplotlib, and write it if there is a path."""
-        document, examples, labels = self.document(), self.examples, self._labels(class_names)
-        shown = np.lexsort((~examples.eligible, ~examples.success))[:_SHOWN_EXAMPLES]
-        gallery = []
-        for row in shown:
-            label = "" if labels is None else f", labelled {labels[row]}"
-            ending = Status(int(examples.status[row])).name.lower().replace("_", " ")
-            caption = (
-                f"Row {self.inputs.row_ids[row]}{label}: {ending}, at {examples.distance[row]:.4g}"
-            )
-            gallery.append(page.Example(caption, self.inputs.x[row], examples.x_adv[row]))
+        """Give one self-contained page, which needs Matplotlib, and write it if there is a path.
+
+        Args:
+            path: Where to write it.
+            title: Its heading.
+            class_names: As in `with_class_names`.
+            feature_names: For a table, the name of each column, such as `frame.columns`.
+        """
+        report, x, x_adv = self.with_class_names(class_names), self.inputs.x, self.examples.x_adv
+        names = None if feature_names is None else list(feature_names)
+        exhibits = [
+            gallery.exhibit(report._caption(row), x[row], x_adv[row], self.threat_model, names)
+            for row in gallery.rows_to_show(self.examples, self._classes())
+        ]
+        document = report.document()
         document = document._replace(title=title or document.title)
-        return markup.written(path, page.whole(document, gallery, self._provenance()))
+        return markup.written(path, page.whole(document, exhibits, self._provenance()))
 
     def document(self) -> Document:
         """The content that every format shows."""
-        ordinary = (Status.SURVIVED, Status.SUCCESS, Status.CLEAN_ERROR)
-        counts = {status: int(np.sum(self.examples.status == status)) for status in Status}
         notes = [
-            ("Note", f"{count} row(s) ended as {status.name}. {status.message}")
-            for status, count in counts.items()
-            if count and status not in ordinary
+            ("Note", f"{counted(count, 'row')} ended as Status.{status.name}. {status.message}")
+            for status, count in self._odd_endings().items()
         ]
-        fields = [("Verdict", self.verdict), *self._fields(), *notes]
+        fields = [*self._verdict_fields(), *self._fields(), *self._further_fields(), *notes]
         title = f"jaxrobust {self.kind.replace('_', ' ')} report"
-        return Document(title, fields, list(self.checks.values()), self._tables(), self._plots())
+        plots = [*self._plots(), *self._row_plots()]
+        return Document(title, fields, list(self.checks.values()), self._tables(), plots)
+
+    def __str__(self) -> str:
+        odd = [
+            f"{counted(count, 'row')} {_ODD_ENDINGS[status]} (Status.{status.name})."
+            for status, count in self._odd_endings().items()
+        ]
+        notes = [("Note", " ".join(odd))] * bool(odd)
+        fields = [*self._verdict_fields(), *self._fields(), *notes, ("More", _MORE)]
+        return one_screen(Document("", fields, tables=self._screen_tables()))
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self.document(), folded=not self._screen_tables())
 
     @abc.abstractmethod
-    def _fields(self) -> list[Field]: ...
+    def _fields(self) -> list[Field]:
+        """What goes on the one screen, after the verdict."""
+
+    def _further_fields(self) -> list[Field]:
+        """What only the long forms have."""
+        return []
+
+    def _screen_tables(self) -> list[Table]:
+        """Those of `_tables` that are the result itself, and so go on the one screen."""
+        return []
 
     def _columns(self) -> dict[str, Any]:
         return {}
@@ -164,28 +265,84 @@ class Report(Documented):
     def _plots(self) -> list[Callable[[Any], Any]]:
         return []
 
+    def _row_plots(self) -> list[Callable[[Any], Any]]:
+        examples = self.examples
+        if examples.metric is not None and self.threat_model.metric:
+            return [partial(plots.plot_metric, examples=examples, name=self.threat_model.metric)]
+        has_margins = examples.margin is not None and bool(examples.eligible.any())
+        return [partial(plots.plot_margins, examples=examples)] * has_margins
+
     def _tables(self) -> list[Table]:
-        header = "stage", "rows", "flips", "new", "forwards", "backwards"
-        rows = [
-            (a.name, a.rows, a.flips, a.new_flips, a.cost.forwards, a.cost.backwards)
-            for a in self.attacks
-        ]
-        notes = [f"{a.attack}({listed(a.settings.items())})" for a in self.attacks]
-        return [Table("Attacks", header, rows, notes)] * bool(rows)
+        return [attack_table(self.attacks)] * bool(self.attacks)
+
+    def _verdict_fields(self) -> list[Field]:
+        doubt = self._doubt_about_labels()
+        return verdict_fields(list(self.checks.values()), self.unfinished, doubt)
+
+    def _odd_endings(self) -> dict[Status, int]:
+        counts = {status: int(np.sum(self.examples.status == status)) for status in _ODD_ENDINGS}
+        return {status: count for status, count in counts.items() if count}
+
+    def _require_success(self, number: str) -> None:
+        if not self.threat_model.has_success:
+            raise NotReportableError(
+                f"The goal has a metric and no success rule, so there is no {number}. Use "
+                "report.metric."
+            )
+
+    def _results(self, headline: Callable[[], str]) -> list[Field]:
+        """The metric if there is one, and the headline on successes if the goal has any."""
+        if not self.reportable:
+            return [("Result", WITHHELD if self.threat_model.has_success else "Withheld.")]
+        if (metric := self.metric) is None:
+            return [("Result", headline())]
+
+        def shown(mean: float, ends: tuple[float, float]) -> str:
+            known = " (95% interval {:.4g} to {:.4g})".format(*ends) * bool(np.isfinite(ends).all())
+            return f"{mean:.4g}{known}"
+
+        left_out = self.counts.n_evaluated - metric.n_rows
+        text = (
+            f"Worst-case {metric.name} {shown(metric.worst, metric.worst_interval)}, clean "
+            f"{shown(metric.clean, metric.clean_interval)}. Each is a mean over "
+            f"{counted(metric.n_rows, 'row')}{f', without {left_out:,} NaN' * bool(left_out)}. "
+            f"A stronger attack may {'raise' if metric.higher_is_worse else 'lower'} it further."
+        )
+        successes = [("Successes", headline())] if self.threat_model.has_success else []
+        return [("Result", text), *successes]
+
+    def _caption(self, row: int) -> str:
+        examples, labels, stated = self.examples, self._classes(), self.threat_model
+        status = Status(int(examples.status[row]))
+        said = [f"Row {self.inputs.row_ids[row]}"]
+        said[0] += "" if labels is None else f", label {self._name(labels[row])}"
+        if examples.clean_prediction is not None and examples.prediction is not None:
+            pair = self._name(examples.clean_prediction[row]), self._name(examples.prediction[row])
+            said.append("Predicted {} when clean, and {} under attack".format(*pair))
+        if examples.clean_metric is not None and examples.metric is not None:
+            said.append(
+                f"Its {stated.metric} went from {examples.clean_metric[row]:.4g} to "
+                f"{examples.metric[row]:.4g}"
+            )
+        ending = {Status.SUCCESS: "flipped", Status.CLEAN_ERROR: "wrong when clean"}.get(
+            status, status.name.lower().replace("_", " ")
+        )
+        distance = f"{stated.norm} distance {examples.distance[row]:.4g}"
+        said.append(f"{ending.capitalize()}, at {distance}" if stated.has_success else distance)
+        return ". ".join(said) + "."
 
     def _clean_rows(self) -> float:
-        """How many rows are right when clean: for a stochastic model, on average."""
-        shares = self.examples.clean_accuracy
-        return self.counts.n_clean_correct if shares is None else float(shares.sum(dtype=float))
+        return clean_rows(self.examples)
 
     def _doubt_about_labels(self) -> str:
         correct = self._clean_rows()
         scored = self.counts.n_clean_correct + int(
             np.sum(self.examples.status == Status.CLEAN_ERROR)
         )
+        advice = " Check the labels, their order and the preprocessing."
         if not correct:
-            return "No row was correct." * bool(scored)
-        if self.threat_model.has_custom_goal or not scored:
+            return f"No row was correct.{advice}" * bool(scored)
+        if not (self.threat_model.classifies and scored):
             return ""
         classes = max(int(np.max(self.inputs.y)) + 1, 2)
         # A few rows prove nothing either way, so accuracy that is nearer to perfect gets no remark.
@@ -195,7 +352,7 @@ class Report(Documented):
         return (
             f"Clean accuracy is at chance, as far as these rows show: {round(correct, 1):,} of "
             f"{scored:,}, where guessing among {classes:,} classes gets {scored / classes:,.1f}."
-        )
+        ) + advice
 
     def _already_target(self) -> str:
         apart = self.counts.n_already_target
@@ -214,32 +371,49 @@ class Report(Documented):
         return "no row was correct"
 
     def _rows(self, survivors: str) -> Field:
-        counts = self.counts
+        counts, examples = self.counts, self.examples
+        unseen = int(np.sum((examples.status == Status.CUT_SHORT) & ~examples.clean_correct))
+        rows = f"{counts.n_evaluated:,} evaluated" + f" ({unseen:,} not reached)" * bool(unseen)
+        if not self.threat_model.has_success:
+            return "Rows", f"{rows}."
         return "Rows", (
-            f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean, "
+            f"{rows}, {counts.n_clean_correct:,} correct when clean, "
             f"{self._already_target()}{counts.n_flipped:,} flipped, {survivors}."
         )
 
     def _passes(self) -> Field:
-        return (
-            "Cost",
-            f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes.",
-        )
+        passes = f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes"
+        if self.seconds is None:
+            return "Cost", f"{passes} of one row."
+        return "Time", f"{duration(self.seconds)} on {self._devices()}, for {passes} of one row."
 
-    def _labels(self, names: Sequence[str] | None) -> Sequence[Any] | None:
+    def _devices(self) -> str:
+        kinds = Counter(self.provenance.devices)
+        return ", ".join(f"{count} x " * (count > 1) + kind for kind, count in kinds.items())
+
+    def _classes(self) -> np.ndarray | None:
+        """`y`, if it is one class for each row."""
+        y, settings = self.inputs.y, self.threat_model.goal_settings or {}
+        whole = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
+        return y if whole and settings.get("kind") != "Regression" else None
+
+    def _labels(self) -> Sequence[Any] | None:
         y = self.inputs.y
-        if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"):
-            return None
-        if names is not None and y.max() >= len(names):
-            raise InputError(f"class_names has {len(names)} names, but a label is {y.max()}.")
-        return [label if names is None else str(names[label]) for label in y.tolist()]
+        is_column = isinstance(y, np.ndarray) and y.ndim == 1
+        return self._named(self._classes()) or (list(y) if is_column else None)
+
+    def _name(self, label: Any) -> Any:
+        names = self.class_names or ()
+        return names[label] if 0 <= label < len(names) else int(label)
+
+    def _named(self, classes: Any) -> list[Any] | None:
+        return None if classes is None else [self._name(label) for label in classes.tolist()]
 
     def _provenance(self) -> list[Field]:
         made = self.provenance
-        devices = (f"{made.devices.count(kind)} x {kind}" for kind in dict.fromkeys(made.devices))
         return [
             ("Versions", ", ".join(f"{name} {version}" for name, version in made.versions.items())),
-            ("Devices", f"{', '.join(devices)}; matmul precision {made.matmul_precision}"),
+            ("Devices", f"{self._devices()}; matmul precision {made.matmul_precision}"),
             ("Key", f"{made.key_type} {list(made.key)}"),
             ("Fingerprint", listed((name, sha[:12]) for name, sha in made.fingerprint.items())),
         ]
@@ -247,25 +421,25 @@ class Report(Documented):
 
 def threat_fields(threat: ThreatModel) -> list[Field]:
     """The threat model, in words."""
-    room = [threat.norm, f"eps {_range(threat.eps)}"]
-    bounds = threat.bounds
-    room.append(
-        "no bounds" if bounds is None else f"bounds [{_range(bounds[0])}, {_range(bounds[1])}]"
-    )
-    room += [f"{threat.free_features} free features"] * (threat.free_features is not None)
-    room += [f"{threat.levels} levels"] * (threat.levels is not None)
     return [
-        ("Threat", f"{', '.join(room)}. Success: {threat.goal}."),
+        (
+            "Threat",
+            f"{threat.describe()}. {'Success' if threat.has_success else 'Goal'}: {threat.goal}.",
+        ),
         ("Attacker", f"{threat.knowledge}. Budget: {threat.budget}."),
     ]
 
 
 def adaptation_fields(obstacles: Sequence[Any], adaptations: Sequence[Any]) -> list[Field]:
-    """What hid the gradient, and what was done about it."""
-    done = [("Adapted", f"As given, {a.check}: {a.finding} {a.action}") for a in adaptations]
+    """In one field, what hid the gradient and what was done about it."""
+    places = [f"{each.kind.replace('_', ' ')} at {Path(each.source).name}" for each in obstacles]
+    others = f", and {len(places) - 2:,} more" * (len(places) > 2)
+    found = [f"Obstacles to the gradient: {', '.join(places[:2])}{others}."] * bool(places)
+    said = " ".join([*found, *(each.action for each in adaptations[-1:])])
+    return [("Adapted" if adaptations else "Obstacles", said)] * bool(said)
+
+
+def adaptation_details(obstacles: Sequence[Any], adaptations: Sequence[Any]) -> list[Field]:
+    """Each obstacle, and each fault of the model as given with what was done about it."""
+    done = [("As given", f"{a.check}: {a.finding} {a.action}") for a in adaptations]
     return [*(("Obstacle", str(obstacle)) for obstacle in obstacles), *done]
-
-
-def _range(values: Any) -> str:
-    low, high = np.min(values), np.max(values)
-    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g} by feature"

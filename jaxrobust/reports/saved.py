@@ -20,7 +20,8 @@ FORMAT, VERSION = "jaxrobust.report", 1
 MOST_BYTES = 64 << 30
 _MANIFEST, _MOST_JSON_BYTES = "report.json", 64 << 20
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
-_USERS_TREES = ("inputs/y", "inputs/context")
+_USERS_TREE = re.compile(r"(reports/\d+/)?inputs/(y|context)")
+_THREAT = re.compile(r"((reports/\d+/)?threat_model|threats/\d+)/(eps|bounds|levels)")
 
 
 def write(path: str | Path, kind: str, report: Any) -> None:
@@ -107,9 +108,9 @@ def _encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
         arrays[name] = np.asarray(value)
         return {"$array": name}
-    if name.startswith("threat_model") and isinstance(value, list):  # Values for each feature.
+    if _THREAT.match(name) and isinstance(value, list):  # Values for each feature.
         return {"$list": _encode(np.array(value), name, arrays)}
-    if name.startswith(_USERS_TREES) and type(value) is tuple:
+    if _USERS_TREE.match(name) and type(value) is tuple:
         return {"$tuple": _encode(list(value), name, arrays)}
     if hasattr(value, "_asdict"):
         value = value._asdict()
@@ -124,9 +125,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
         return {"$float": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
-    return _encode(
-        jax.tree.leaves(value) if name.startswith(_USERS_TREES) else str(value), name, arrays
-    )
+    return _encode(jax.tree.leaves(value) if _USERS_TREE.match(name) else str(value), name, arrays)
 
 
 def _decode(value: Any, arrays: tensors.Arrays) -> Any:
