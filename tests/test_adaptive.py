@@ -54,7 +54,7 @@ def test_a_random_quantising_defence_gets_its_expected_accuracy_beside_the_froze
     assert report.interval[0] < truth.mean() < report.interval[1]
     assert not (report.examples.success & (truth > 0.55)).any()
     assert report.randomness.frozen_on_fresh_draws / len(X) > report.robust_accuracy - 0.02
-    assert "frozen draw" in " ".join(str(report).split())
+    assert "frozen draw" in " ".join(report.details().split())
 
 
 @pytest.mark.slow

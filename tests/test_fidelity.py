@@ -46,7 +46,7 @@ def test_labels_need_enough_rows():
 
     assert jrb.check_fidelity(MODEL, labels, X).verdict == "pass"
     assert jrb.check_fidelity(MODEL, labels, X[:8]).verdict == "inconclusive"
-    with pytest.raises(AssertionError, match="label differs on 8"):
+    with pytest.raises(AssertionError, match="different labels on 8"):
         jrb.testing.assert_fidelity(MODEL, lambda x: (labels(x) + 1) % 5, X[:8])
     with pytest.raises(jrb.InputError, match="output="):
         jrb.check_fidelity(MODEL, lambda x: labels(x).astype(float), X)

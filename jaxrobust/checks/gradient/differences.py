@@ -12,7 +12,6 @@ from jaxrobust.arrays import take_rows, widen
 from jaxrobust.checks.gradient.points import Points
 from jaxrobust.checks.gradient.subject import Subject
 from jaxrobust.objectives.goals import Aim
-from jaxrobust.objectives.losses import BUILT_IN
 
 STEPS = 2 ** -np.array([22, 18, 14.5, 11.5, 9, 6.5, 4], np.float32)  # In units of scale.
 
@@ -95,11 +94,12 @@ def _along_sign(table: Array) -> tuple[Array, Array, Array]:
 
 def _loss_change(subject: Subject, outputs: Array, aim: Aim) -> Callable[[Array], Array]:
     """How the loss moves when the outputs do."""
-    if subject.loss not in BUILT_IN.values():
+    if not subject.has_library_loss:
         return lambda moved: subject.losses(moved, aim) - subject.losses(outputs, aim)
-    # A built-in loss is not under test, and its tangent adds no curvature or rounding of its own.
+    # The tangent of a loss that is not under test adds no curvature or rounding of its own.
     weights = jax.grad(lambda outputs: subject.losses(outputs, aim).sum())(outputs)
-    return lambda moved: jnp.where(weights == 0, 0, weights * (moved - outputs)).sum(1)
+    axes = tuple(range(1, outputs.ndim))
+    return lambda moved: jnp.where(weights == 0, 0, weights * (moved - outputs)).sum(axes)
 
 
 def _choose_coordinates(key: PRNGKeyArray, gradient: Array, count: int) -> Array:

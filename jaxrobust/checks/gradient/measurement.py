@@ -84,7 +84,7 @@ def compare(
         stationary = jnp.all(gradients[0] == 0, tuple(range(1, gradients.ndim - 1)))
     gradients, inputs = widen(gradients), len(points.inputs.rows)
     flat = gradients.reshape(4, 2 * inputs, -1)
-    # The user's own loss may have its minimum at the input, as a distance from its outputs has.
+    # A goal's own loss may have its minimum at the input, as a distance from its outputs has.
     beside = stationary & (subject.loss not in BUILT_IN.values())
     size = jnp.where(beside, abs(flat[1]).mean(1), abs(flat[0]).mean(1))
     backwards = 2 * inputs * (4 + bool(subject.bpda_stages))
