@@ -90,7 +90,6 @@ def test_what_is_not_a_model_that_can_be_read(source, message):
         (SIGNATURE + "{y = Relu(h)}", "nothing defines 'h'"),
         (SIGNATURE + "{y = Relu(x) y = Neg(x)}", "'y' is defined twice"),
         (SIGNATURE + "{h = Add(x, y) y = Relu(h)}", "depends on itself"),
-        ("(float[1] x, float[1] m) => (float[1] y) {y = Mul(x, m)}", r"one input.*'x', 'm'"),
         ("(float[1] x) => (float[1] y, float[1] z) {y = Relu(x) z = Neg(x)}", "extract_model"),
         ("(int64[1, 4] x) => (float[1, 4] y) {y = Cast<to = 1>(x)}", "floats or bytes"),
     ],

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrobust.arrays import as_array, as_key, take_rows, widen
 from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.core.context import read_context
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult, Status
@@ -26,19 +27,24 @@ _STANDARD_ERRORS = 3
 _BLOCK_BYTES = 32 << 20
 
 
-def checked_translation(model: Any, x: Any, key: Any) -> tuple[Model, list[Check], Cost]:
+def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> tuple[Model, list[Check], Cost]:
     """Compare a translation with its module on some rows, and give the one that is to be attacked.
 
     A stochastic model is compared by its means over draws, with their standard errors allowed for.
     """
     if not require_model(model).note:
         return model, [], Cost()
-    x = read_inputs(as_array(x, "x")[:: max(len(x) // _ROWS, 1)][:_ROWS])
-    model = require_model(model, x=x)
+    x = as_array(x, "x")
+    spread = np.arange(0, len(x), max(len(x) // _ROWS, 1))[:_ROWS]
+    x, context = read_inputs(x[spread]), take_rows(read_context(context, len(x)), spread)
+    model = require_model(model, x=x, context=context)
     if (original := model.original) is None or model.on_host:
         return model, [skipped("translation", model.note)], Cost()
     keys = jax.random.split(as_key(key), _DRAWS if model.stochastic else 1)
-    ours, theirs = (jax.device_get(_sampled(each, x, keys)) for each in (model, original))
+    ours, theirs = (
+        jax.device_get(_sampled(each.given(context).current(x), x, keys))
+        for each in (model, original)
+    )
     outputs, gradients = map(_difference, ours, theirs)
     figures = {"rows": len(x), "outputs": outputs, "gradients": gradients}
     finding = (

@@ -27,6 +27,9 @@ def from_torch(
     Its scores are the tensor that it returns, or an attribute or key named `logits`, or else the
     first item of a tuple.
 
+    A `context` follows `x`: a dict as keyword arguments, a tuple as positional ones, and one array
+    as the second argument. A Hugging Face model of tokens gets `x` as its `inputs_embeds`.
+
     Args:
         module: It may be on any device.
         output: As in `from_function`.

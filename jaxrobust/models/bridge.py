@@ -1,6 +1,8 @@
 """Code that runs outside JAX, as a function that JAX can trace, vmap and differentiate."""
 
+import abc
 import contextlib
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import as_array
+from jaxrobust.arrays import as_array, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.models.callback import callback
+from jaxrobust.models.calls import context_and_key
 
 Arrays = list[np.ndarray]
 Pullback = Callable[[Arrays], Sequence[Any]]
@@ -152,31 +155,61 @@ def _joined(calls: Sequence[Sequence[Any]], results: Sequence[Any], seeds: np.nd
     return joined
 
 
-class BatchFunction:
-    """A model's function, from one batch to one array, behind a `Bridge`.
+class BatchFunction(abc.ABC):
+    """A model's function, from one batch and its context to one array, behind a `Bridge`.
 
     It is called once on two blank rows, to learn the shape and dtype of its output.
     """
 
-    def __init__(self, run: Run, name: str, note: str) -> None:
-        self.run, self.__name__, self.note = run, name, note
-        self.bridge = Bridge(run, by_rows=True)
+    def __init__(self, name: str, note: str, stochastic: bool) -> None:
+        self.__name__, self.note, self.stochastic = name, note, stochastic
+        self._bridges: dict[Any, Bridge] = {}
         self._examples: dict[Any, Any] = {}
 
-    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
-        """Predict for a batch."""
-        return self.bridge([self.result(x, key is not None)], [x], key)[0]
+    @abc.abstractmethod
+    def run(
+        self, inputs: tuple[Any, ...], seed: int | None, keep: bool
+    ) -> tuple[Any, Callable[[np.ndarray], Any]]:
+        """The output for `inputs`, and what gives the cotangent of `x` from the output's."""
 
-    def result(self, x: Any, stochastic: bool) -> jax.ShapeDtypeStruct:
+    def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
+        """What is sent to `run`."""
+        return x, context
+
+    def __call__(self, x: Array, *rest: Any) -> Array:
+        """Predict for a batch."""
+        context, key = context_and_key(rest, self.stochastic)
+        result = self.meet(x, context)
+        arrays, structure = jax.tree.flatten(self.inputs(x, context))
+        if structure not in self._bridges:
+            self._bridges[structure] = Bridge(functools.partial(self._flat, structure), by_rows=True)
+        return self._bridges[structure]([result], arrays, key)[0]
+
+    def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
         """The shape and dtype of the output for a batch."""
-        if (signature := (x.shape[1:], x.dtype)) not in self._examples:
-            blank = np.zeros((2, *x.shape[1:]), x.dtype)
-            outputs = as_array(
-                self.run([blank], 0 if stochastic else None, False)[0][0], "the output"
-            )
+        arrays, structure = jax.tree.flatten((x, context))
+        signature = structure, *((array.shape[1:], array.dtype) for array in arrays)
+        if signature not in self._examples:
+            blank = np.zeros((2, *x.shape[1:]), x.dtype), jax.tree.map(_two_rows, context)
+            seed = 0 if self.stochastic else None
+            outputs = as_array(self.run(blank, seed, False)[0], "the output")
             if outputs.shape[:1] != (2,):
                 raise InputError(f"The model returned shape {outputs.shape} for a batch of 2.")
             self._examples[signature] = outputs
         example = self._examples[signature]
         dtype = jax.dtypes.canonicalize_dtype(example.dtype)
         return jax.ShapeDtypeStruct((x.shape[0], *example.shape[1:]), dtype)
+
+    def _flat(
+        self, structure: Any, arrays: Arrays, seed: int | None, keep: bool
+    ) -> tuple[Sequence[Any], Pullback]:
+        output, pull = self.run(jax.tree.unflatten(structure, arrays), seed, keep)
+        others = [None] * (len(arrays) - 1)
+        return [output], lambda cotangents: [pull(*cotangents), *others]
+
+
+def _two_rows(array: Any) -> np.ndarray:
+    """The first row twice, or if it has no value yet, ones: a valid mask, length or index."""
+    if is_traced(array):
+        return np.ones((2, *array.shape[1:]), array.dtype)
+    return np.asarray(array)[[0, 0]]

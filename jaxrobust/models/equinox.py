@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
+from jaxrobust.models.calls import as_arguments, context_and_key, fitting
 from jaxrobust.models.model import Model, Output
 
 
@@ -23,7 +24,7 @@ def from_equinox(
 
     Args:
         module: Called as `module(x)`, or as `module(x, state)` to give `(output, state)`, with
-            `key=` if `stochastic`.
+            `key=` if `stochastic`. One row's `context` follows those, as in `from_torch`.
         state: The state of its stateful layers.
         stochastic: Whether the model is random at inference.
         output: As in `from_function`.
@@ -42,7 +43,7 @@ def from_equinox(
             module,
             replace_fn=lambda _: False,
         )
-    return Model(_apply, (module, state), stochastic=stochastic, output=output)
+    return Model(_apply, (module, state, stochastic), stochastic=stochastic, output=output)
 
 
 def _layers(module: Any, kind: type) -> list[Any]:
@@ -50,11 +51,16 @@ def _layers(module: Any, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _apply(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
-    module, state = params
+def _apply(params: PyTree, x: Array, *rest: Any) -> Array:
+    module, state, stochastic = params
+    context, key = context_and_key(rest, stochastic)
 
-    def one(row: Array, key: PRNGKeyArray | None) -> Array:
-        kwargs = {} if key is None else {"key": key}
-        return module(row, **kwargs) if state is None else module(row, state, **kwargs)[0]
+    def one(row: Array, context: PyTree, key: PRNGKeyArray | None) -> Array:
+        args, kwargs = as_arguments(context)
+        args = (row, *args) if state is None else (row, state, *args)
+        kwargs |= {} if key is None else {"key": key}
+        with fitting(module, args, kwargs):
+            outputs = module(*args, **kwargs)
+        return outputs if state is None else outputs[0]
 
-    return jax.vmap(one)(x, None if key is None else jax.random.split(key, len(x)))
+    return jax.vmap(one)(x, context, None if key is None else jax.random.split(key, len(x)))

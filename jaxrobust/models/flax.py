@@ -1,6 +1,8 @@
 """Adapters for Flax NNX and Flax linen."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ from jax.interpreters import partial_eval
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
+from jaxrobust.models.calls import as_arguments, context_and_key, fitting
 from jaxrobust.models.model import Model, Output, Static
 
 _INFERENCE_FLAGS = {
@@ -28,7 +31,7 @@ def from_nnx(
     random stream is seeded from the key of each call.
 
     Args:
-        module: Takes a batch. It is not changed.
+        module: Takes a batch, and then any `context`, as in `from_torch`. It is not changed.
         stochastic: Whether the model is random at inference.
         output: As in `from_function`.
         **kwargs: Passed to every call. Flags such as `train` default to inference.
@@ -44,13 +47,16 @@ def from_nnx(
     graph, state = nnx.split(module)
     leaves, structure = jax.tree.flatten(state)
     kwargs = _inference_flags(module.__call__, stochastic, kwargs)
-    params = (Static(graph), structure, leaves, kwargs)
+    params = (Static(graph), structure, leaves, kwargs), stochastic
     return Model(_apply_nnx, params, stochastic=stochastic, output=output)
 
 
-def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
-    outputs, drew = _call_nnx(params, x, key)
-    if drew and key is None and _depends_on_key(params, x):
+def _apply_nnx(params: PyTree, x: Array, *rest: Any) -> Array:
+    parts, stochastic = params
+    context, key = context_and_key(rest, stochastic)
+    call = functools.partial(_call_nnx, parts, x, context)
+    outputs, drew = call(key)
+    if drew and key is None and _depends_on_key(lambda key: call(key)[0]):
         raise InputError(
             "The module draws random numbers in evaluation mode, and one frozen draw would be "
             "attacked. Pass stochastic=True, or the flag that turns the randomness off."
@@ -58,17 +64,17 @@ def _apply_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Arr
     return outputs
 
 
-def _depends_on_key(params: PyTree, x: Array) -> bool:
+def _depends_on_key(call: Callable[[PRNGKeyArray], Array]) -> bool:
     """A key may be taken and never used, as it is for the zeros that a recurrent cell starts at."""
-    closed = jax.make_jaxpr(lambda key: _call_nnx(params, x, key)[0])(jax.random.key(0))
+    closed = jax.make_jaxpr(call)(jax.random.key(0))
     return any(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1])
 
 
-def _call_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None) -> tuple[Array, bool]:
+def _call_nnx(parts: PyTree, x: Array, context: PyTree, key: PRNGKeyArray | None) -> tuple[Array, bool]:
     """The outputs, and whether the module took a key from any of its streams."""
     from flax import nnx
 
-    graph, structure, leaves, kwargs = params
+    graph, structure, leaves, flags = parts
     module = nnx.merge(graph.value, jax.tree.unflatten(structure, leaves), copy=True)
     # `nnx.reseed` goes by tag, and misses the streams forked from `nnx.Rngs(0)`.
     streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
@@ -77,7 +83,9 @@ def _call_nnx(params: PyTree, x: Array, key: PRNGKeyArray | None) -> tuple[Array
             shape = stream.key[...].shape
             stream.key[...] = jax.random.split(fresh, shape) if shape else fresh
     before = [stream.count.get_value() for stream in streams]
-    outputs = module(x, **kwargs)
+    args, kwargs = as_arguments(context)
+    with fitting(module, (x, *args), flags | kwargs):
+        outputs = module(x, *args, **flags | kwargs)
     drew = any(s.count.get_value() is not old for s, old in zip(streams, before, strict=True))
     return outputs, drew
 
@@ -93,7 +101,7 @@ def from_linen(
     """Wrap a Flax linen module and its variables, in evaluation mode.
 
     Args:
-        module: Takes a batch.
+        module: Takes a batch, and then any `context`, as in `from_torch`.
         variables: Every collection, as from `module.init`, with `batch_stats` if it has any.
         stochastic: Whether the model is random at inference. Every random stream then follows
             the key of each call.
@@ -106,18 +114,21 @@ def from_linen(
         raise InputError(f"from_linen needs a linen.Module: got a {type(module).__name__}.")
     if "method" not in kwargs:
         kwargs = _inference_flags(module.__call__, stochastic, kwargs)
-    params = (Static(module), variables, kwargs)
+    params = (Static(module), variables, kwargs, stochastic)
     return Model(_apply_linen, params, stochastic=stochastic, output=output)
 
 
-def _apply_linen(params: PyTree, x: Array, key: PRNGKeyArray | None = None) -> Array:
+def _apply_linen(params: PyTree, x: Array, *rest: Any) -> Array:
     from flax import errors
 
-    module, variables, kwargs = params
+    module, variables, flags, stochastic = params
+    context, key = context_and_key(rest, stochastic)
+    args, kwargs = as_arguments(context)
     try:
         # A stream that has no key of its own falls back on "params".
         rngs = None if key is None else {"params": key}
-        return module.value.apply(variables, x, rngs=rngs, **kwargs)
+        with fitting(module.value, (x, *args), flags | kwargs):
+            return module.value.apply(variables, x, *args, rngs=rngs, **flags | kwargs)
     except errors.ModifyScopeVariableError as error:
         raise InputError(
             "The module updates its variables, as BatchNorm does in training mode. Give "

@@ -1,16 +1,17 @@
 """Models that are NumPy functions."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PyTree
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
-from jaxrobust.models.bridge import Arrays, BatchFunction, Pullback, seeded
+from jaxrobust.models.bridge import BatchFunction, seeded
 from jaxrobust.models.model import Model, Output
 
 Function = Callable[..., Any]
@@ -31,42 +32,45 @@ class HostFunction(BatchFunction):
         stochastic: bool,
     ) -> None:
         name = getattr(predict, "__name__", "predict")
-        super().__init__(self._run, name, "It is called on the host, as a NumPy function.")
-        self.predict, self.loss_gradient, self.stochastic = predict, loss_gradient, stochastic
+        super().__init__(name, "It is called on the host, as a NumPy function.", stochastic)
+        self.predict, self.loss_gradient = predict, loss_gradient
         self.vjp = vjp or loss_gradient
         self._given_vjp, self._output = vjp, output
 
-    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+    def __call__(self, x: Array, *rest: Any) -> Array:
         """Predict for a batch."""
-        outputs = super().__call__(x, key)
+        outputs = super().__call__(x, *rest)
         return _without_derivative(outputs) if self.vjp is None else outputs
 
-    def sample_gradient(self, x: Any) -> np.ndarray:
+    def sample_gradient(self, x: Any, context: PyTree = None) -> np.ndarray:
         """One result of the user's gradient function, in whatever shape it comes."""
         seed = 0 if self.stochastic else None
         if self.loss_gradient is not None:
-            found = _call(self.loss_gradient, seed, x, np.zeros(len(x), int))
+            found = _call(self.loss_gradient, seed, context, x, np.zeros(len(x), int))
         else:
             assert self.vjp is not None
-            result = self.result(x, self.stochastic)
-            found = _call(self.vjp, seed, x, np.ones(result.shape, result.dtype))
+            result = self.meet(x, context)
+            found = _call(self.vjp, seed, context, x, np.ones(result.shape, result.dtype))
         return np.asarray(as_array(found, "the gradient"))
 
-    def _run(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[list[Any], Pullback]:
-        (x,) = inputs
-        outputs = np.array(as_array(_call(self.predict, seed, x), "the output"))
+    def run(
+        self, inputs: tuple[Any, ...], seed: int | None, keep: bool
+    ) -> tuple[np.ndarray, Function]:
+        """Call `predict`, and leave the gradient function for when it is needed."""
+        x, context = inputs
+        outputs = np.array(as_array(_call(self.predict, seed, context, x), "the output"))
 
         def loss_gradient(y: np.ndarray) -> Any:
             assert self.loss_gradient is not None
-            return _call(self.loss_gradient, seed, x, y)
+            return _call(self.loss_gradient, seed, context, x, y)
 
-        def pullback(cotangents: Arrays) -> Sequence[Any]:
+        def pullback(cotangent: np.ndarray) -> Any:
             if self._given_vjp is not None:
-                return [_call(self._given_vjp, seed, x, *cotangents)]
+                return _call(self._given_vjp, seed, context, x, cotangent)
             probabilities = outputs if self._output == "probabilities" else None
-            return [_vjp_from_cross_entropy(loss_gradient, x, cotangents[0], probabilities)]
+            return _vjp_from_cross_entropy(loss_gradient, x, cotangent, probabilities)
 
-        return [outputs], pullback
+        return outputs, pullback
 
 
 def from_numpy(
@@ -82,6 +86,9 @@ def from_numpy(
     JAX may drop or repeat a callback, and the function is called once on two blank rows to learn
     its output's shape. So wrap an endpoint that charges for queries in `Oracle` instead. None of
     the functions may call JAX, which can deadlock.
+
+    If the call has a `context`, each function gets the batch's as one more argument:
+    `predict(x, context)`, `vjp(x, cotangent, context)` and `loss_gradient(x, y, context)`.
 
     Args:
         predict: Maps a batch to its outputs.
@@ -103,8 +110,9 @@ def from_numpy(
 def own_loss_gradient(model: Model) -> Function | None:
     """The cross-entropy gradient that a deterministic wrapper came with, if it has one."""
     function = model.function.value
-    usable = isinstance(function, HostFunction) and not model.stochastic
-    return function.loss_gradient if usable else None
+    if not isinstance(function, HostFunction) or model.stochastic or not function.loss_gradient:
+        return None
+    return functools.partial(_call, function.loss_gradient, None, model.context)
 
 
 def has_gradient(model: Model) -> bool:
@@ -113,9 +121,15 @@ def has_gradient(model: Model) -> bool:
     return not isinstance(function, HostFunction) or function.vjp is not None
 
 
-def _call(function: Function, seed: int | None, x: np.ndarray, *others: np.ndarray) -> Any:
+def _call(
+    function: Function, seed: int | None, context: PyTree, x: np.ndarray, *others: np.ndarray
+) -> Any:
     """Call one of the user's functions. With the same seed, each of them makes the same draws."""
     arguments: list[Any] = [x.copy(), *others]
+    if context is not None:
+        arguments.append(
+            jax.tree.map(lambda a: np.broadcast_to(a, (len(x), *a.shape[1:])).copy(), context)
+        )
     if seed is not None and _needs_more_than(function, arguments):
         arguments.append(np.random.default_rng(seed))
     with seeded(seed):

@@ -1,4 +1,4 @@
-"""`from_onnx`: a graph with one input, as a model of any number of rows."""
+"""`from_onnx`: a graph as a model of any number of rows."""
 
 import os
 from collections.abc import Mapping
@@ -7,21 +7,17 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxrobust.errors import InputError
-from jaxrobust.importers.onnx.dtypes import dtype_of
 from jaxrobust.importers.onnx.files import load_proto
 from jaxrobust.importers.onnx.graph import Graph
+from jaxrobust.importers.onnx.inputs import Input, Shape, assigned, attackable
 from jaxrobust.importers.onnx.reader import read_graph, true_inputs
 from jaxrobust.models.model import Model, Output
 
 if TYPE_CHECKING:
     import onnx
-
-Shape = tuple[int | None, ...]
-"""A declared shape, with `None` for an axis of any length."""
 
 
 def from_onnx(
@@ -32,9 +28,12 @@ def from_onnx(
     Inputs keep the file's own layout and scale. The weights become the model's leaves. The file is
     only read: nothing in it is executed.
 
+    If the graph has several inputs, a dict in `context=` gives all but one by name, and `x` is the
+    one that is left.
+
     Args:
         path_or_proto: The path of an `.onnx` file, whose external data lies beside it, or its
-            bytes, or an `onnx.ModelProto`. The graph must have one input, and one output of floats.
+            bytes, or an `onnx.ModelProto`. The graph must have one output of floats.
         output: As in `from_function`. A graph that ends in a softmax gives `"probabilities"`.
 
     Raises:
@@ -50,12 +49,17 @@ def from_onnx(
         [[0.0, 2.0], [3.0, 0.0]]
     """
     proto = load_proto(path_or_proto)
-    source = _only_input(proto)
+    inputs = tuple(map(Input.of, true_inputs(proto)))
+    attackable(inputs)
     graph, weights = read_graph(proto, [_only_scores(proto)])
-    network = OnnxNetwork(graph, source.name, _input_dtype(source), _declared_shape(source))
-    if network.shape and None not in network.shape[1:]:  # Refuse now what would fail when called.
-        batch = jax.ShapeDtypeStruct((network.shape[0] or 1, *network.shape[1:]), network.dtype)
-        jax.eval_shape(network.run, weights, batch)
+    network = OnnxNetwork(graph, inputs)
+    specs = {
+        each.name: jax.ShapeDtypeStruct((each.shape[0] or 1, *each.shape[1:]), each.dtype)
+        for each in inputs
+        if each.shape and None not in each.shape[1:]
+    }
+    if len(specs) == len(inputs):  # Refuse now what would fail when called.
+        jax.eval_shape(network.run, weights, specs)
     with jax.ensure_compile_time_eval():
         return Model(network, jax.device_put(weights), output=output)
 
@@ -70,54 +74,36 @@ class OnnxNetwork:
     """
 
     graph: Graph
-    input: str
-    dtype: np.dtype
-    shape: Shape | None
+    inputs: tuple[Input, ...]
 
-    def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
+    @property
+    def shape(self) -> Shape | None:
+        """The declared shape of the first input that can be attacked."""
+        return attackable(self.inputs).shape
+
+    def __call__(self, weights: Mapping[str, Array], x: Array, context: PyTree = None) -> Array:
         """The scores of each row."""
-        rows, shape = len(x), self._input_shape(x.shape[1:])
-        size = shape[0] if len(shape) == x.ndim else 1
-        if rows % size:
-            x = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1), "edge")
-        batches = jnp.reshape(x, (len(x) // size, *shape))
-        y = jax.vmap(self.run, (None, 0))(weights, self._converted(batches))
-        return y.reshape(len(x), *_score_shape(y.shape[1:], size))[:rows]
+        (attacked, _), *others = given = assigned(self.inputs, x, context).items()
+        shapes = {attacked: attacked.batch_shape(x.shape[1:], "x")}
+        shapes |= {e: e.batch_shape(a.shape[1:], f"context[{e.name!r}]") for e, a in others}
+        sizes = {e.name: shapes[e][0] if len(shapes[e]) == a.ndim else 1 for e, a in given}
+        if len(set(sizes.values())) > 1:
+            raise InputError(f"The ONNX model's inputs take batches of different sizes: {sizes}.")
+        size = sizes[attacked.name]
+        batches = {e.name: e.converted(_in_batches(a, size, shapes[e])) for e, a in given}
+        y = jax.vmap(self.run, (None, 0))(weights, batches)
+        return y.reshape(len(y) * size, *_score_shape(y.shape[1:], size))[: len(x)]
 
-    def run(self, weights: Mapping[str, Array], x: Array) -> Array:
-        """The graph's output, for an input just as the file declares it."""
-        return self.graph.run({**weights, self.input: x})[0]
-
-    def _input_shape(self, row: tuple[int, ...]) -> tuple[int, ...]:
-        """What the graph takes: a batch of rows, or one row if the file has no batch axis."""
-        if self.shape is None:
-            return (1, *row)
-        if self.shape and fits(row, self.shape[1:]):
-            return (self.shape[0] or 1, *row)
-        if fits(row, self.shape):
-            return row
-        advice = "Reshape x to match."
-        if fits((*row[-1:], *row[:-1]), self.shape[1:]):
-            advice = "It takes channels first: use np.moveaxis(x, -1, 1)."
-        elif fits((*row[1:], *row[:1]), self.shape[1:]):
-            advice = "It takes channels last: use np.moveaxis(x, 1, -1)."
-        raise InputError(
-            f"Each row of x has shape {row}, but the ONNX model's input {self.input!r} has shape "
-            f"{self.shape}. {advice}"
-        )
-
-    def _converted(self, x: Array) -> Array:
-        """Attacks move floats, so a graph that takes bytes gets the nearest ones."""
-        if jnp.issubdtype(self.dtype, jnp.integer) and jnp.issubdtype(x.dtype, jnp.floating):
-            x = jnp.rint(jnp.clip(x, np.iinfo(self.dtype).min, np.iinfo(self.dtype).max))
-        return x.astype(self.dtype)
+    def run(self, weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> Array:
+        """The graph's output, for inputs just as the file declares them."""
+        return self.graph.run({**weights, **inputs})[0]
 
 
-def fits(shape: tuple[int, ...], declared: Shape) -> bool:
-    """Whether a shape is one of those that a declaration allows."""
-    return len(shape) == len(declared) and all(
-        wanted in (None, size) for size, wanted in zip(shape, declared, strict=True)
-    )
+def _in_batches(array: Array, size: int, shape: tuple[int, ...]) -> Array:
+    """Batches of `size` rows, the last of them filled with copies of the last row."""
+    if len(array) % size:
+        array = jnp.pad(array, [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1), "edge")
+    return jnp.reshape(array, (len(array) // size, *shape))
 
 
 def _score_shape(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
@@ -127,15 +113,6 @@ def _score_shape(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
     elif rows > 1:
         raise InputError(f"The ONNX model gives shape {shape} for its batch of {rows}.")
     return shape[:1] if set(shape[1:]) == {1} else shape
-
-
-def _only_input(proto: "onnx.ModelProto") -> "onnx.ValueInfoProto":
-    if len(inputs := true_inputs(proto)) != 1:
-        raise InputError(
-            f"The model must have one input, but has {[value.name for value in inputs]}. Export it "
-            "with its weights, and with any other inputs as constants."
-        )
-    return inputs[0]
 
 
 def _only_scores(proto: "onnx.ModelProto") -> str:
@@ -151,22 +128,3 @@ def _only_scores(proto: "onnx.ModelProto") -> str:
             "Pick out the scores with onnx.utils.extract_model."
         )
     return scores[0].name
-
-
-def _input_dtype(source: "onnx.ValueInfoProto") -> np.dtype:
-    try:
-        dtype = dtype_of(source.type.tensor_type.elem_type)
-    except ValueError as error:
-        raise InputError(f"The model's input {source.name!r} cannot be used: {error}.") from error
-    if not (jnp.issubdtype(dtype, jnp.floating) or dtype in (np.uint8, np.int8)):
-        raise InputError(
-            f"The model's input {source.name!r} must hold floats or bytes, but holds {dtype}. If "
-            "those are tokens, cut the graph after the embedding, with onnx.utils.extract_model."
-        )
-    return dtype
-
-
-def _declared_shape(source: "onnx.ValueInfoProto") -> Shape | None:
-    if not (declared := source.type.tensor_type).HasField("shape"):
-        return None
-    return tuple(axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim)

@@ -1,14 +1,17 @@
 """A module as a function from one batch to one tensor, the same on the host and in translation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
+from jaxtyping import PyTree
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
 from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.models.calls import as_arguments, fitting
 
 
 class Classifier:
@@ -31,7 +34,7 @@ class Classifier:
         """All that the module reaches now."""
         return Contents(self.module)
 
-    def __call__(self, x: torch.Tensor, module: Callable[..., Any] | None = None) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, context: PyTree, module: Callable[..., Any] | None = None) -> torch.Tensor:
         """The scores for a batch. `module` may stand in for the one that was wrapped."""
         own = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
         dtype = next((weight.dtype for weight in own if weight.is_floating_point()), x.dtype)
@@ -41,8 +44,30 @@ class Classifier:
             x = x - _per_channel(self._mean, "mean", x)
         if self._std is not None:
             x = x / _per_channel(self._std, "std", x)
-        scores = _logits((self.module if module is None else module)(x.to(dtype)))
+        context = jax.tree.map(lambda tensor: _as_expected(tensor, dtype), context)
+        args, kwargs = self._arguments(x.to(dtype), context)
+        with fitting(getattr(self.module, "forward", self.module), args, kwargs):
+            scores = _logits((self.module if module is None else module)(*args, **kwargs))
         return scores.float() if scores.dtype == torch.bfloat16 else scores
+
+    def _arguments(self, x: torch.Tensor, context: PyTree) -> tuple[Sequence[Any], dict[str, Any]]:
+        args, kwargs = as_arguments(context)
+        if getattr(self.module, "main_input_name", None) != "input_ids":
+            return (x, *args), kwargs
+        if args or "input_ids" in kwargs or x.ndim != 3:
+            raise InputError(
+                f"{self.name} takes tokens, so x must be their embeddings, of shape (rows, tokens, "
+                "width), from module.get_input_embeddings()(input_ids). Give its other inputs by "
+                'name, without input_ids, as in context={"attention_mask": mask}.'
+            )
+        return (), kwargs | {"inputs_embeds": x}
+
+
+def _as_expected(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
+    """Floats as the weights are, and integers in the 64 bits that JAX took half of."""
+    if tensor.is_floating_point():
+        return tensor.to(floats)
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
 
 
 def _statistic(value: Any, name: str) -> np.ndarray | None:

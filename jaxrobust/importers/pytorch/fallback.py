@@ -127,7 +127,7 @@ class Fallback:
         forms = []
         for seed in range(_TRIALS):
             with torch.set_grad_enabled(autograd), self._generators.seeded(seed):
-                inputs = self._random_inputs(call, autograd)
+                inputs = self._random_inputs(call, autograd, whole=seed % 2)
                 versions = [tensor._version for tensor in inputs]
                 try:
                     with self._contents.differentiable():
@@ -161,9 +161,15 @@ class Fallback:
         once = ((module, calls[0]) for module, calls in reversed(seen.items()) if len(calls) == 1)
         return next((m for m, (last, then) in once if last is results and then == versions), None)
 
-    def _random_inputs(self, call: "_Call", autograd: bool) -> list[torch.Tensor]:
+    def _random_inputs(self, call: "_Call", autograd: bool, whole: int = 1) -> list[torch.Tensor]:
+        """Integers and booleans are all `whole`: lengths and masks that decide a shape then show."""
         device = next((weight.device for weight in Contents(call.function).weights.values()), "cpu")
-        drawn = [torch.rand(t.shape, device=device).to(t.dtype) for t in _tensors(call.arguments)]
+        drawn = [
+            torch.rand(t.shape, device=device).to(t.dtype)
+            if is_inexact(t)
+            else torch.full(t.shape, whole, dtype=t.dtype, device=device)
+            for t in _tensors(call.arguments)
+        ]
         return [t.requires_grad_(autograd and is_inexact(t)).clone() for t in drawn]
 
 

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PyTree
 
 from jaxrobust.importers.pytorch import surrogates
 from jaxrobust.importers.pytorch.classifier import Classifier
@@ -83,23 +84,32 @@ def _gradients(
 class HostModule(BatchFunction):
     """The function of a model that calls a whole module on the host."""
 
-    def __init__(self, classifier: Classifier, note: str) -> None:
-        super().__init__(self._run, classifier.name, note)
-        self._torch = TorchRun(lambda x: [classifier(x)], classifier.module, [True])
+    def __init__(self, classifier: Classifier, note: str, stochastic: bool) -> None:
+        super().__init__(classifier.name, note, stochastic)
+        self._classifier = classifier
+        self._runs: dict[Any, TorchRun] = {}
         self._declares_surrogates = False
 
-    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
-        """Predict for a batch."""
-        result = self.result(x, key is not None)
+    def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
+        """With a flag for each row, if the module declares surrogates."""
         if not self._declares_surrogates:
-            return self.bridge([result], [x], key)[0]
+            return x, context
         # This is zero until the gradient check replaces each declared stage with its surrogate.
-        replaced = declared_bpda(jnp.zeros(len(x)), jnp.ones(len(x)))
-        return self.bridge([result], [x, replaced], key)[0]
+        return x, context, declared_bpda(jnp.zeros(len(x)), jnp.ones(len(x)))
 
-    def _run(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
-        x, *replaced = inputs
+    def run(
+        self, inputs: tuple[Any, ...], seed: int | None, keep: bool
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], Any]]:
+        """Call the module, and keep its autograd graph if asked."""
+        x, context, *replaced = inputs
+        arrays, structure = jax.tree.flatten(context)
+        if structure not in self._runs:
+            self._runs[structure] = TorchRun(
+                lambda x, *tensors: [self._classifier(x, structure.unflatten(tensors))],
+                self._classifier.module,
+                [True] + [False] * len(arrays),
+            )
         with surrogates.watched(replace=bool(np.any(replaced))) as watch:
-            outputs, pullback = self._torch([x], seed, keep)
+            (output,), pullback = self._runs[structure]([x, *arrays], seed, keep)
         self._declares_surrogates |= watch.stages > 0
-        return outputs, lambda cotangents: [*pullback(cotangents), *[None] * len(replaced)]
+        return output, lambda cotangent: pullback([cotangent])[0]

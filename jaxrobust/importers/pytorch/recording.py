@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import torch
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
 from jaxrobust.importers.pytorch import surrogates
@@ -25,7 +25,7 @@ class Recording:
     """Records when it is made, and leaves the module as it was.
 
     Attributes:
-        apply: `apply(weights, x, key)` replays it in JAX.
+        apply: `apply(weights, x, context, key)` replays it in JAX.
         host_steps: Why each of its steps on the host is there.
         bakes_weights: Whether it holds for the present weights alone.
 
@@ -33,7 +33,7 @@ class Recording:
         UntranslatableError: If most of the module would have to run on the host.
     """
 
-    def __init__(self, classifier: Classifier, x: Any, stochastic: bool) -> None:
+    def __init__(self, classifier: Classifier, x: Any, context: PyTree, stochastic: bool) -> None:
         contents = classifier.contents()
         if any(map(torch.nn.parameter.is_lazy, contents.loose)):
             line = line_of_definition(classifier.module)
@@ -50,7 +50,7 @@ class Recording:
         ):
             fallback.guard_layers()
             try:
-                self._record(recorder, classifier, fallback, x)
+                self._record(recorder, classifier, fallback, x, context)
             except InputError:
                 raise
             except Exception as error:  # As in `Fallback.attempt`.
@@ -68,7 +68,7 @@ class Recording:
         return f"Recording({self._graph}, {self._weights})"
 
     def _record(
-        self, recorder: Recorder, classifier: Classifier, fallback: Fallback, x: Any
+        self, recorder: Recorder, classifier: Classifier, fallback: Fallback, x: Any, context: PyTree
     ) -> None:
         point = recorder.blank(x.shape, torch_dtype(x.dtype))
         self._input = recorder.memory.read(recorder.slot(point))
@@ -76,16 +76,19 @@ class Recording:
             point = point.requires_grad_(is_inexact(point)).clone()
         recorder.hold(point, self._input)
         recorder.memory.live.add(self._input)
+        tensors = jax.tree.map(lambda a: recorder.blank(a.shape, torch_dtype(a.dtype)), context)
+        self._context = [recorder.memory.read(recorder.slot(t)) for t in jax.tree.leaves(tensors)]
         module = classifier.module
         if not isinstance(module, torch.nn.Module):
             module = functools.partial(fallback.attempt, module)
         with recorder.active():
-            output = recorder.operand(classifier(point, module))
+            output = recorder.operand(classifier(point, tensors, module))
             recorder.derivatives.record_backwards(output, recorder)
         self._graph = Graph(recorder.memory.steps, [output])
 
-    def _replay(self, weights: Mapping[str, Array], x: Array, key: PRNGKeyArray | None) -> Array:
+    def _replay(self, weights: Mapping[str, Array], x: Array, context: PyTree, key: PRNGKeyArray | None) -> Array:
         given = {value: weights[name] for value, name in self._weights.items()}
+        given |= zip(self._context, jax.tree.leaves(context), strict=True)
         return self._graph.run(given | {self._input: x}, key)[0]
 
 

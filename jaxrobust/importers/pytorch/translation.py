@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import torch
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PyTree
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
@@ -17,6 +17,7 @@ from jaxrobust.importers.pytorch.lines import UntranslatableError
 from jaxrobust.importers.pytorch.recording import Recording
 from jaxrobust.importers.pytorch.tensors import Spec, jax_dtype
 from jaxrobust.importers.pytorch.weights import Weights
+from jaxrobust.models.calls import context_and_key
 from jaxrobust.models.model import Model, Output, Translation
 
 
@@ -41,7 +42,8 @@ class Wrapped:
         """The model that calls the module itself."""
         if reason not in self._on_host:
             note = f"The PyTorch module is called on the host, because {reason}."
-            self._on_host[reason] = self._model(HostModule(self.classifier, note), on_host=True)
+            function = HostModule(self.classifier, note, self.stochastic)
+            self._on_host[reason] = self._model(function, on_host=True)
         return self._on_host[reason]
 
     def translated(self, *, on_device: bool) -> Model:
@@ -65,34 +67,51 @@ class Wrapped:
         return Model(*arguments, stochastic=self.stochastic, output=self.output, on_host=on_host)
 
 
+class Signature(NamedTuple):
+    """The shapes and dtypes of a batch and its context, for which a recording holds."""
+
+    structure: Any
+    specs: tuple[Spec, ...]
+
+    @classmethod
+    def of(cls, x: Any, context: PyTree) -> "Signature":
+        """One row of context may stand for the batch's."""
+        arrays, structure = jax.tree.flatten(context)
+        others = [Spec((x.shape[0], *a.shape[1:]), _spec(a).dtype) for a in arrays]
+        return cls(structure, (_spec(x), *others))
+
+    def inputs(self) -> tuple[Spec, PyTree]:
+        """The batch and its context, without values."""
+        return self.specs[0], self.structure.unflatten(self.specs[1:])
+
+
 class TranslatedModule(Translation):
     """The function of a translated model. It records the module for each new shape of batch."""
 
     def __init__(self, wrapped: Wrapped) -> None:
         self._wrapped, self.__name__ = wrapped, wrapped.classifier.name
-        self._recordings: dict[Spec, Recording] = {}
-        self._obstacles: dict[Spec, str] = {}
+        self._recordings: dict[Signature, Recording] = {}
+        self._obstacles: dict[Signature, str] = {}
 
     def __repr__(self) -> str:
         return f"TranslatedModule({self.__name__})"
 
-    def __call__(
-        self, weights: Mapping[str, Array], x: Array, key: PRNGKeyArray | None = None
-    ) -> Array:
+    def __call__(self, weights: Mapping[str, Array], x: Array, *rest: Any) -> Array:
         """Predict for a batch."""
         x = jnp.asarray(as_array(x, "x"))
-        if (recording := self._recording(weights, x)) is None:
-            return self._wrapped.on_host(self._obstacles[_spec(x)]).raw(x, key)
-        return recording.apply(weights, x, key)
+        context, key = context_and_key(rest, self._wrapped.stochastic)
+        context = jax.tree.map(lambda leaf: jnp.asarray(as_array(leaf, "context")), context)
+        if isinstance(found := self._translate(weights, x, context), Model):
+            return found.given(context).raw(x, key)
+        return found.apply(weights, x, context, key)
 
     def current(self, model: Model, x: Any) -> Model:
         """See `Model.current`. Weights that the caller has traced or replaced stay."""
+        context = model.context
         if self._wrapped.weights.gave(model.weights):
             model = self._wrapped.translated(on_device=True)
-        function = model.function.value
-        if x is not None and function._recording(model.weights, x) is None:
-            return self._wrapped.on_host(function._obstacles[_spec(x)])
-        return model
+        found = None if x is None else model.function.value._translate(model.weights, x, context)
+        return found if isinstance(found, Model) else model
 
     def original(self) -> Model:
         """The model that calls the module itself."""
@@ -123,36 +142,37 @@ class TranslatedModule(Translation):
 
     def still_holds(self) -> bool:
         """Whether the module gives the steps, or meets the obstacle, that it did before."""
-        before: dict[Spec, Any] = self._obstacles | self._recordings
-        if (spec := next(iter(before), None)) is None:
+        before: dict[Signature, Any] = self._obstacles | self._recordings
+        if (signature := next(iter(before), None)) is None:
             return True
         try:
-            now = Recording(self._wrapped.classifier, spec, self._wrapped.stochastic)
+            now = Recording(self._wrapped.classifier, *signature.inputs(), self._wrapped.stochastic)
         except UntranslatableError as error:
-            return str(error) == before[spec]
-        return repr(now) == repr(before[spec])
+            return str(error) == before[signature]
+        return repr(now) == repr(before[signature])
 
-    def _recording(self, weights: Mapping[str, Any], x: Any) -> Recording | None:
-        spec, wrapped = _spec(x), self._wrapped
-        if spec not in self._recordings and spec not in self._obstacles:
+    def _translate(self, weights: Mapping[str, Any], x: Any, context: PyTree) -> Recording | Model:
+        """The recording for such a batch or, if there can be none, the model on the host."""
+        signature, wrapped = Signature.of(x, context), self._wrapped
+        if signature not in self._recordings and signature not in self._obstacles:
             try:
-                recording = Recording(wrapped.classifier, spec, wrapped.stochastic)
+                recording = Recording(wrapped.classifier, *signature.inputs(), wrapped.stochastic)
                 key = jax.eval_shape(jax.random.key, 0) if wrapped.stochastic else None
-                recording.apply.eval_shape(jax.tree.map(_spec, weights), spec, key)
+                recording.apply.eval_shape(jax.tree.map(_spec, weights), *signature.inputs(), key)
             except UntranslatableError as error:
-                self._give_up(spec, str(error))
+                self._give_up(signature, context, str(error))
             else:
                 if wrapped.insists and recording.host_steps:
                     raise _refusal(recording.host_steps[0])
-                self._recordings[spec] = recording
-        return self._recordings.get(spec)
+                self._recordings[signature] = recording
+        return self._recordings.get(signature) or wrapped.on_host(self._obstacles[signature])
 
-    def _give_up(self, spec: Spec, reason: str) -> None:
+    def _give_up(self, signature: Signature, context: PyTree, reason: str) -> None:
         # If it fails on real tensors too, as with a wrong layout, this raises its own error.
-        self._wrapped.on_host(reason).function.value.result(spec, self._wrapped.stochastic)
+        self._wrapped.on_host(reason).function.value.meet(signature.specs[0], context)
         if self._wrapped.insists:
             raise _refusal(reason)
-        self._obstacles[spec] = reason
+        self._obstacles[signature] = reason
 
 
 def _spec(x: Any) -> Spec:
