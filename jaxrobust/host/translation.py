@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrobust.arrays import as_array, as_key, take_rows, widen
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.core.context import read_context
+from jaxrobust.models.context import read_context
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult, Status
