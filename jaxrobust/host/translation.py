@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxrobust.arrays import as_array, as_key, take_rows, widen
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.models.context import read_context
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.core.search import begin
+from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import margin
 from jaxrobust.runtime.driver import Driver
@@ -27,7 +27,9 @@ _STANDARD_ERRORS = 3
 _BLOCK_BYTES = 32 << 20
 
 
-def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> tuple[Model, list[Check], Cost]:
+def checked_translation(
+    model: Any, x: Any, key: Any, context: Any = None
+) -> tuple[Model, list[Check], Cost]:
     """Compare a translation with its module on some rows, and give the one that is to be attacked.
 
     A stochastic model is compared by its means over draws, with their standard errors allowed for.
@@ -91,12 +93,14 @@ def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 def confirmed(problem: Any, model: Model, examples: AttackResult) -> tuple[AttackResult, Cost]:
     """Judge the successes again on the module, if `model` is a translation. All are on the host.
 
-    A stochastic model's rows are all judged, since each one's failure probability counts.
+    With a stochastic model or a metric, all rows are judged, since each one's figure counts.
     """
-    chosen = np.flatnonzero(np.asarray(examples.success) | model.stochastic)
+    has_metric = examples.metric is not None
+    chosen = np.flatnonzero(np.asarray(examples.success) | model.stochastic | has_metric)
     if (original := model.original) is None or not chosen.size:
         return examples, Cost()
     rows = problem.rows._replace(x=examples.x_adv)
+    traced = original.given(rows.first_context).current(rows.x)
     on_module = Problem(
         model=original,
         threat=problem.threat,
@@ -106,17 +110,23 @@ def confirmed(problem: Any, model: Model, examples: AttackResult) -> tuple[Attac
         loss=problem.goal.choose_loss(None, margin),
         rows=rows,
         draws=problem.draws,
-        driver=Driver(choose_placement([original], rows.x, Where(devices=1))),
+        driver=Driver(choose_placement([traced], rows.x, Where(devices=1))),
     )
     blocks = np.array_split(chosen, -(-len(chosen) * rows.x[0].nbytes // _BLOCK_BYTES))
     fooled, failure, cost = np.zeros(len(rows.x), bool), np.zeros(len(rows.x), np.float32), Cost()
+    harm = np.zeros(len(rows.x), np.float32)
     for block in filter(len, blocks):
         state = begin(replace(on_module, rows=take_rows(rows, block)))
         fooled[block], failure[block] = state.clean.fooled, state.clean.failure
+        if has_metric:
+            harm[block] = state.clean.harm
         cost += Cost.of(state.effort)
     success = fooled & np.asarray(examples.eligible)
     lost = Status.SURVIVED if model.stochastic else Status.UNVERIFIED
     status = np.where(success, Status.SUCCESS, np.where(examples.success, lost, examples.status))
     probability = failure if model.stochastic else None
     changes: Any = {"status": status.astype(np.int32), "failure_probability": probability}
+    if has_metric:
+        signed = harm if problem.goal.higher_is_worse else -harm
+        changes["metric"] = np.where(harm > -np.inf, signed, np.nan)
     return replace(examples, success=success, **changes), cost

@@ -182,7 +182,9 @@ class BatchFunction(abc.ABC):
         result = self.meet(x, context)
         arrays, structure = jax.tree.flatten(self.inputs(x, context))
         if structure not in self._bridges:
-            self._bridges[structure] = Bridge(functools.partial(self._flat, structure), by_rows=True)
+            self._bridges[structure] = Bridge(
+                functools.partial(self._flat, structure), by_rows=True
+            )
         return self._bridges[structure]([result], arrays, key)[0]
 
     def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:

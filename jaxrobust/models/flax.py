@@ -70,7 +70,9 @@ def _depends_on_key(call: Callable[[PRNGKeyArray], Array]) -> bool:
     return any(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1])
 
 
-def _call_nnx(parts: PyTree, x: Array, context: PyTree, key: PRNGKeyArray | None) -> tuple[Array, bool]:
+def _call_nnx(
+    parts: PyTree, x: Array, context: PyTree, key: PRNGKeyArray | None
+) -> tuple[Array, bool]:
     """The outputs, and whether the module took a key from any of its streams."""
     from flax import nnx
 

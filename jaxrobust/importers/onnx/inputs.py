@@ -33,7 +33,9 @@ class Input:
         try:
             dtype = dtype_of(source.type.tensor_type.elem_type)
         except ValueError as error:
-            raise InputError(f"The model's input {source.name!r} cannot be used: {error}.") from error
+            raise InputError(
+                f"The model's input {source.name!r} cannot be used: {error}."
+            ) from error
         return cls(source.name, dtype, _declared_shape(source))
 
     def batch_shape(self, row: tuple[int, ...], argument: str) -> tuple[int, ...]:
@@ -50,8 +52,8 @@ class Input:
         elif fits((*row[1:], *row[:1]), self.shape[1:]):
             advice = f"It takes channels last: use np.moveaxis({argument}, 1, -1)."
         raise InputError(
-            f"Each row of {argument} has shape {row}, but the ONNX model's input {self.name!r} has shape "
-            f"{self.shape}. {advice}"
+            f"Each row of {argument} has shape {row}, but the ONNX model's input {self.name!r} "
+            f"has shape {self.shape}. {advice}"
         )
 
     def converted(self, x: Array) -> Array:

@@ -34,7 +34,9 @@ class Classifier:
         """All that the module reaches now."""
         return Contents(self.module)
 
-    def __call__(self, x: torch.Tensor, context: PyTree, module: Callable[..., Any] | None = None) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, context: PyTree, module: Callable[..., Any] | None = None
+    ) -> torch.Tensor:
         """The scores for a batch. `module` may stand in for the one that was wrapped."""
         own = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
         dtype = next((weight.dtype for weight in own if weight.is_floating_point()), x.dtype)

@@ -162,7 +162,7 @@ class Fallback:
         return next((m for m, (last, then) in once if last is results and then == versions), None)
 
     def _random_inputs(self, call: "_Call", autograd: bool, whole: int = 1) -> list[torch.Tensor]:
-        """Integers and booleans are all `whole`: lengths and masks that decide a shape then show."""
+        """Integers and booleans are all `whole`: a length that decides a shape then shows."""
         device = next((weight.device for weight in Contents(call.function).weights.values()), "cpu")
         drawn = [
             torch.rand(t.shape, device=device).to(t.dtype)

@@ -68,7 +68,12 @@ class Recording:
         return f"Recording({self._graph}, {self._weights})"
 
     def _record(
-        self, recorder: Recorder, classifier: Classifier, fallback: Fallback, x: Any, context: PyTree
+        self,
+        recorder: Recorder,
+        classifier: Classifier,
+        fallback: Fallback,
+        x: Any,
+        context: PyTree,
     ) -> None:
         point = recorder.blank(x.shape, torch_dtype(x.dtype))
         self._input = recorder.memory.read(recorder.slot(point))
@@ -86,7 +91,9 @@ class Recording:
             recorder.derivatives.record_backwards(output, recorder)
         self._graph = Graph(recorder.memory.steps, [output])
 
-    def _replay(self, weights: Mapping[str, Array], x: Array, context: PyTree, key: PRNGKeyArray | None) -> Array:
+    def _replay(
+        self, weights: Mapping[str, Array], x: Array, context: PyTree, key: PRNGKeyArray | None
+    ) -> Array:
         given = {value: weights[name] for value, name in self._weights.items()}
         given |= zip(self._context, jax.tree.leaves(context), strict=True)
         return self._graph.run(given | {self._input: x}, key)[0]
