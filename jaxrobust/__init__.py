@@ -47,7 +47,18 @@ from jaxrobust.models import (
     from_nnx,
     from_numpy,
 )
-from jaxrobust.objectives import Goal, Targeted, cross_entropy, dlr, log_odds, margin
+from jaxrobust.objectives import (
+    Goal,
+    MultiLabel,
+    Regression,
+    Segmentation,
+    Targeted,
+    TopK,
+    cross_entropy,
+    dlr,
+    log_odds,
+    margin,
+)
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.audit import AuditReport
@@ -90,6 +101,7 @@ __all__ = [
     "Measurement",
     "MinimumPerturbationReport",
     "Model",
+    "MultiLabel",
     "NotReportableError",
     "Obstacle",
     "Oracle",
@@ -99,13 +111,16 @@ __all__ = [
     "RadiusSearch",
     "RandomNoise",
     "RayS",
+    "Regression",
     "Report",
+    "Segmentation",
     "SigmaZero",
     "Square",
     "Status",
     "SweepReport",
     "Targeted",
     "Threat",
+    "TopK",
     "TransferReport",
     "Verdict",
     "audit",
