@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,22 @@ from jaxrobust.reports.document import Document, Table, printable
 from jaxrobust.storage.files import write_text
 
 _WIDTH, _LABEL = 100, 12
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+# pdfLaTeX stops at these characters, which are common in the names of threats and defences.
+_GREEK = {
+    unicodedata.lookup(f"GREEK {case} LETTER {name.replace('ambda', 'amda')}"): name
+    for case, names in {
+        "SMALL": "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho "
+        "sigma tau upsilon phi chi psi omega",
+        "CAPITAL": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
+    }.items()
+    for name in names.split()
+}
+_SYMBOLS = _GREEK | {"\N{SCRIPT SMALL L}": "ell", "∞": "infty", "≤": "leq", "≥": "geq"}
 _LATEX = {
+    **{symbol: rf"\ensuremath{{\{name}}}" for symbol, name in _SYMBOLS.items()},
+    **{chr(0x2080 + digit): rf"\textsubscript{{{digit}}}" for digit in range(10)},
+    '"': r"\texttt{\char34}",
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -59,13 +75,13 @@ def plain_table(table: Table) -> list[str]:
 
 def markdown(document: Document) -> str:
     """For an issue, a README or a paper's repository."""
-    blocks = [f"# {_markdown(document.title)}"]
-    blocks += [f"**{label}.** {_markdown(text)}" for label, text in document.fields]
+    blocks = [f"# {markdown_text(document.title)}"]
+    blocks += [f"**{label}.** {markdown_text(text)}" for label, text in document.fields]
     for table in _flat_tables(document):
         rule = ["---:" if right else "---" for right in table.numeric()]
-        header, *rows = ([_markdown(c) for c in row] for row in (table.header, *table.cells()))
+        header, *rows = ([markdown_text(c) for c in row] for row in (table.header, *table.cells()))
         lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-        blocks += [f"## {_markdown(table.title)}", "\n".join(lines)]
+        blocks += [f"## {markdown_text(table.title)}", "\n".join(lines)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -78,7 +94,7 @@ def latex(document: Document) -> str:
         paragraph = f"p{{{(0.85 - 0.09 * long.count(False)) / max(sum(long), 1):.2f}\\linewidth}}"
         kinds = (paragraph if w else "lr"[r] for w, r in zip(long, table.numeric(), strict=True))
         header = [_latex_row(table.header), r"\hline"] * any(table.header)
-        lines = [rf"\paragraph{{{_latex(table.title)}}}\mbox{{}}\par\noindent"]
+        lines = [rf"\paragraph{{{latex_text(table.title)}}}\mbox{{}}\par\noindent"]
         lines += [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\hline", *header]
         blocks.append("\n".join([*lines, *map(_latex_row, cells), r"\hline", r"\end{tabular}"]))
     return "\n\n".join(blocks) + "\n"
@@ -119,16 +135,19 @@ def _flat_tables(document: Document) -> list[Table]:
     return tables
 
 
-def _markdown(text: str) -> str:
+def markdown_text(text: str) -> str:
+    """Text that Markdown shows as it is."""
     escaped = re.sub(
         r"[\\`*_\[\]|$~#!@]|:(?=//)|(?<=www)\.", lambda match: "\\" + match[0], printable(text)
     )
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in printable(text))
+def latex_text(text: str) -> str:
+    """Text that LaTeX sets as it is."""
+    escaped = "".join(_LATEX.get(character, character) for character in printable(text))
+    return _LIGATURE.sub(r"\1{}", escaped)
 
 
 def _latex_row(cells: Sequence[str]) -> str:
-    return " & ".join(map(_latex, cells)) + r" \\"
+    return " & ".join(map(latex_text, cells)) + r" \\"
