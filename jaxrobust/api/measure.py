@@ -8,6 +8,7 @@ import jax
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.api.plan import Plan
+from jaxrobust.api.union import for_each_threat
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.model import FastGradient
 from jaxrobust.checks.randomness import attack_one_draw, can_freeze
@@ -16,11 +17,12 @@ from jaxrobust.checks.suite import gradient_check, is_exact, run_checks
 from jaxrobust.core.problem import Problem, Purpose, read_problem
 from jaxrobust.core.screening import screen
 from jaxrobust.core.search import begin, finish
-from jaxrobust.host.measurement import Measurement
+from jaxrobust.host.measurement import Measurement, UnionMeasurement
 from jaxrobust.host.reporting import least_steps
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, is_model
 from jaxrobust.objectives.goals import Rule
+from jaxrobust.reports.union import needs_another_threat
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
@@ -31,7 +33,7 @@ from jaxrobust.threats.base import Threat
 @on_auto_axes
 def measure(
     model: Model,
-    threat: Threat,
+    threat: Threat | list[Threat] | tuple[Threat, ...],
     x: ArrayLike,
     y: Any,
     *,
@@ -52,13 +54,15 @@ def measure(
     tile: int | None = None,
     fast_gradient: bool = True,
     bfloat16_search: bool = False,
-) -> Measurement:
+    each_in_full: bool = False,
+) -> Measurement | UnionMeasurement:
     """Attack and check as `evaluate` does, under `jit`, `vmap` and sharding, with no callback.
 
     The arguments are `evaluate`'s. It softens derivatives unless `adapt` is false, but chooses no
     repair: give it one as `search_model=jrb.repair(model, x)`. All rows stay on the devices, and
     under a trace they follow the sharding of `x`. What `evaluate` would refuse in the values, such
-    as a row outside the bounds, fails the report's `model` check.
+    as a row outside the bounds, fails the report's `model` check. With a list of threats,
+    `examples` is each row's worst case, and `report()` gives a `UnionReport`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxrobust as jrb
@@ -69,21 +73,37 @@ def measure(
         ([True, False, False, False], 0.5)
     """
     plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
-    problem = read_problem(
-        model,
-        threat,
-        x,
-        y,
-        key=key,
-        context=context,
-        goal=goal,
-        search_model=search_model,
-        other_models=[] if plan.surrogate is None else [plan.surrogate],
-        row_ids=row_ids,
-        draws=draws,
-        where=Where(devices, tile, fast_gradient),
-    )
-    problem = plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
+
+    def read(threat: Threat) -> Problem:
+        problem = read_problem(
+            model,
+            threat,
+            x,
+            y,
+            key=key,
+            context=context,
+            goal=goal,
+            search_model=search_model,
+            other_models=[] if plan.surrogate is None else [plan.surrogate],
+            row_ids=row_ids,
+            draws=draws,
+            where=Where(devices, tile, fast_gradient),
+        )
+        return plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
+
+    if not isinstance(threat, list | tuple):
+        return _measurement(read(threat), plan)
+    first, *later = for_each_threat(threat, read)
+    union = UnionMeasurement.of(_measurement(first, plan))
+    for problem in later:
+        if not each_in_full:  # Shapes are static, so the other rows stay, as padding does.
+            rows = problem.rows._replace(real=needs_another_threat(union.examples))
+            problem = replace(problem, rows=rows)
+        union = union.add(_measurement(problem, plan))
+    return union
+
+
+def _measurement(problem: Problem, plan: Plan) -> Measurement:
     by_row, others = problem.apply(_measure, plan)
     return Measurement(
         **by_row,

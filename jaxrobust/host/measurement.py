@@ -1,5 +1,6 @@
 """The result of `measure`, and the report that is drawn from it on the host."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -7,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced, take_rows
+from jaxrobust.arrays import is_traced, take_rows, where_rows
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.model import check_model
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.checks.suite import excused, not_run, verdicts, without_gradient
+from jaxrobust.checks.suite import excused, switched_off, verdicts, without_gradient
 from jaxrobust.core.problem import Rows
 from jaxrobust.core.records import Cost, Record, records_in
 from jaxrobust.core.result import AttackResult, Status
@@ -24,6 +25,7 @@ from jaxrobust.host.translation import confirmed
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, Targeted
 from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.reports.union import UnionReport, is_worse, merge, on_survivors
 from jaxrobust.runtime import hosts
 from jaxrobust.threats.base import Threat
 
@@ -66,14 +68,9 @@ class Measurement(eqx.Module):
             model: The model that was measured. With it the report has the fingerprint of its
                 weights, and a translation's successes are confirmed on the module itself.
         """
-        if is_traced(self):
-            raise InputError("report() runs on the host. Return the measurement from jit first.")
-        if self.key.ndim:
-            raise InputError(
-                f"These are {self.key.shape} measurements, from vmap. Take one, as in measured[0]."
-            )
+        self._require_one()
         devices = sorted(jnp.asarray(self.examples.status).devices(), key=lambda device: device.id)
-        found = hosts.gather(self)
+        found = hosts.gather(self)._real_rows()
         rows, records = found.rows, [*found.records, *records_in(found.evidence)]
         model = None if model is None else require_model(model, "model", rows.x, rows.first_context)
         budget = budget_in_words(self.search, found.least_steps)
@@ -95,9 +92,24 @@ class Measurement(eqx.Module):
             detection=None,
         )
 
+    def _require_one(self) -> None:
+        if is_traced(self):
+            raise InputError("report() runs on the host. Return the measurement from jit first.")
+        if self.key.ndim:
+            raise InputError(
+                f"These are {self.key.shape} measurements, from vmap. Take one, as in measured[0]."
+            )
+
+    def _real_rows(self) -> "Measurement":
+        """Without the rows that an earlier threat of a union had settled."""
+        if (real := np.asarray(self.rows.real)).all():
+            return self
+        names = "examples", "rows", "outputs", "screening", "frozen"
+        return replace(self, **{name: take_rows(getattr(self, name), real) for name in names})
+
     def _checks(self) -> list[Check]:
         if not self.is_checked:
-            return not_run("checks=False.")
+            return switched_off()
         fault = self.screening.fault() or SOFTMAX_MESSAGE * bool(self.screening.softmax.all())
         if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
             fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
@@ -105,3 +117,46 @@ class Measurement(eqx.Module):
         later = verdicts(checks, evidence, self.examples.eligible.any()) or without_gradient()
         model = check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault)
         return [model, *excused(later, self.exact)]
+
+
+class UnionMeasurement(eqx.Module):
+    """What `measure` found under several threats, as a pytree of arrays.
+
+    Attributes:
+        examples: Each row's worst case over the threats.
+        worst_threat: The index of the threat that it is from.
+        parts: What was found under each threat, among the rows that it was given.
+    """
+
+    examples: AttackResult
+    worst_threat: Array
+    parts: tuple[Measurement, ...]
+
+    @classmethod
+    def of(cls, first: Measurement) -> "UnionMeasurement":
+        """The union of one threat."""
+        return cls(first.examples, jnp.zeros_like(first.examples.status), (first,))
+
+    def add(self, part: Measurement) -> "UnionMeasurement":
+        """With one more threat."""
+        worse = part.rows.real & is_worse(part.examples, self.examples, part.goal.higher_is_worse)
+        return UnionMeasurement(
+            where_rows(worse, part.examples, self.examples),
+            jnp.where(worse, len(self.parts), self.worst_threat),
+            (*self.parts, part),
+        )
+
+    def __getitem__(self, index: Any) -> "UnionMeasurement":
+        """One of those that `vmap` made."""
+        return take_rows(self, index)
+
+    def report(self, model: Model | None = None) -> UnionReport:
+        """Draw the verdicts, as `Measurement.report` does."""
+        self.parts[0]._require_one()
+        given = hosts.gather([(part.threat, part.rows.limits, part.rows.real) for part in self.parts])
+        reports: list[EvaluationReport | None] = []
+        for part, (_, _, rows) in zip(self.parts, given, strict=True):
+            report = part.report(model) if rows.any() else None
+            reports.append(report if report is None or rows.all() else on_survivors(report, len(rows)))
+        threats = [threat.with_rows(limits) for threat, limits, _ in given]
+        return merge(reports, np.stack([rows for *_, rows in given]), threats)

@@ -1,0 +1,174 @@
+"""`evaluate` under a list of threats: one evaluation for each, on the rows that are left."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.arrays import take_rows
+from jaxrobust.core.problem import Problem, read_problem
+from jaxrobust.errors import InputError
+from jaxrobust.host.batches import read_data
+from jaxrobust.host.preflight import require_fit
+from jaxrobust.host.session import on_host, shared_journal
+from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.reports.loading import load
+from jaxrobust.reports.union import UnionReport, merge, needs_another_threat, on_survivors
+from jaxrobust.runtime.placement import Where
+from jaxrobust.stages.presets import read_stages
+from jaxrobust.stages.stage import attacks_in
+from jaxrobust.storage.journal import Journal
+from jaxrobust.storage.tensors import digest
+from jaxrobust.threats.base import Threat
+
+_BLOCK_BYTES = 32 << 20
+
+
+def evaluate_union(
+    evaluate: Callable[..., EvaluationReport],
+    *,
+    threat: Sequence[Threat],
+    x: Any,
+    y: Any,
+    context: Any,
+    each_in_full: bool,
+    folder: str | Path | None,
+    time_limit: float | None = None,
+    **options: Any,
+) -> UnionReport:
+    """Call `evaluate` for each threat in turn, until all are done or one is unfinished.
+
+    Each threat has a folder within `folder`, whose own report is the union so far.
+    """
+    began = time.monotonic()
+    x, y, context = read_data(x, y, context, needs_labels=options["goal"] is None, folder=folder)
+    options |= {"x": x, "y": y, "context": context}
+    problems = for_each_threat(threat, lambda each: _fitting_problem(each, **options))
+    union = _Union(problems, folder)
+    placement = problems[0].driver.placement
+    with shared_journal(folder, {"settings (protocol)": digest("union")}, placement) as journal:
+        for index, (each, problem) in enumerate(zip(threat, problems, strict=True)):
+            rows = union.next_rows(journal, each_in_full)
+            if not rows.any():
+                union.add(None, rows)
+                continue
+            call = options | {"threat": each, "folder": union.folder_for(rows)}
+            if time_limit is not None:
+                left = time_limit - (time.monotonic() - began) if index else time_limit
+                if index and left <= 0:
+                    return union.report(f"The time limit of {time_limit:g} s ran out.")
+                call["time_limit"] = left
+            if not rows.all():
+                call |= _only(np.flatnonzero(rows), problem, options["goal"], folder)
+            try:
+                report = evaluate(**call)
+            except KeyboardInterrupt:
+                union.keep_interrupted(rows)
+                raise
+            union.add(report, rows)
+            if report.unfinished:
+                return union.report(f"Threat {index + 1} of {len(threat)}: {report.unfinished}")
+            if index + 1 < len(threat) and union.saves:
+                union.report(f"{index + 1} of {len(threat)} threats have been evaluated.")
+        return union.report()
+
+
+def for_each_threat(threats: Sequence[Any], read: Callable[[Any], Problem]) -> list[Problem]:
+    """Check the arguments against every threat before any is attacked, and say which is at fault."""
+    if not threats:
+        raise InputError("threat is an empty list. Give one threat, or a list of several.")
+    problems: list[Problem] = []
+    for index, threat in enumerate(threats):
+        if not isinstance(threat, Threat):
+            raise InputError(
+                f"threat[{index}] must be a threat, such as jrb.Linf(8 / 255): got {threat!r}."
+            )
+        try:
+            problems.append(read(threat))
+        except InputError as error:
+            if not index:  # The fault may be in any argument.
+                raise
+            raise InputError(f"threat[{index}], {threat.name}: {error}") from error
+    return problems
+
+
+def _fitting_problem(threat: Threat, *, model: Any, x: Any, y: Any, **options: Any) -> Problem:
+    shared = {name: options[name] for name in ("key", "context", "goal", "row_ids")}
+    problem = on_host(read_problem(model, threat, x, y, where=Where(options["devices"]), **shared))
+    for attack in attacks_in(problem, read_stages(options["preset"], options["attacks"])):
+        require_fit(problem, attack)
+    return problem
+
+
+def _only(index: np.ndarray, problem: Problem, goal: Any, folder: Any) -> dict[str, Any]:
+    """The arguments for some of a problem's rows. They keep their ids, and so their draws."""
+    x, rows = problem.rows.x, take_rows(problem.rows._replace(x=None), index)
+    size = max(_BLOCK_BYTES // x[0].nbytes, 1)
+    blocks = (x[index[start : start + size]] for start in range(0, len(index), size))
+    return {
+        "threat": problem.threat.with_rows(rows.limits),
+        "x": read_data(blocks, None, None, needs_labels=False, folder=folder).x,
+        "y": rows.aim.y,
+        "goal": goal and goal.with_targets(rows.aim.target),
+        "context": rows.context,
+        "row_ids": rows.ids,
+    }
+
+
+class _Union:
+    """The threats' reports so far, and where they are kept."""
+
+    def __init__(self, problems: Sequence[Problem], folder: str | Path | None) -> None:
+        self.problems, self.folder = problems, None if folder is None else Path(folder)
+        self.reports: list[EvaluationReport | None] = []
+        self.attacked = np.zeros((len(problems), len(problems[0].rows.x)), bool)
+        follows = problems[0].driver.placement.spans_hosts and jax.process_index()
+        self.saves = folder is not None and not follows
+
+    def next_rows(self, journal: Journal, in_full: bool) -> np.ndarray:
+        """Flags for the rows that the next threat is given."""
+        if in_full or not self.reports:
+            return np.ones_like(self.attacked[0])
+        if (rows := needs_another_threat(self._merged().examples)).all():
+            return rows
+        # If a stronger preset has flipped more since, the earlier rows keep the work done on them.
+        return rows | journal.remember(f"rows {len(self.reports)}", lambda: {"rows": rows})["rows"]
+
+    def folder_for(self, rows: np.ndarray) -> Path | None:
+        """The next threat's. Asking for each in full later on goes on from the first threat."""
+        name = f"threat-{len(self.reports) + 1}" + "-survivors" * (not rows.all())
+        return None if self.folder is None else self.folder / name
+
+    def add(self, report: EvaluationReport | None, rows: np.ndarray) -> None:
+        """Take the next threat's report."""
+        if report is not None and not rows.all():
+            report = on_survivors(report, len(rows))
+            if self.saves and (folder := self.folder_for(rows)):
+                report.save(folder)
+        self.attacked[len(self.reports)] = rows
+        self.reports.append(report)
+
+    def keep_interrupted(self, rows: np.ndarray) -> None:
+        """Save the union with whatever the threat at hand had saved."""
+        if self.saves and (folder := self.folder_for(rows)):
+            with contextlib.suppress(InputError):
+                report = load(folder)
+                self.add(report, rows)
+                self.report(f"It was interrupted in threat {len(self.reports)}.")
+
+    def report(self, unfinished: str = "") -> UnionReport:
+        """The union so far, which is saved too."""
+        report = replace(self._merged(), unfinished=unfinished)
+        if self.saves and self.folder:
+            report.save(self.folder)
+        return report
+
+    def _merged(self) -> UnionReport:
+        reports = [*self.reports, *[None] * (len(self.problems) - len(self.reports))]
+        threats = [problem.threat.with_rows(problem.rows.limits) for problem in self.problems]
+        return merge(reports, self.attacked.copy(), threats)
