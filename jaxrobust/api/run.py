@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.attacks.base import Attack, require_attack
 from jaxrobust.core.judge import Judgement, judge
@@ -20,7 +20,7 @@ from jaxrobust.host.preflight import require_fit
 from jaxrobust.host.session import on_host
 from jaxrobust.host.translation import confirmed
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, Rule, likeliest_targets
+from jaxrobust.objectives.goals import Aim, Rule
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -61,12 +61,14 @@ def run(
         model: From one of the `from_` functions.
         threat: Such as `Linf(8 / 255)`.
         x: A float batch.
-        y: Labels, or whatever a custom goal takes.
+        y: Classes, one-hot rows or soft labels, or whatever the goal takes. A soft label's top class
+            decides whether a row is correct.
         key: Decides every random draw, together with each row's id.
         context: What the model takes after `x`, such as an attention mask: any pytree of arrays
             with one entry a row. It is never perturbed.
-        goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`. With
-            a metric, every row gets all its steps, and the point with the worst metric is returned.
+        goal: Misclassification by default, or `Targeted`, `Regression`, `MultiLabel`, `TopK`,
+            `Segmentation` or a `Goal` of your own. With a metric, every row gets all its steps, and
+            the point with the worst metric is returned.
         until: `"success"` retires a row at its first flip, and leaves clean errors untouched.
             `"budget"` attacks every row for all its steps and returns the highest-loss point, as
             adversarial training and transfer need. A minimum-norm attack always takes all its
@@ -119,17 +121,17 @@ def _attack_and_verify(problem: Problem, orders: Orders) -> tuple[AttackResult, 
     state, compute = begin(problem), problem.driver.compute
     if not under_transformation() and refuse_faults(problem, state)[1]:
         warnings.warn(SOFTMAX_MESSAGE, stacklevel=6)
-    jobs = compute(_jobs, state, problem.rows.aim.y, orders)
+    jobs = compute(_jobs, state, problem.goal, problem.rows.aim, orders)
     found = problem.launch(run_pool, problem.task(), orders, rows=(jobs,))
     final = judge(problem, found.best.x, state.tie_margin)
     return compute(_result, state, found, final, problem.goal, problem.rows.aim), None
 
 
-def _jobs(state: State, y: Array, orders: Orders) -> Jobs:
+def _jobs(state: State, goal: Rule, aim: Aim, orders: Orders) -> Jobs:
     wanted = (state.clean.valid & (state.clean.correct | ~orders.retire | state.maximises))[:, None]
     if not orders.attack.rivals:
         return Jobs(wanted, None, state.search_margin)
-    targets = likeliest_targets(state.clean.outputs, y, orders.attack.rivals)
+    targets = goal.likeliest_targets(state.clean.outputs, aim, orders.attack.rivals)
     return Jobs(wanted.repeat(targets.shape[1], axis=1), targets, state.search_margin)
 
 
