@@ -14,7 +14,7 @@ FLIPS = FALLS & CORRECT
 THREAT = padded.threat("Linf", FALLS)
 ORDER = np.random.default_rng(1).permutation(ROWS)
 OPTIONS = {"key": KEY, "context": CONTEXT}
-PGD = jrb.PGD(20, loss="margin", targets=2)
+PGD = jrb.APGD(20, targets=2)
 
 
 def evaluate(threat=THREAT, x=X, y=Y, **options):
@@ -99,7 +99,7 @@ def test_tiles_and_devices_part_no_row_from_its_context(where):
 
 @pytest.mark.slow
 def test_rows_that_are_streamed_in_blocks(monkeypatch):
-    monkeypatch.setattr("jaxrobust.host.blocks._BLOCK_BYTES", 1)
+    monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
     rows = np.resize(ORDER, 1100)
     threat = padded.threat("Linf", FALLS, rows)
     found = evaluate(threat, X[rows], Y[rows], context=padded.context(rows))

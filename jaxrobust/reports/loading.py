@@ -18,6 +18,7 @@ from jaxrobust.reports.minimum import MinimumPerturbationReport
 from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.reports.union import UnionReport
 
 KINDS: dict[str, type[Report]] = {
     report.kind: report
@@ -28,6 +29,7 @@ KINDS: dict[str, type[Report]] = {
         QueryReport,
         TransferReport,
         SweepReport,
+        UnionReport,
     )
 }
 _WIDER_BEFORE_THE_FLAG = ("ladder: huge budget", "check: twice the radius")

@@ -12,7 +12,7 @@ from jaxrobust.core.result import AttackResult
 from jaxrobust.reports.document import Field, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
-from jaxrobust.reports.report import WITHHELD, Report, adaptation_fields, threat_fields
+from jaxrobust.reports.report import WITHHELD, Report, adaptation_details, adaptation_fields, threat_fields
 from jaxrobust.statistics import censored_quantile, interval
 from jaxrobust.transforms.repairs import Obstacle
 
@@ -24,7 +24,7 @@ _QUANTILES = (0.1, 0.25, 0.75, 0.9)
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DistanceReport(Report):
-    """A report whose distances come only after the counts of the rows behind them.
+    """A report of how far rows had to move to be flipped, with the counts behind each figure.
 
     A distance is an upper bound. Each raises `NotReportableError` unless the report is reportable.
     """
@@ -50,7 +50,7 @@ class DistanceReport(Report):
         return self.quantile(0.5)
 
     def quantile(self, share: float) -> float | None:
-        """Over all correct rows, with an unbroken one beyond the cap, which shows as infinity.
+        """Over all correct rows, where one that was never flipped counts as infinitely far.
 
         It is `None` if no row is correct.
         """
@@ -90,7 +90,7 @@ class DistanceReport(Report):
         """Draw the distribution of the flipped rows' distances on Matplotlib axes."""
         axes, counts, flipped = axes_or_new(axes), self.counts, self._flipped()
         axes.hist(flipped, bins=30, range=(0, flipped.max(initial=0) or 1))
-        title = f"Not shown: {counts.n_survivors} unbroken, {counts.n_clean_errors} clean errors"
+        title = f"Not shown: {counts.n_survivors} never flipped, {counts.n_clean_errors} wrong when clean"
         axes.set(
             xlabel=f"{literal(self.threat_model.norm)} distance", ylabel="Flipped rows", title=title
         )
@@ -106,7 +106,7 @@ class DistanceReport(Report):
         counts = self.counts
         rows = (
             f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean "
-            f"({counts.n_clean_errors:,} dropped), {self._already_target()}"
+            f"({counts.n_clean_errors:,} wrong, and not attacked), {self._already_target()}"
             f"{counts.n_flipped:,} flipped."
         )
         if not self.reportable:
@@ -115,27 +115,29 @@ class DistanceReport(Report):
             rate = f"Undefined, because {self._none_eligible()}."
         else:
             bounds = interval(counts.n_flipped, counts.n_eligible)
-            rate = f"{percent(share, bounds)} of the {self._over_eligible()}."
+            rate = f"{percent(share, bounds)} of the {self._over_eligible()} were flipped."
         return [("Rows", rows), ("Success", rate), *threat_fields(self.threat_model)]
 
-    def _distances(self) -> list[Field]:
+    def _distances(self, label: str = "Distances") -> list[Field]:
         counts = self.counts
         if not counts.n_flipped:
-            return [("Distances", "Nothing flipped, so the mean is undefined.")]
+            return [(label, "Nothing flipped, so the mean distance is undefined.")]
         if not self.reportable:
-            return [("Distances", "Withheld.")]
+            return [(label, "Withheld.")]
 
         def shown(share: float) -> str:
             value = censored_quantile(self._eligible(), share)
-            return "beyond the cap" if np.isinf(value) else f"{value:.4g}"
+            return "beyond eps" if np.isinf(value) else f"{value:.4g}"
 
-        quantiles = ", ".join(f"{share:g}: {shown(share)}" for share in _QUANTILES)
+        quantiles = ", ".join(f"{share:.0%}: {shown(share)}" for share in _QUANTILES)
         return [
             (
-                "Median",
-                f"{shown(0.5)}, over all {counts.n_eligible:,} {self._over_eligible()}. "
-                f"Quantiles {quantiles}.",
+                label,
+                f"Median {self.threat_model.norm} distance to a flip {shown(0.5)}, over all "
+                f"{counts.n_eligible:,} {self._over_eligible()}. A stronger attack may find "
+                "smaller distances.",
             ),
+            ("Quantiles", f"{quantiles}."),
             (
                 "Mean",
                 f"{self.mean_distance:.4g}, over the {counts.n_flipped:,} flipped rows alone.",
@@ -162,7 +164,10 @@ class MinimumPerturbationReport(DistanceReport):
 
     def _fields(self) -> list[Field]:
         adapted = adaptation_fields(self.obstacles, self.adaptations)
-        return [*self._population(), self._passes(), *self._distances(), *adapted]
+        return [*self._distances("Result"), *self._population(), *adapted, self._passes()]
+
+    def _further_fields(self) -> list[Field]:
+        return adaptation_details(self.obstacles, self.adaptations)
 
 
 def eligible_distances(examples: AttackResult) -> np.ndarray:

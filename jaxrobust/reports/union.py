@@ -1,6 +1,6 @@
 """The report of `evaluate` under several threats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
-from jaxrobust.reports.document import Field, Table, percent
+from jaxrobust.reports.document import Field, Table, counted, percent
 from jaxrobust.reports.evaluation import EvaluationReport
-from jaxrobust.reports.figures import axes_or_new, literal
+from jaxrobust.reports.figures import axes_or_new, legend, literal
 from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.reports.report import Report
 from jaxrobust.storage.tensors import digest
@@ -84,14 +84,19 @@ class UnionReport(EvaluationReport):
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
         """Draw the survivors as each threat is added, on Matplotlib axes, and return those."""
+        if not self.threat_model.has_success:
+            return super().plot(axes, label)
         axes, correct = axes_or_new(axes), self.counts.n_eligible
         left = correct - np.cumsum([0, *self._new_flips()])
         names = (f"+ {literal(t.norm)} ({number})" for number, t in enumerate(self.threats, 1))
         name = literal(label or "after each threat") + " (withheld)" * (not self.reportable)
         axes.plot(["clean", *names], left, "o-", label=name)
-        axes.set(ylabel=f"Survivors, of {correct} correct", ylim=(0, 1.02 * correct + 1))
-        axes.legend()
-        return axes
+        axes.set(
+            title="Survivors as each threat is added",
+            ylabel=f"Survivors, of {correct} correct",
+            ylim=(0, 1.02 * correct + 1),
+        )
+        return legend(axes)
 
     def _new_flips(self) -> list[int]:
         """How many rows each threat flipped that no earlier one had."""
@@ -104,13 +109,13 @@ class UnionReport(EvaluationReport):
         if (report := self.reports[index]) is None:
             return "not begun" if self.unfinished else "not run, as no row was left"
         if not self.in_full[index]:
-            flipped, given = report.counts.n_flipped, report.counts.n_evaluated
+            flipped, given = report.counts.n_flipped, counted(report.counts.n_evaluated, "row")
             return (
-                f"flipped {flipped:,} of the {given:,} rows left by the earlier threats. "
-                "For its own figure, pass each_in_full=True"
+                f"flipped {flipped:,} of the {given} left. For its own figure, pass "
+                "each_in_full=True"
             )
         if not report.reportable:
-            return "withheld"
+            return "withheld by itself too"
         if (metric := report.metric) is not None:
             return f"worst-case {metric.name} {metric.worst:.4g} by itself"
         if not self.targeted:
@@ -126,30 +131,28 @@ class UnionReport(EvaluationReport):
         ]
 
     def _fields(self) -> list[Field]:
-        return [*super()._fields(), *self._each_threat()]
+        result, *others = super()._fields()
+        return [result, *self._each_threat(), *others]
 
     def _columns(self) -> dict[str, Any]:
         return super()._columns() | {"threat": self.worst_threat + 1}
 
     def _tables(self) -> list[Table]:
-        header = "threat", "rows", "flipped", "by no earlier threat", "worst case of", "passes"
         worst = np.bincount(self.worst_threat[self.examples.eligible], minlength=len(self.threats))
+        flips = ("flipped", "first to flip") * self.threat_model.has_success
         rows = [
             (
                 f"({index + 1}) {self.threats[index].describe()}",
                 report.counts.n_evaluated,
-                report.counts.n_flipped,
-                new,
+                *(report.counts.n_flipped, new) * bool(flips),
                 int(worst[index]),
                 report.cost.passes,
             )
             for index, (report, new) in enumerate(zip(self.reports, self._new_flips(), strict=True))
             if report is not None
         ]
+        header = "threat", "rows given", *flips, "rows' worst case", "passes"
         return [Table("Threats", header, rows), *super()._tables()]
-
-    def _plots(self) -> list[Callable[[Any], Any]]:
-        return super()._plots()
 
 
 def is_worse(new: AttackResult, kept: AttackResult, higher_is_worse: bool) -> Any:
