@@ -153,10 +153,14 @@ class UnionMeasurement(eqx.Module):
     def report(self, model: Model | None = None) -> UnionReport:
         """Draw the verdicts, as `Measurement.report` does."""
         self.parts[0]._require_one()
-        given = hosts.gather([(part.threat, part.rows.limits, part.rows.real) for part in self.parts])
+        given = hosts.gather(
+            [(part.threat, part.rows.limits, part.rows.real) for part in self.parts]
+        )
         reports: list[EvaluationReport | None] = []
         for part, (_, _, rows) in zip(self.parts, given, strict=True):
             report = part.report(model) if rows.any() else None
-            reports.append(report if report is None or rows.all() else on_survivors(report, len(rows)))
+            reports.append(
+                report if report is None or rows.all() else on_survivors(report, len(rows))
+            )
         threats = [threat.with_rows(limits) for threat, limits, _ in given]
         return merge(reports, np.stack([rows for *_, rows in given]), threats)

@@ -12,7 +12,13 @@ from jaxrobust.core.result import AttackResult
 from jaxrobust.reports.document import Field, percent
 from jaxrobust.reports.figures import axes_or_new, literal
 from jaxrobust.reports.parts import Adaptation
-from jaxrobust.reports.report import WITHHELD, Report, adaptation_details, adaptation_fields, threat_fields
+from jaxrobust.reports.report import (
+    WITHHELD,
+    Report,
+    adaptation_details,
+    adaptation_fields,
+    threat_fields,
+)
 from jaxrobust.statistics import censored_quantile, interval
 from jaxrobust.transforms.repairs import Obstacle
 
@@ -24,7 +30,7 @@ _QUANTILES = (0.1, 0.25, 0.75, 0.9)
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DistanceReport(Report):
-    """A report of how far rows had to move to be flipped, with the counts behind each figure.
+    """A report whose distances come only after the counts of the rows behind them.
 
     A distance is an upper bound. Each raises `NotReportableError` unless the report is reportable.
     """
@@ -106,7 +112,7 @@ class DistanceReport(Report):
         counts = self.counts
         rows = (
             f"{counts.n_evaluated:,} evaluated, {counts.n_clean_correct:,} correct when clean "
-            f"({counts.n_clean_errors:,} wrong, and not attacked), {self._already_target()}"
+            f"({counts.n_clean_errors:,} dropped as wrong), {self._already_target()}"
             f"{counts.n_flipped:,} flipped."
         )
         if not self.reportable:
@@ -118,24 +124,23 @@ class DistanceReport(Report):
             rate = f"{percent(share, bounds)} of the {self._over_eligible()} were flipped."
         return [("Rows", rows), ("Success", rate), *threat_fields(self.threat_model)]
 
-    def _distances(self, label: str = "Distances") -> list[Field]:
+    def _distances(self) -> list[Field]:
         counts = self.counts
         if not counts.n_flipped:
-            return [(label, "Nothing flipped, so the mean distance is undefined.")]
+            return [("Distances", "Nothing flipped, so the mean distance is undefined.")]
         if not self.reportable:
-            return [(label, "Withheld.")]
+            return [("Distances", "Withheld.")]
 
         def shown(share: float) -> str:
             value = censored_quantile(self._eligible(), share)
-            return "beyond eps" if np.isinf(value) else f"{value:.4g}"
+            return "beyond the cap (eps)" if np.isinf(value) else f"{value:.4g}"
 
         quantiles = ", ".join(f"{share:.0%}: {shown(share)}" for share in _QUANTILES)
         return [
             (
-                label,
-                f"Median {self.threat_model.norm} distance to a flip {shown(0.5)}, over all "
-                f"{counts.n_eligible:,} {self._over_eligible()}. A stronger attack may find "
-                "smaller distances.",
+                "Median",
+                f"{self.threat_model.norm} distance to a flip: {shown(0.5)}, over all "
+                f"{counts.n_eligible:,} {self._over_eligible()}. A stronger attack may lower it.",
             ),
             ("Quantiles", f"{quantiles}."),
             (
@@ -164,7 +169,7 @@ class MinimumPerturbationReport(DistanceReport):
 
     def _fields(self) -> list[Field]:
         adapted = adaptation_fields(self.obstacles, self.adaptations)
-        return [*self._distances("Result"), *self._population(), *adapted, self._passes()]
+        return [*self._population(), *self._distances(), *adapted, self._passes()]
 
     def _further_fields(self) -> list[Field]:
         return adaptation_details(self.obstacles, self.adaptations)

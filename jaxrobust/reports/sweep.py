@@ -98,7 +98,10 @@ class SweepReport(Report):
         if self.metrics is not None:
             outcome = f"gave a mean {self.threat_model.metric} of {_mean(self.metrics[self.best]):.4g} over"
         return [
-            ("Result", "This compares attacks with each other. For the model's figure, use evaluate."),
+            (
+                "Result",
+                "This compares attacks with each other. For the model's figure, use evaluate.",
+            ),
             (
                 "Strongest",
                 f"{best.attack}({listed(best.settings.items())}), which {outcome} "
