@@ -135,4 +135,4 @@ def label_margin(goal: MultiLabel, outputs: Array, aim: Aim) -> Losses:
 
 def flipped_labels(goal: MultiLabel, outputs: Array, aim: Aim) -> Losses:
     """A smooth share of the labels that are wrong."""
-    return soft_flips(goal.margins(outputs, aim)).mean(1)
+    return soft_flips(goal.margins(outputs, aim))

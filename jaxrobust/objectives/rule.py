@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.errors import InputError
-from jaxrobust.objectives.losses import Labels, Loss, Losses
+from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses
 
 Flags = Bool[Array, " rows"]
 
@@ -131,6 +131,10 @@ class Rule(eqx.Module):
     def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
         """The loss that an attack climbs: the one that it was given, or else its default."""
         return requested or default
+
+    def trusts(self, loss: Loss) -> bool:
+        """Whether the loss is the library's, so that a gradient check need only test the model."""
+        return loss in BUILT_IN.values()
 
     @abc.abstractmethod
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrobust.arrays import is_traced, setting, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
-from jaxrobust.objectives.losses import Losses, log_odds
+from jaxrobust.objectives.losses import Losses, margin
 from jaxrobust.objectives.ready import ReadyGoal, flat, long_axes, soft_flips
 from jaxrobust.objectives.rule import Aim, Flags, usable
 
@@ -203,8 +203,7 @@ def flipped_pixels(goal: Segmentation, outputs: Array, aim: Aim) -> Losses:
     if goal.metric == "iou":
         sizes = _one_hot(y, counted, logits).sum(1)
         weights /= jnp.maximum(jnp.take_along_axis(sizes, y, axis=1, mode="clip"), 1)
-    flips = soft_flips(log_odds(logits, jnp.where(counted, y, 0)))
-    return jnp.sum(weights * flips, axis=1) / jnp.maximum(weights.sum(1), 1)
+    return soft_flips(margin(logits, jnp.where(counted, y, 0)), weights)
 
 
 def _one_hot(classes: Array, counted: Array, logits: Array) -> Bool[Array, "rows pixels classes"]:
