@@ -69,6 +69,7 @@ from jaxrobust.reports.minimum import MinimumPerturbationReport
 from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.reports.union import UnionReport
 from jaxrobust.runtime.devices import use_cpu_cores
 from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.transforms import central_differences, eot
@@ -122,6 +123,7 @@ __all__ = [
     "Threat",
     "TopK",
     "TransferReport",
+    "UnionReport",
     "Verdict",
     "audit",
     "bpda",

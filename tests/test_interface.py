@@ -17,7 +17,7 @@ run FGSM PGD APGD MIM FMN DDN SigmaZero RadiusSearch Square NES SPSA CoordinateD
 RandomNoise RayS HopSkipJump
 find_obstacles Obstacle repair bpda eot central_differences
 check_gradient check_fidelity gradient_errors masking_ladder Check Verdict testing
-AttackResult Status Report EvaluationReport MinimumPerturbationReport AuditReport SweepReport
+AttackResult Status Report EvaluationReport UnionReport MinimumPerturbationReport AuditReport SweepReport
 QueryReport TransferReport Comparison Ledger
 InputError NotReportableError use_cpu_cores
 """
