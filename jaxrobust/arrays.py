@@ -1,6 +1,7 @@
 """Small helpers for arrays that may be concrete or traced, and for pytrees of rows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from jaxrobust.errors import InputError
+from jaxrobust.frames import is_pandas, to_numpy
 
 T = TypeVar("T")
 AnyArray = jax.Array | np.ndarray
@@ -32,9 +34,11 @@ def is_sharded(x: Any) -> bool:
 
 
 def as_array(value: Any, name: str) -> AnyArray:
-    """Read a list, NumPy array or PyTorch tensor as an array, and leave a JAX array as it is."""
+    """Read a list, NumPy array, pandas table or PyTorch tensor. A JAX array stays as it is."""
     if isinstance(value, jax.Array):
         return value
+    if is_pandas(value):
+        return to_numpy(value, name)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy cannot take it as it is.
@@ -154,3 +158,21 @@ def unit_l2(v: Array) -> Array:
     """Scale to length one, however small `v` is. Zero stays zero."""
     v = unit_max(v)  # This keeps the squares from underflowing.
     return v / jnp.maximum(jnp.sqrt(total(v * v)), 0.5)
+
+
+def smallest_where(holds: Callable[[Array], Array], high: Array) -> Array:
+    """The smallest float from 0 to `high` at which a monotone condition holds.
+
+    Bisecting the bit pattern is exact, and far faster on a CPU than sorting the breakpoints.
+    """
+    bits = 8 * high.dtype.itemsize
+    top = lax.bitcast_convert_type(high, jnp.dtype(f"int{bits}"))
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        below, above = ends
+        middle = above - (above - below) // 2
+        good = holds(lax.bitcast_convert_type(middle, high.dtype))
+        return jnp.where(good, below, middle), jnp.where(good, middle, above)
+
+    found = lax.fori_loop(0, bits - 1, halve, (jnp.full_like(top, -1), top))[1]
+    return lax.bitcast_convert_type(found, high.dtype)

@@ -17,6 +17,7 @@ from jaxrobust.attacks.rays import RayS
 from jaxrobust.attacks.sigma_zero import SigmaZero
 from jaxrobust.attacks.spsa import SPSA
 from jaxrobust.attacks.square import Square
+from jaxrobust.attacks.table_search import TableSearch
 
 __all__ = [
     "APGD",
@@ -39,4 +40,5 @@ __all__ = [
     "RayS",
     "SigmaZero",
     "Square",
+    "TableSearch",
 ]

@@ -7,12 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from jaxrobust.arrays import AnyArray, count, largest_magnitude, setting, total, where_rows
+from jaxrobust.arrays import (
+    AnyArray,
+    count,
+    largest_magnitude,
+    setting,
+    smallest_where,
+    total,
+    where_rows,
+)
 from jaxrobust.attacks.base import GradientAttack, Probe
 from jaxrobust.objectives.losses import Loss, cross_entropy, dlr_or_margin, read_loss
 from jaxrobust.threats import L1, L2, Linf
 from jaxrobust.threats.base import Point, Scalar, Threat
-from jaxrobust.threats.l1 import smallest_where
 
 
 class Incumbent(NamedTuple):

@@ -148,7 +148,7 @@ def _next_point(state: HopSkipJumpState, index: Array, threat: Threat, origin: P
     normal, offset = _normal(state.key, index, origin), state.anchor - origin
     distance = threat.norm(offset)
     reach = distance * origin.size**0.5 * max(_tolerance(origin), max(origin.size, 10) ** -1.5)
-    if threat.levels is not None:  # A smaller probe would round away.
+    if threat.is_discrete:  # A smaller probe would round away.
         reach = jnp.maximum(reach, threat.norm(threat.level(origin)) / 2)
     step = distance / jnp.sqrt(jnp.maximum(state.round, 1)) * 0.5**state.done
     points = (

@@ -58,6 +58,7 @@ class Trials:
         tried: Which rows each setting has been run on, of shape (settings, rows).
         flipped: Which it flipped.
         loss: The loss that it reached.
+        harm: With a metric, its value there, signed so that higher is worse.
     """
 
     def __init__(self, grid: Grid, session: Session) -> None:
@@ -67,7 +68,7 @@ class Trials:
         refuse_misfits(session.problem, stages)
         shape = len(stages), len(session.problem.rows.x)
         self.tried, self.flipped = np.zeros((2, *shape), bool)
-        self.loss = np.full(shape, -np.inf)
+        self.loss, self.harm = np.full(shape, -np.inf), np.full(shape, np.nan)
 
     def run(self, numbers: Sequence[int], rows: np.ndarray, chunk: int = 1) -> None:
         """Run some settings on the same rows, with up to `chunk` of them vmapped together."""
@@ -97,19 +98,26 @@ class Trials:
     def _note(self, number: int, rows: np.ndarray, judged: Any, effort: Effort) -> None:
         self.tried[number, rows], self.flipped[number, rows] = True, judged.met[rows]
         self.loss[number, rows] = np.nan_to_num(judged.loss[rows], nan=-np.inf, neginf=-np.inf)
+        if judged.harm is not None:
+            self.harm[number, rows] = judged.harm[rows]
         problem, attack = self.session.problem, self.grid.attacks[number]
         self.session.note([Record.of(problem, self.names[number], attack, effort)])
 
     def report(self, best: int, budget: str) -> SweepReport:
         """The worst case of each row, and all that was tried."""
         unchecked = skipped(
-            "all", "A sweep runs no checks. Give its best attack to evaluate.", required=True
+            "all",
+            "A sweep runs no checks.",
+            required=True,
+            next_step="Give its best attack to evaluate.",
         )
         fields: dict[str, Any] = {
             "settings": tuple(self.grid.settings),
             "tried": self.tried,
             "flipped": self.flipped,
         }
+        if (goal := self.session.problem.goal).has_metric:
+            fields["metrics"] = self.harm if goal.higher_is_worse else -self.harm
         self.session.records.sort(key=lambda record: self.names.index(record.name))
         return self.session.report(SweepReport, [unchecked], budget, best=int(best), **fields)
 

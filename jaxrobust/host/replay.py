@@ -8,6 +8,8 @@ import numpy as np
 from jaxrobust.arrays import take_rows
 from jaxrobust.host.session import Session
 from jaxrobust.threats.base import GRID_TOLERANCE, Threat
+from jaxrobust.threats.lp import LpThreat
+from jaxrobust.threats.rows import invalid_cells
 
 _ROUNDING = 1e-6
 """How far outside the box another library's clipping may leave a value, relative to its range."""
@@ -23,12 +25,12 @@ class Replayed(NamedTuple):
 
 
 def replay(session: Session, points: np.ndarray) -> Replayed:
-    """Judge on the draws of a report's last verification, and check the grid of levels too."""
+    """Judge on the draws of a report's last verification, and check levels and groups too."""
     judged, threat = session.judge(points), session.problem.threat
     within = judged.feasible
     if not within.all():
         within = within | session.judge(points, threat=threat.without_box()).feasible
-    limits = getattr(session.problem.rows, "limits", {})
+    limits = session.problem.rows.limits
     blocks = [slice(at, at + _BLOCK) for at in range(0, len(points), _BLOCK)]
     outside = np.concatenate(
         [_outside_domain(threat.with_rows(take_rows(limits, b)), points[b]) for b in blocks]
@@ -42,7 +44,9 @@ def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:
     slack = _ROUNDING * np.nan_to_num(upper - lower, posinf=1)
     with np.errstate(invalid="ignore"):
         valid = np.isfinite(wide) & (wide >= lower - slack) & (wide <= upper + slack)
-        if threat.levels is not None:
+        if isinstance(threat, LpThreat) and threat.is_table:
+            valid &= ~invalid_cells(threat, points).reshape(points.shape)
+        elif threat.is_discrete:
             position = (
                 (wide - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
             )

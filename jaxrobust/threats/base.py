@@ -46,14 +46,17 @@ class Threat(eqx.Module):
             `None` is unbounded.
         mask: True where a feature may change. It broadcasts over one example.
         levels: The number of evenly spaced values between the bounds that a feature can take,
-            such as 256 for images saved as 8-bit. Every point tried is then on that grid.
+            such as 256 for images saved as 8-bit. Every point tried is then on that grid. The four
+            norms also take an array over features, with 0 for a continuous one and 2 for a boolean.
+        one_hot: For the four norms, groups of flat feature indices in which exactly one is 1. A
+            change of category has size 1 under Linf and L0, the root of 2 under L2, and 2 under L1.
     """
 
     eps: AnyArray
     lower: AnyArray
     upper: AnyArray
     mask: AnyArray | None
-    levels: int | None = eqx.field(static=True)
+    levels: Any = eqx.field(static=True)
     one_hot: tuple[tuple[int, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
     per_row: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
     _limits: Limits | None = eqx.field(default=None, kw_only=True)
@@ -124,6 +127,15 @@ class Threat(eqx.Module):
         """Whether any feature is confined to levels or to a one-hot group."""
         return self.levels is not None or bool(self.one_hot)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it has levels for each feature, or one-hot groups."""
+        return isinstance(self.levels, tuple) or bool(self.one_hot)
+
+    def relaxed(self) -> Self:
+        """The same ball, box and mask, with every feature continuous."""
+        return self._with(levels=None, one_hot=())
+
     def with_eps(self, eps: ArrayLike) -> Self:
         """The same threat at another radius. Radii that differ by row change in proportion."""
         return self._with(eps=float_leaf(eps, "eps"))
@@ -185,10 +197,9 @@ class Threat(eqx.Module):
 
     def without_box(self) -> Self:
         """The ball and the mask alone, with no bounds and no grid."""
-        return self._with(
+        return self.relaxed()._with(
             lower=np.full(self.lower.shape, -np.inf, self.lower.dtype),
             upper=np.full(self.upper.shape, np.inf, self.upper.dtype),
-            levels=None,
             per_row=tuple(name for name in self.per_row if name in ("eps", "mask")),
         )
 
@@ -231,7 +242,7 @@ class Threat(eqx.Module):
         The result is on the grid of levels, and has the dtype of `clean`.
         """
         origin = widen(clean)
-        if self.levels is not None:
+        if self.is_discrete:
             point = self._snap(point, origin)
         if clean.dtype == point.dtype:
             return point
@@ -243,10 +254,12 @@ class Threat(eqx.Module):
         return jnp.where(grew, jnp.nextafter(narrow, clean), narrow)
 
     def _within_radius(self, point: Point, origin: Point) -> Bool[Array, ""]:
-        slack = 64 * jnp.finfo(point.dtype).eps * self.eps
-        if self.levels is not None:
-            slack += GRID_TOLERANCE * jnp.min(self.level(origin))
+        slack = 64 * jnp.finfo(point.dtype).eps * self.eps + self._grid_slack(point, origin)
         return self.norm(point - origin) <= self.eps + slack
+
+    def _grid_slack(self, point: Point, origin: Point) -> Array | float:
+        """How much further than eps a whole number of levels may seem to be."""
+        return 0.0 if self.levels is None else GRID_TOLERANCE * jnp.min(self.level(origin))
 
     def level(self, origin: Point) -> Point:
         """The distance between neighbouring levels."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -11,41 +12,92 @@ from jaxtyping import Array, Bool
 
 from jaxrobust.arrays import AnyArray, as_array, is_sharded, is_traced, take_rows
 from jaxrobust.errors import InputError
+from jaxrobust.frames import column_names
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
 from jaxrobust.threats.linf import Linf
+from jaxrobust.threats.lp import LpThreat
 from jaxrobust.threats.per_row import ARGUMENTS
+from jaxrobust.threats.rows import Names, check_columns, check_rows, feature_name
 
 _BLOCK_BYTES = 1 << 22
 _BOUND_TOLERANCE = 1e-5
 """How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
+_CONTEXT = (
+    "Pass the input to attack as x, and the others, such as an attention mask, as context=. The "
+    "model's function then takes the context after x."
+)
+_PADDING = (
+    "Pad every row to one length. Give the model the padding mask or the lengths as context=, and "
+    "keep the attack off the padding with mask=jrb.PerRow(...) in the threat."
+)
 
 
 def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     """Return `x` as a float batch. Values are checked where they are known, and shapes always."""
+    names, table = (
+        column_names(x),
+        threat if isinstance(threat, LpThreat) and threat.is_table else None,
+    )
+    x = _read_batch(x, any_numbers=names is not None or table is not None)
+    if threat is not None:
+        _check_shapes(threat, x.shape)
+    if table is not None and not is_traced(table):
+        check_columns(table, x.shape[1:], names)
+    if not is_traced((x, threat)):
+        seen = _summarise(x, threat)
+        _check_finite(x, seen, names)
+        if threat is not None:
+            _check_range(threat, seen.smallest, seen.largest, names)
+            _check_own_range(threat, x, names)
+            _check_scale(threat, x.ndim, seen)
+            _check_grid(threat, seen.off_grid, float(jnp.finfo(x.dtype).eps))
+        if table is not None:
+            check_rows(table, x, names)
+    return x
+
+
+def _read_batch(x: Any, any_numbers: bool) -> AnyArray:
+    """Integers are read only as a table, since bytes of an image are usually on the wrong scale."""
+    _check_one_array(x)
     x = as_array(x, "x")
     if x.ndim < 2 or 0 in x.shape:
         raise InputError(
             f"x must be a batch of shape (rows, *features), with at least one row: got {x.shape}. "
             "For one example pass x[None], and for one feature x[:, None]."
         )
+    if any_numbers and x.dtype.kind in "biu":
+        x = x.astype(jax.dtypes.canonicalize_dtype(float))
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise InputError(
             f"x has dtype {x.dtype}, but attacks need floats. For images on the 0-255 scale pass "
-            "x / 255, and give eps on the same scale, such as 8 / 255."
+            "x / 255, and give eps on the same scale, such as 8 / 255. For tokens, attack their "
+            "embeddings. For a table, give the threat levels for each feature."
         )
-    if x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
-        x = x.astype(dtype)
-    if threat is not None:
-        _check_shapes(threat, x.shape)
-    if not is_traced((x, threat)):
-        seen = _summarise(x, threat)
-        _check_finite(x, seen)
-        if threat is not None:
-            _check_range(threat, seen.smallest, seen.largest)
-            _check_own_range(threat, x)
-            _check_scale(threat, x.ndim, seen)
-            _check_grid(threat, seen.off_grid, float(jnp.finfo(x.dtype).eps))
-    return x
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _check_one_array(x: Any) -> None:
+    """Tell several inputs of `context`, and rows of different lengths of padding."""
+    listed = isinstance(x, list | tuple) or (str(getattr(x, "dtype", "")) == "object" and x.ndim == 1)
+    shapes = [_shape(row) for row in x] if listed else []
+    # A tuple of equal vectors is a batch of rows. One of batches is more likely inputs and a mask.
+    batches = isinstance(x, tuple) and all(hasattr(v, "shape") and len(v.shape) > 1 for v in x)
+    unlike = len(set(shapes)) > 1
+    if isinstance(x, Mapping) or (batches and (unlike or len({v.dtype for v in x}) > 1)):
+        raise InputError(f"x must be one array, but is a {type(x).__name__} of several. {_CONTEXT}")
+    if unlike:
+        other = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
+        raise InputError(
+            f"The rows of x differ in shape: row 0 has {shapes[0]}, and row {other} has "
+            f"{shapes[other]}. {_PADDING}"
+            + f" If they are separate inputs: {_CONTEXT}"
+            * isinstance(x, tuple)
+        )
+
+
+def _shape(row: Any) -> tuple[int, ...]:
+    return tuple(getattr(row, "shape", (len(row),) if isinstance(row, Sized) else ()))
 
 
 class _Summary(NamedTuple):
@@ -78,7 +130,7 @@ def _of_rows(threat: Threat, rows: slice) -> Threat:
 def _summarise_block(x: AnyArray, threat: Threat | None, xp: Any) -> _Summary:
     x, off = xp.asarray(x, jnp.promote_types(x.dtype, np.float32)), 0.0
     with np.errstate(invalid="ignore"):
-        if threat is not None and threat.levels is not None:
+        if threat is not None and threat.is_discrete and not threat.is_table:
             lower, upper = (np.asarray(threat.over_rows(n, x.ndim)) for n in ("lower", "upper"))
             position = (x - lower) / np.where(upper > lower, upper - lower, 1) * (threat.levels - 1)
             free = True if threat.mask is None else np.asarray(threat.over_rows("mask", x.ndim))
@@ -88,15 +140,23 @@ def _summarise_block(x: AnyArray, threat: Threat | None, xp: Any) -> _Summary:
 
 def require_threat(threat: Any) -> Threat:
     """Refuse anything else, such as a bare eps."""
+    if isinstance(threat, list | tuple) and any(isinstance(each, Threat) for each in threat):
+        raise InputError(
+            "A list of threats is a union, which only jrb.evaluate and jrb.measure take. Here, "
+            "make one call for each threat."
+        )
     if not isinstance(threat, Threat):
         raise InputError(f"threat must be one such as jrb.Linf(8 / 255): got {threat!r}.")
     return threat
 
 
 def is_valid_input(threat: Threat, origin: Point) -> Bool[Array, ""]:
-    """Whether one clean input is finite and within its bounds. It works under a trace."""
+    """Whether one clean input is finite, in bounds and a valid row. It works under a trace."""
     low, high = _tolerant_bounds(fit(threat.lower, origin), fit(threat.upper, origin), jnp)
-    return jnp.all(jnp.isfinite(origin) & (origin >= low) & (origin <= high))
+    valid = jnp.isfinite(origin) & (origin >= low) & (origin <= high)
+    if isinstance(threat, LpThreat) and threat.is_table:
+        valid &= ~threat.invalid_features(origin)
+    return jnp.all(valid)
 
 
 def _tolerant_bounds(lower: Any, upper: Any, xp: Any) -> tuple[Any, Any]:
@@ -118,6 +178,10 @@ def _check_shapes(threat: Threat, batch: tuple[int, ...]) -> None:
                 f"shape {features}. Per-channel values have shape (C,) with channels last, and "
                 "(C, 1, 1) with channels first. For an entry for each row, wrap it in jrb.PerRow."
             )
+    if not _fits(shape := np.shape(threat.levels), (1, *features)):
+        raise InputError(f"levels has shape {shape}, but one example has shape {features}.")
+    if isinstance(threat, LpThreat) and threat.is_table:
+        threat.columns(features)  # It refuses an index that the example lacks.
 
 
 def _check_per_row_shape(argument: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
@@ -138,24 +202,29 @@ def _fits(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     return len(shape) <= len(full) and all(size in (1, whole) for size, whole in sizes)
 
 
-def _check_finite(x: AnyArray, seen: _Summary) -> None:
+def _check_finite(x: AnyArray, seen: _Summary, names: Names) -> None:
     if not (np.isfinite(seen.smallest).all() and np.isfinite(seen.largest).all()):
         rows = np.flatnonzero([not np.isfinite(row).all() for row in np.asarray(x)])
+        at = np.argmin(np.isfinite(np.asarray(x[rows[0]])))
+        where = f", {feature_name(at, names)}" * (x.ndim == 2)
         raise InputError(
-            f"x holds NaN or infinity in {len(rows)} rows, first in row {rows[0]}. "
+            f"x holds NaN or infinity in {len(rows)} rows, first in row {rows[0]}{where}. "
             "Fill or drop missing values before evaluating."
         )
 
 
-def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray) -> None:
+def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray, names: Names) -> None:
     lower, upper = np.asarray(threat.lower), np.asarray(threat.upper)
     low, high = _tolerant_bounds(lower, upper, np)
     if (smallest >= low).all() and (largest <= high).all():
         return
-    if lower.size > 1 or upper.size > 1:
+    if lower.size > 1 or upper.size > 1 or names is not None:
         outside = ((smallest < low) | (largest > high)).reshape(smallest.shape)
         feature = tuple(int(i) for i in np.argwhere(outside)[0])
-        hint = f"Feature {feature} runs from {smallest[feature]:.4g} to {largest[feature]:.4g}."
+        label = f"Feature {feature}" if names is None else f"Column {names[feature[0]]!r}"
+        hint = f"{label} runs from {smallest[feature]:.4g} to {largest[feature]:.4g}."
+        if lower.size == upper.size == 1:
+            hint += " Each bound may be an array with an entry for each column."
     elif smallest.min() >= 0 and 16 * upper < largest.max() <= 255:
         hint = "It looks like the 0-255 scale: pass x / 255, and give eps on that scale."
     else:
@@ -169,7 +238,7 @@ def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray) -> N
     )
 
 
-def _check_own_range(threat: Threat, x: AnyArray) -> None:
+def _check_own_range(threat: Threat, x: AnyArray, names: Names) -> None:
     if not {"lower", "upper"} & set(threat.per_row):
         return
     lower, upper = (np.asarray(threat.over_rows(name, x.ndim)) for name in ("lower", "upper"))
@@ -177,8 +246,9 @@ def _check_own_range(threat: Threat, x: AnyArray) -> None:
     if (outside := (x < low) | (x > high)).any():
         at = np.unravel_index(int(outside.argmax()), x.shape)
         least, most = (np.broadcast_to(bound, x.shape)[at] for bound in (lower, upper))
+        label = feature_name(at[1] if x.ndim == 2 else tuple(map(int, at[1:])), names)
         raise InputError(
-            f"Row {at[0]} of x has {float(x[at]):.4g} in feature {tuple(map(int, at[1:]))}, "
+            f"Row {at[0]} of x has {float(x[at]):.4g} in {label}, "
             f"outside that row's bounds ({least:.4g}, {most:.4g})."
         )
 
@@ -201,7 +271,7 @@ def _check_scale(threat: Threat, rank: int, seen: _Summary) -> None:
 
 
 def _check_grid(threat: Threat, off: float, precision: float) -> None:
-    if threat.levels is not None and off > max(GRID_TOLERANCE, precision * threat.levels):
+    if off and off > max(GRID_TOLERANCE, precision * threat.levels):
         raise InputError(
             f"levels={threat.levels} puts every value on a grid between the bounds, but x is up to "
             f"{off:.2g} of a level off it. Round x to the grid first, or drop levels."

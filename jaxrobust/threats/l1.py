@@ -1,18 +1,17 @@
 """The L1 threat: the changes of all features add up to at most eps."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import largest_magnitude, total, unit_max
-from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
+from jaxrobust.arrays import largest_magnitude, smallest_where, total, unit_max
+from jaxrobust.threats.base import Point, Scalar, add_without_growth
+from jaxrobust.threats.lp import LpThreat
 
 
-class L1(Threat):
+class L1(LpThreat):
     """The absolute changes of all features add up to at most `eps`.
 
     See `Threat` for the arguments. `APGD` is the attack of choice for it.
@@ -23,8 +22,11 @@ class L1(Threat):
         [1.0, 0.625]
     """
 
+    order: ClassVar[float] = 1
+    switch_distance: ClassVar[float] = 2.0
+
     if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
-        __init__ = Threat.__init__
+        __init__ = LpThreat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The sum of the absolute changes."""
@@ -54,7 +56,7 @@ class L1(Threat):
 
         The steepest direction proper moves a single feature, and stalls once that is at its bound.
         """
-        return unit_max(self.movable(gradient))
+        return unit_max(self._ascent(gradient))
 
     def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
         """Uniform in the ball, or on its boundary."""
@@ -62,21 +64,3 @@ class L1(Threat):
         direction = self.movable(laplace[1:].reshape(origin.shape))
         length = self.norm(direction) + jnp.where(on_boundary, 0, jnp.abs(laplace[0]))
         return direction / jnp.where(length > 0, length, 1)
-
-
-def smallest_where(holds: Callable[[Scalar], Array], high: Scalar) -> Scalar:
-    """The smallest float from 0 to `high` at which a monotone condition holds.
-
-    Bisecting the bit pattern is exact, and far faster on a CPU than sorting the breakpoints.
-    """
-    bits = 8 * high.dtype.itemsize
-    top = lax.bitcast_convert_type(high, jnp.dtype(f"int{bits}"))
-
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        below, above = ends
-        middle = above - (above - below) // 2
-        good = holds(lax.bitcast_convert_type(middle, high.dtype))
-        return jnp.where(good, below, middle), jnp.where(good, middle, above)
-
-    found = lax.fori_loop(0, bits - 1, halve, (jnp.full_like(top, -1), top))[1]
-    return lax.bitcast_convert_type(found, high.dtype)

@@ -1,18 +1,20 @@
 """The L2 threat: the perturbation's Euclidean length is at most eps."""
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.arrays import total, unit_l2
-from jaxrobust.threats.base import Point, Scalar, Threat, add_without_growth
+from jaxrobust.threats.base import Point, Scalar, add_without_growth
+from jaxrobust.threats.lp import LpThreat
 
 _PROJECTION_ROUNDS = 4
 
 
-class L2(Threat):
+class L2(LpThreat):
     """The perturbation's Euclidean length is at most `eps`.
 
     See `Threat` for the arguments.
@@ -23,8 +25,11 @@ class L2(Threat):
         [1.5, 2.0]
     """
 
+    order: ClassVar[float] = 2
+    switch_distance: ClassVar[float] = math.sqrt(2)
+
     if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
-        __init__ = Threat.__init__
+        __init__ = LpThreat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The Euclidean length."""
@@ -51,7 +56,7 @@ class L2(Threat):
 
     def steepest(self, gradient: Point) -> Point:
         """The gradient of the features that may change, at length one."""
-        return unit_l2(self.movable(gradient))
+        return unit_l2(self._ascent(gradient))
 
     def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
         """Uniform in the ball, or on the sphere."""

@@ -1,5 +1,6 @@
 """The Linf threat: every feature may move by eps."""
 
+import math
 from typing import TYPE_CHECKING, ClassVar
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
 from jaxrobust.arrays import largest_magnitude
-from jaxrobust.threats.base import GRID_TOLERANCE, Point, Scalar, Threat, fit
+from jaxrobust.threats.base import GRID_TOLERANCE, Point, Scalar, fit
+from jaxrobust.threats.lp import LpThreat
 
 
-class Linf(Threat):
+class Linf(LpThreat):
     """Every feature may move by at most `eps`, which may be an array over features.
 
     See `Threat` for the arguments.
@@ -22,9 +24,11 @@ class Linf(Threat):
     """
 
     per_feature_eps: ClassVar[bool] = True
+    order: ClassVar[float] = math.inf
+    switch_distance: ClassVar[float] = 1.0
 
     if TYPE_CHECKING:  # Type checkers would otherwise make up one from the fields.
-        __init__ = Threat.__init__
+        __init__ = LpThreat.__init__
 
     def norm(self, delta: Point) -> Scalar:
         """The largest change of any feature."""
@@ -45,7 +49,7 @@ class Linf(Threat):
 
     def steepest(self, gradient: Point) -> Point:
         """The gradient's sign."""
-        return jnp.sign(self.movable(gradient))
+        return jnp.sign(self._ascent(gradient))
 
     def noise(self, key: PRNGKeyArray, origin: Point, on_boundary: ArrayLike = False) -> Point:
         """Uniform in the cube, or one of its corners."""
@@ -59,7 +63,11 @@ class Linf(Threat):
             slack += 2 * GRID_TOLERANCE * self.level(origin)
         return jnp.all(jnp.abs(point - origin) <= fit(self.eps, origin) + slack)
 
-    def _snap(self, point: Point, origin: Point) -> Point:
+    def _room(self, origin: Point) -> tuple[Point, Point]:
+        down, up = super()._room(origin)
+        return jnp.minimum(down, self.radius(origin)), jnp.minimum(up, self.radius(origin))
+
+    def _snap_to_shared_levels(self, point: Point, origin: Point) -> Point:
         level = self.level(origin)
         most = jnp.floor(self.radius(origin) / level + GRID_TOLERANCE / 8)
         moves = jnp.clip(jnp.round((point - origin) / level), -most, most)
