@@ -8,13 +8,18 @@ from jaxrobust.reports.document import Table, counted, listed
 _EFFORT = {"steps": "step", "restarts": "restart"}
 
 
+def method(attempt: Attempt) -> str:
+    """The attack's name. A check that searches in a way of its own has only its stage's."""
+    return attempt.attack.replace("check: ", "a check's search ")
+
+
 def in_words(attempt: Attempt) -> str:
     """An attack as a paper would name it, such as `PGD (100 steps)`."""
     settings = attempt.settings
     sizes = [counted(settings[k], noun) for k, noun in _EFFORT.items() if settings.get(k, 1) != 1]
     sizes += ["1 step"] * (settings.get("steps") == 1)
     sizes += [f"{settings['queries']:,} queries"] if "queries" in settings else []
-    return attempt.attack + f" ({', '.join(sizes)})" * bool(sizes)
+    return method(attempt) + f" ({', '.join(sizes)})" * bool(sizes)
 
 
 def attack_table(attempts: Sequence[Attempt]) -> Table:

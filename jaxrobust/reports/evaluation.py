@@ -10,7 +10,7 @@ from jaxrobust.arrays import take_rows
 from jaxrobust.core.records import Attempt
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.reports.attempts import in_words
+from jaxrobust.reports.attempts import in_words, method
 from jaxrobust.reports.classes import (
     ClassFigures,
     class_table,
@@ -288,7 +288,7 @@ class EvaluationReport(Report):
     def _attacks(self) -> list[Field]:
         if not (inside := [attempt for attempt in self.attacks if not attempt.outside_threat]):
             return []
-        kinds = ", ".join(dict.fromkeys(attempt.attack for attempt in inside))
+        kinds = ", ".join(dict.fromkeys(map(method, inside)))
         text = f"{counted(len(inside), 'run')} within the threat, of {kinds}."
         if (best := self.strongest_attack) is not None:
             flips = counted(self.counts.n_flipped, "flip")
