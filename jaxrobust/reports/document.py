@@ -76,3 +76,9 @@ def duration(seconds: float) -> str:
     return (
         f"{hours} h {minutes} min" if hours else "{} min {} s".format(*divmod(round(seconds), 60))
     )
+
+
+def joined(parts: Iterable[str]) -> str:
+    """One or more parts as a list in a sentence."""
+    *others, last = parts
+    return f"{', '.join(others)}{',' * (len(others) > 1)} and {last}" if others else last

@@ -18,7 +18,7 @@ from jaxrobust.reports.classes import (
     plot_classes,
     weakest_first,
 )
-from jaxrobust.reports.document import Field, Table, counted, percent
+from jaxrobust.reports.document import Field, Table, counted, joined, percent
 from jaxrobust.reports.figures import axes_or_new, legend, literal
 from jaxrobust.reports.parts import Adaptation, Counts, clean_rows
 from jaxrobust.reports.plots import plot_metric
@@ -288,8 +288,8 @@ class EvaluationReport(Report):
     def _attacks(self) -> list[Field]:
         if not (inside := [attempt for attempt in self.attacks if not attempt.outside_threat]):
             return []
-        kinds = ", ".join(dict.fromkeys(map(method, inside)))
-        text = f"{counted(len(inside), 'run')} within the threat, of {kinds}."
+        kinds = joined(dict.fromkeys(map(method, inside)))
+        text = f"{counted(len(inside), 'run')} of {kinds}."
         if (best := self.strongest_attack) is not None:
             flips = counted(self.counts.n_flipped, "flip")
             text += f" {in_words(best)} found {best.new_flips:,} of the {flips}."

@@ -16,6 +16,7 @@ from jaxrobust.reports.parts import ThreatModel
 
 _SHOWN_ROWS, _SHOWN_FEATURES = 8, 8
 _SMALLEST_SIDE, _WIDEST_TABLE, _MOST_CHANNELS = 8, 256, 4
+_RAISED, _LOWERED = (0.8, 0.25, 0.2), (0.23, 0.46, 0.69)
 
 
 class Exhibit(NamedTuple):
@@ -78,11 +79,11 @@ def _panels(pair: np.ndarray) -> list[tuple[str, str]]:
     clean, adversarial = (pair - low) / ((high - low) or 1)
     largest = np.abs(change := pair[1] - pair[0]).max()
     change = change / (largest or 1)
-    if change.shape[-1] == 1:  # Red is raised, and blue is lowered.
-        difference = 1 + np.minimum(0, np.concatenate([change, -np.abs(change), -change], -1))
-    else:
-        difference = (1 + change) / 2
-    panels = {"clean": clean, "adversarial": adversarial, f"difference ±{largest:.2g}": difference}
+    name, difference = f"difference ±{largest:.2g}", (1 + change) / 2
+    if change.shape[-1] == 1:
+        tint = np.where(change > 0, _RAISED, _LOWERED)
+        name, difference = f"{name}, red is +", 1 - np.abs(change) * (1 - tint)
+    panels = {"clean": clean, "adversarial": adversarial, name: difference}
     return [(name, figures.image_as_png(image)) for name, image in panels.items()]
 
 

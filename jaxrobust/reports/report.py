@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from jaxrobust.reports import gallery, markup, page, plots, saved
 from jaxrobust.reports.attempts import attack_table
 from jaxrobust.reports.document import Document, Field, Table, counted, duration, listed
 from jaxrobust.reports.documented import Documented
+from jaxrobust.reports.methods import paragraph
 from jaxrobust.reports.parts import Counts, Inputs, Metric, Provenance, ThreatModel, clean_rows
 from jaxrobust.reports.screen import one_screen
 from jaxrobust.reports.trust import verdict_fields
@@ -171,6 +172,10 @@ class Report(Documented):
     def details(self) -> str:
         """The whole report as text: the summary, each check's finding, and every attack."""
         return markup.plain(self.document())
+
+    def methods(self, form: Literal["text", "markdown", "latex"] = "text") -> str:
+        """A paragraph for a paper: the threat, the attacks, their budgets, checks and versions."""
+        return paragraph(self, form)
 
     def to_csv(
         self, path: str | Path | None = None, *, class_names: Sequence[str] | None = None
@@ -384,8 +389,8 @@ class Report(Documented):
     def _passes(self) -> Field:
         passes = f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes"
         if self.seconds is None:
-            return "Cost", f"{passes} of one row."
-        return "Time", f"{duration(self.seconds)} on {self._devices()}, for {passes} of one row."
+            return "Cost", f"{passes}, counted by row."
+        return "Time", f"{duration(self.seconds)} on {self._devices()}: {passes}, counted by row."
 
     def _devices(self) -> str:
         kinds = Counter(self.provenance.devices)

@@ -21,7 +21,7 @@ MOST_BYTES = 64 << 30
 _MANIFEST, _MOST_JSON_BYTES = "report.json", 64 << 20
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 _USERS_TREE = re.compile(r"(reports/\d+/)?inputs/(y|context)")
-_THREAT = re.compile(r"((reports/\d+/)?threat_model|threats/\d+)/(eps|bounds|levels)")
+_THREAT = re.compile(r"(reports/\d+/)?threat_model/(parts/\d+/)?(eps|bounds|levels)")
 
 
 def write(path: str | Path, kind: str, report: Any) -> None:

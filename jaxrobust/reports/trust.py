@@ -1,9 +1,9 @@
 """Whether to trust a figure and why, for a reader who does not know the checks by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.reports.document import Field, counted
+from jaxrobust.reports.document import Field, counted, joined
 
 _REASONS = {
     "the gradient agrees with the model's outputs": ("gradient",),
@@ -51,7 +51,7 @@ def _support(checks: Sequence[Check]) -> str:
     passed = {check.name for check in checks if check.passed}
     reasons = [words for words, names in _REASONS.items() if passed.issuperset(names)]
     text = f"REPORTABLE. {counted(len(passed), 'check')} passed" if passed else "REPORTABLE"
-    text += f": {_in_a_row(reasons)}." if reasons else "."
+    text += f": {joined(reasons)}." if reasons else "."
     unsure = [check.name for check in checks if check.verdict == Verdict.INCONCLUSIVE]
     text += f" Inconclusive, but not required: {', '.join(map(repr, unsure))}." * bool(unsure)
     left_out = [check.name for check in checks if check.verdict == Verdict.SKIPPED]
@@ -65,10 +65,5 @@ def _objections(blocking: Sequence[Check]) -> str:
     text = ""
     for verdict, ending in endings.items():
         if names := [check.name for check in blocking if check.verdict == verdict]:
-            text += f"The check{'s' * (len(names) > 1)} {_in_a_row(map(repr, names))} {ending}. "
+            text += f"The check{'s' * (len(names) > 1)} {joined(map(repr, names))} {ending}. "
     return text or f"{counted(len(blocking), 'required check')} did not run. "
-
-
-def _in_a_row(parts: Iterable[str]) -> str:
-    *others, last = parts
-    return f"{', '.join(others)}{',' * (len(others) > 1)} and {last}" if others else last
