@@ -48,10 +48,13 @@ class Pausable:
         """The program that gives the first carry."""
         return _with_shard_axis(self.loop(backend, shared, rows).start)
 
-    def advance(self, backend: Backend, shared: tuple[Any, Array], rows: tuple[Any, Any]) -> Any:
-        """The program that gives the next carry, its passes, and the result so far."""
-        loop = self.loop(backend, shared[0], rows[0])
-        carry = loop.advance(jax.tree.map(lambda leaf: leaf[0], rows[1]), shared[1])
+    def advance(self, backend: Backend, shared: Any, rows: Any) -> Any:
+        """The program that gives the next carry, its passes, and the result so far.
+
+        The passes to make come last in `shared`, and the carry last in `rows`.
+        """
+        loop = self.loop(backend, shared[:-1], rows[:-1])
+        carry = loop.advance(jax.tree.map(lambda leaf: leaf[0], rows[-1]), shared[-1])
         return *_with_shard_axis((carry, loop.passes(carry))), loop.result(carry)
 
 
