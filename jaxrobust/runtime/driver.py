@@ -51,6 +51,9 @@ class Driver:
         self.stage = stage
         self.progress(stage, 0, 1)
 
+    def reached(self, problem: Any, state: Any, attack: Any) -> None:
+        """Say what is known after an attack, in case the run goes no further."""
+
     def put(self, rows: T) -> T:
         """Give each device its rows. Those that are there already stay."""
         return rows if under_transformation() else self.placement.put(rows, by_rows=True)
