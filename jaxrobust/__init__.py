@@ -28,6 +28,7 @@ from jaxrobust.attacks import (
     RayS,
     SigmaZero,
     Square,
+    TableSearch,
 )
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.fidelity import check_fidelity
@@ -119,6 +120,7 @@ __all__ = [
     "Square",
     "Status",
     "SweepReport",
+    "TableSearch",
     "Targeted",
     "Threat",
     "TopK",

@@ -13,7 +13,7 @@ from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox 
 from_onnx Detector Oracle QueryPolicy
 Threat Linf L2 L1 L0 PerRow
 Targeted Regression MultiLabel TopK Segmentation Goal cross_entropy log_odds margin dlr
-run FGSM PGD APGD MIM FMN DDN SigmaZero RadiusSearch Square NES SPSA CoordinateDifferences
+run FGSM PGD APGD MIM FMN DDN SigmaZero TableSearch RadiusSearch Square NES SPSA CoordinateDifferences
 RandomNoise RayS HopSkipJump
 find_obstacles Obstacle repair bpda eot central_differences
 check_gradient check_fidelity gradient_errors masking_ladder Check Verdict testing
