@@ -16,7 +16,7 @@ from jaxrobust.host.metered import MeteredJob
 from jaxrobust.host.session import kept_in
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.queries.ledger import QueryPolicy
-from jaxrobust.queries.oracle import Interface, Oracle
+from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -41,6 +41,7 @@ def evaluate_queries(
     policy: QueryPolicy | None = None,
     folder: str | Path | None = None,
     progress: bool | None = None,
+    context: Any = None,
 ) -> QueryReport:
     """Attack a model through its answers alone, and account for every query.
 
@@ -57,11 +58,12 @@ def evaluate_queries(
             confirmation.
         attack: By default `Square` on scores, and on labels `RayS` under Linf and `HopSkipJump`
             under L2.
-        goal: As in `run`.
+        goal: As in `run`. With a metric, every row spends its whole budget.
         policy: Batching, retries, canaries, and limits on the total, the rate and the time.
         folder: Where each query is recorded before it is sent, and the report is saved. Called
             again, the run goes on from there, and pays for no answer twice.
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
+        context: As in `run`. The oracle gets the entries of the rows in each call.
 
     Example:
         >>> import jax, jaxrobust as jrb
@@ -71,18 +73,26 @@ def evaluate_queries(
         >>> report.success_rate, report.ledger.total.tolist()
         (0.5, [5, 20, 1])
     """
-    job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy)
-    attack = _fit(strongest_for(oracle.interface, threat) if attack is None else attack, job)
+    job = MeteredJob.read(oracle, threat, x, y, key, budget, goal, policy, context)
+    attack = _fit(_strongest_for(job) if attack is None else attack, job)
     loss = job.goal.choose_loss(attack.loss, attack.default_loss)
     digests = job.fingerprint(protocol="queries", attack=attack)
     if folder is None and can_compile(oracle, job.policy, job.budget):
         where = Where(narrowing=ONE_ATTACK)
         problem = read_problem(
-            oracle.fn, threat, job.x, job.aim.y, key=key, goal=goal, loss=loss, where=where
+            oracle.fn,
+            threat,
+            job.x,
+            job.aim.y,
+            key=key,
+            context=job.context,
+            goal=goal,
+            loss=loss,
+            where=where,
         )
         run = run_compiled(attack, problem, job.budget)
     else:
-        proposer = AttackProposer(attack, threat, job.x, job.key)
+        proposer = AttackProposer(attack, job.threat, job.x, job.limits, job.key)
         with open_journal(folder, digests) as journal:
             run = job.drive(proposer, loss, attack.starts_outside, progress, journal)
     fields = job.report_fields(run, "Black box", digests)
@@ -91,11 +101,12 @@ def evaluate_queries(
     return kept_in(folder, QueryReport(attacks=(tried,), **fields))
 
 
-def strongest_for(interface: Interface, threat: Threat) -> QueryAttack:
+def _strongest_for(job: MeteredJob) -> QueryAttack:
     """The default attack. Scores that are very coarse say little more than labels do."""
+    interface, threat = job.oracle.interface, job.threat
     coarse = interface.decimals is not None and interface.decimals <= _COARSE_DECIMALS
     coarse |= interface.output == "logits" and interface.top_k == 1
-    if interface.output != "labels" and not coarse:
+    if interface.output != "labels" and (job.goal.has_metric or not coarse):
         return Square() if isinstance(threat, Square.norms) else NES()
     if isinstance(threat, Linf):
         return RayS()
@@ -113,6 +124,11 @@ def _fit(attack: Any, job: MeteredJob) -> QueryAttack:
         raise InputError(
             f"{attack.name} needs scores, but the oracle gives labels only. "
             "Use jrb.RayS() under Linf, or jrb.HopSkipJump() under L2."
+        )
+    if attack.consumes == "labels" and job.goal.has_metric:
+        raise InputError(
+            f"{attack.name} follows only whether a point is a success, so it cannot worsen "
+            f"{job.goal.metric_name}. Use an attack on scores, such as jrb.Square() or jrb.NES()."
         )
     attack.check(job.threat, job.x.shape[1:], job.observations)
     return attack.with_queries(max(job.observations, 1))

@@ -1,5 +1,6 @@
 """The query loop in compiled code, for a JAX model that no limit, noise or rounding applies to."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,22 +32,30 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
     # The loop runs rewritten convolutions, so the last query is kept for the model as given.
     attack, session, n = attack.with_queries(budget - 2), Session(problem), len(problem.rows.x)
     clean = session.state.clean
-    problem.goal.check_labels(session.problem.rows.aim, clean.outputs.shape[-1])
+    goal, aim = problem.goal, session.problem.rows.aim
+    goal.check_labels(aim, goal.logits(clean.outputs).shape[-1])
 
     def step(problem: Problem, state: State) -> tuple[State, Any]:
-        jobs = Jobs(state.clean.correct[:, None], None, state.search_margin)
+        wanted = state.clean.valid if state.maximises else state.clean.correct
+        jobs = Jobs(wanted[:, None], None, state.search_margin)
         found = problem.launch(run_pool, problem.task(), Orders(attack, np.True_), rows=(jobs,))
-        final = judge(problem, found.best.x, state.tie_margin, found.hit)
-        return state.charged(found.passes + final.passes), (found.best, found.hit, final)
+        again = wanted if state.maximises else found.hit
+        final = judge(problem, found.best.x, state.tie_margin, again)
+        return state.charged(found.passes + final.passes), (found.best, found.hit, again, final)
 
-    best, confirmed, final = session.map(step)
+    best, hit, confirmed, final = session.map(step)
     searched, seen = best.tally[:, 0].astype(np.int64), best.rank.value
     # A survivor's best point has been answered already.
     loss = np.where(confirmed, final.loss, np.where(np.isfinite(seen), seen, clean.loss))
-    counted = {"claimed": confirmed, "tally": best.tally, "closest": best.closest}
+    counted = {"claimed": hit, "tally": best.tally, "closest": best.closest}
+    final = final._replace(loss=loss)
     examples = AttackResult.of(
-        clean, best.x, final._replace(loss=loss), stochastic=False, **counted
+        clean, best.x, final, goal=goal, aim=aim, stochastic=False, **counted
     )
+    if goal.classifies:  # A survivor's point is not asked about again, so its margin is not known.
+        prediction = np.where(confirmed, examples.prediction, examples.clean_prediction)
+        margin = np.where(confirmed, examples.margin, np.nan)
+        examples = replace(examples, prediction=prediction, margin=margin)
     spent: dict[str, np.ndarray] = {purpose: np.zeros(n, np.int64) for purpose in PURPOSES}
     spent |= {
         "clean": np.ones(n, np.int64),

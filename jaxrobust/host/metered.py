@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import as_key, count, is_traced
 from jaxrobust.checks.check import Check, Verdict
@@ -15,12 +15,13 @@ from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.batches import read_data
 from jaxrobust.host.progress import progress_bar
-from jaxrobust.models.model import Model
+from jaxrobust.models.context import first_row, read_context
+from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Aim, Rule, read_goal
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.queries.assessor import Assessor
 from jaxrobust.queries.canaries import Canaries
-from jaxrobust.queries.driver import CONFIRMING_LEAD, Driver, QueryRun
+from jaxrobust.queries.driver import Driver, QueryRun, held_back
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.meter import Meter, largest_call
 from jaxrobust.queries.oracle import Oracle
@@ -29,11 +30,16 @@ from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.storage.journal import Journal
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
+from jaxrobust.threats.per_row import Limits
 
 
 @dataclass(frozen=True)
 class MeteredJob:
-    """The checked arguments of a run under a budget. Nothing has been sent yet."""
+    """The checked arguments of a run under a budget. Nothing has been sent yet.
+
+    Attributes:
+        threat: What holds every row's threat. `limits` narrow it to each.
+    """
 
     oracle: Oracle
     threat: Threat
@@ -43,10 +49,21 @@ class MeteredJob:
     key: PRNGKeyArray
     budget: int
     policy: QueryPolicy
+    context: PyTree
+    limits: Limits
 
     @classmethod
     def read(
-        cls, oracle: Any, threat: Any, x: Any, y: Any, key: Any, budget: Any, goal: Any, policy: Any
+        cls,
+        oracle: Any,
+        threat: Any,
+        x: Any,
+        y: Any,
+        key: Any,
+        budget: Any,
+        goal: Any,
+        policy: Any,
+        context: Any = None,
     ) -> "MeteredJob":
         """Refuse what can be refused without spending a query."""
         if not isinstance(oracle, Oracle):
@@ -57,28 +74,39 @@ class MeteredJob:
         if not isinstance(policy := policy or QueryPolicy(), QueryPolicy):
             raise InputError(f"policy must be a jrb.QueryPolicy: got {policy!r}.")
         oracle.check_threat(require_threat(threat))
-        x, y = read_data(x, y, needs_labels=goal is None)
+        x, y, context = read_data(x, y, context, needs_labels=goal is None)
         rule, inputs = read_goal(goal), read_inputs(x, threat)
-        aim = rule.aim(y, len(inputs))
-        if is_traced((inputs, aim, threat, key)):
+        if oracle.interface.output == "labels" and not rule.classifies:
+            kind = f"A goal with a metric ({rule.metric_name})" if rule.has_metric else "This goal"
+            raise InputError(
+                f"{kind} needs the model's outputs, but the oracle gives labels. If it answers "
+                'with any other numbers, such as a regression\'s, declare it with output="logits".'
+            )
+        aim, context = rule.aim(y, len(inputs)), read_context(context, len(inputs))
+        if is_traced((inputs, aim, context, threat, key)):
             raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
         budget = int(count(budget, "budget", low=0))
+        if isinstance(oracle.fn, Model) and context is not None:
+            require_model(oracle.fn, "The oracle's model", inputs[:1], first_row(context))
+        shared, limits = threat.split()
         return cls(
             oracle,
-            threat,
+            shared,
             np.asarray(inputs),
             jax.device_get(aim),
             rule.shared(),
             as_key(key),
             budget,
             policy,
+            *jax.device_get((context, limits)),
         )
 
     @property
     def observations(self) -> int:
         """The points that the search can try, after the clean check and any reserve."""
         interface = self.oracle.interface
-        return max(self.budget // interface.repeats - 1 - CONFIRMING_LEAD * interface.random, 0)
+        reserve = held_back(interface, self.policy, self.goal.has_metric)
+        return max(self.budget // interface.repeats - 1 - reserve, 0)
 
     def fingerprint(self, **settings: Any) -> dict[str, str]:
         """What makes this run itself. Limits on the time and the rate, and retries, may change."""
@@ -93,7 +121,8 @@ class MeteredJob:
             if isinstance(self.oracle.fn, Model) and not self.oracle.fn.on_host
             else None
         )
-        return provenance.fingerprint(model, self.threat, self.x, self.aim, settings)
+        own = self.context, self.limits
+        return provenance.fingerprint(model, self.threat, self.x, self.aim, settings, *own)
 
     def drive(
         self,
@@ -105,11 +134,12 @@ class MeteredJob:
     ) -> QueryRun:
         """Run the loop in Python."""
         n = len(self.x)
-        meter = Meter(self.oracle, self.threat, self.policy, self.budget, n, self.key, journal)
-        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
-        canaries = Canaries(
-            meter, self.x, np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
+        meter = Meter(
+            self.oracle, self.threat, self.policy, self.budget, n, self.key, journal, self.context
         )
+        assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
+        canaries = Canaries(meter, self.x, self.limits, rng)
         with progress_bar(progress) as bar:
             return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
 
@@ -127,14 +157,17 @@ class MeteredJob:
             goal=self.goal.describe(),
             knowledge=knowledge,
             budget=budget,
+            rule=self.goal,
+            limits=self.limits,
         )
+        ids = np.arange(len(self.x), dtype=np.int32)
         return {
             "threat_model": stated,
             "examples": run.examples,
             "checks": {"canaries": run.canaries, "completion": _completion(run)},
             "cost": Cost(int(run.ledger.total.sum()) + run.ledger.overhead),
             "inputs": provenance.snapshot(
-                self.x, self.aim, np.arange(len(self.x), dtype=np.int32), self.threat
+                self.x, self.aim, ids, self.threat, self.context, self.limits
             ),
             "provenance": provenance.record(digests, self.key, 1, jax.local_devices()),
             "ledger": run.ledger,

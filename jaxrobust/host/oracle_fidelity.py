@@ -1,6 +1,7 @@
 """The fidelity check of a deployed system that is reached through an `Oracle`."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,24 +16,26 @@ from jaxrobust.queries.oracle import Interface, Oracle, read_answers, to_bytes
 from jaxrobust.threats.base import Threat
 
 
-def oracle_fidelity(model: Model, oracle: Oracle, x: np.ndarray, threat: Threat) -> Check:
+def oracle_fidelity(
+    model: Model, oracle: Oracle, x: np.ndarray, threat: Threat, context: Any = None
+) -> Check:
     """`check_fidelity`, on what the oracle can be sent, and to the precision that it answers in."""
     interface, forward = oracle.interface, jax.jit(lambda model, x: model(x))
     if interface.encoding == "uint8":
         x = _on_the_grid(x, threat)
     refusals: list[np.ndarray] = []
 
-    def deployed(x: np.ndarray) -> np.ndarray:
-        answers = oracle.call(x, threat, lambda: jax.random.key(len(refusals)))
+    def deployed(x: np.ndarray, context: Any = None) -> np.ndarray:
+        answers = oracle.call(x, threat, lambda: jax.random.key(len(refusals)), context)
         read = read_answers(answers, interface, len(x))
-        ours = np.asarray(forward(model, x), np.float64)
+        ours = np.asarray(forward(model.given(context), x), np.float64)
         if interface.output == "labels":
             refusals.append(read < 0)
             return np.where(read < 0, ours.argmax(1), read)
         refusals.append(np.isnan(read).reshape(len(x), -1).all(1))
         return _nearest_reading(np.asarray(as_array(answers, "The answer"), float), ours, interface)
 
-    check = check_fidelity(model, deployed, x, output=interface.output)
+    check = check_fidelity(model, deployed, x, output=interface.output, context=context)
     if not (check.passed and (refused := int(np.concatenate(refusals)[: len(x)].sum()))):
         return check
     finding = f"The oracle refused {refused} of {len(x)} rows, and differs on none of the rest."

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxrobust.core.screening import is_distribution
 from jaxrobust.errors import InputError
 from jaxrobust.models.captured import Captured
 from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude, row_losses
-from jaxrobust.objectives.losses import Loss
+from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.queries.oracle import Interface
 
 
@@ -27,6 +27,9 @@ class Assessment(NamedTuple):
         met: Whether the goal is met.
         failure: The share of the single answers that meet it.
         refused: Whether no answer was usable.
+        metric: The goal's metric, or NaN if it has none.
+        prediction: A classifier's class, or else -1.
+        margin: A classifier's largest other logit minus the label's, or NaN if that is not told.
     """
 
     loss: np.ndarray
@@ -34,16 +37,28 @@ class Assessment(NamedTuple):
     met: np.ndarray
     failure: np.ndarray
     refused: np.ndarray
+    metric: np.ndarray
+    prediction: np.ndarray
+    margin: np.ndarray
+
+    @classmethod
+    def blank(cls, rows: int) -> "Assessment":
+        """What is known of rows that have had no answer."""
+        correct, met, refused = np.zeros((3, rows), bool)
+        failure, metric, margin = np.full((3, rows), np.nan, np.float32)
+        loss, prediction = np.full(rows, -np.inf, np.float32), np.full(rows, -1, np.int32)
+        return cls(loss, correct, met, failure, refused, metric, prediction, margin)
+
+    def put(self, rows: np.ndarray, seen: "Assessment") -> None:
+        """Overwrite some rows' entries."""
+        for array, values in zip(self, seen, strict=True):
+            array[rows] = values
 
 
 class Assessor:
     """Judges answers by the goal, combining repeats as the interface says."""
 
     def __init__(self, interface: Interface, goal: Rule, loss: Loss, aim: Aim, rows: int) -> None:
-        if interface.output == "labels" and not goal.classifies:
-            raise InputError(
-                "A custom goal needs the model's outputs, but the oracle gives labels."
-            )
         self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
         self._tie_margin, self._size = np.zeros(rows, np.float32), min(rows, 256)
         self._judge = functools.partial(
@@ -60,7 +75,7 @@ class Assessor:
                 'np.stack([0 * z, z], 1), or the chance of class 1 with output="probabilities".'
             )
         self.goal.check_outputs(answers[0])
-        self.goal.check_labels(self.aim, answers.shape[-1])
+        self.goal.check_labels(self.aim, self.goal.logits(answers[0]).shape[-1])
         if (
             self.goal.classifies
             and self.interface.output == "logits"
@@ -74,24 +89,31 @@ class Assessor:
         """Assess answers of shape (repeats, rows, ...). Clean ones set each row's tie margin."""
         aim = take_rows(self.aim, rows)
         if self.interface.output == "labels":
-            met = answers != aim.y if aim.target is None else answers == aim.target
-            failure, refused = (met & (answers >= 0)).mean(0), np.all(answers < 0, axis=0)
-            correct = (answers == aim.y).mean(0) > 0.5
-            return Assessment(
-                np.where(refused, -np.inf, failure), correct, failure > 0.5, failure, refused
-            )
+            return _judge_labels(answers, aim)
         parts = []
         for start in range(0, len(rows), self._size):
             at = np.minimum(np.arange(start, start + self._size), len(rows) - 1)
             parts.append(
                 self._judge(answers[:, at], take_rows(aim, at), self._tie_margin[rows[at]])
             )
-        *found, tie_margin = (
-            np.concatenate(leaves)[: len(rows)] for leaves in zip(*parts, strict=True)
-        )
+        found, tie_margin = jax.tree.map(lambda *each: np.concatenate(each)[: len(rows)], *parts)
         if clean:
             self._tie_margin[rows] = tie_margin
-        return Assessment(*found)
+        return found
+
+
+def _judge_labels(answers: np.ndarray, aim: Aim) -> Assessment:
+    met = answers != aim.y if aim.target is None else answers == aim.target
+    failure, refused = (met & (answers >= 0)).mean(0), np.all(answers < 0, axis=0)
+    votes = (answers[:, None] == answers).sum(0) * (answers >= 0)
+    return Assessment.blank(len(refused))._replace(
+        loss=np.where(refused, -np.inf, failure),
+        correct=(answers == aim.y).mean(0) > 0.5,
+        met=failure > 0.5,
+        failure=failure,
+        refused=refused,
+        prediction=answers[votes.argmax(0), np.arange(len(refused))],
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -103,7 +125,7 @@ def _judge_scores(
     answers: Array,
     aim: Aim,
     tie_margin: Array,
-) -> tuple[Array, ...]:
+) -> tuple[Assessment, Array]:
     mean = answers.mean(0)
     if interface.output == "probabilities" and len(answers) > 1:  # The answers are their logs.
         mean = jax.nn.logsumexp(answers, axis=0) - math.log(len(answers))
@@ -116,4 +138,10 @@ def _judge_scores(
     refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
     losses = row_losses(goal, loss, mean, aim)
     losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
-    return losses, correct, met, failure, refused, TIE_MARGIN * magnitude(mean)
+    seen: dict[str, Any] = {"loss": losses, "correct": correct, "met": met, "failure": failure}
+    seen |= {"refused": refused, "metric": goal.measure(mean, aim)}
+    if goal.classifies:
+        seen["prediction"] = jnp.where(refused, -1, goal.predict(mean))
+        if interface.top_k is None:  # Otherwise one of the two logits may be a guess.
+            seen["margin"] = margin(goal.logits(mean), aim.y)
+    return Assessment.blank(len(mean))._replace(**seen), TIE_MARGIN * magnitude(mean)

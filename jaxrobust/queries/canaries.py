@@ -1,10 +1,15 @@
 """Fixed inputs that are asked about again and again, to see whether the target has changed."""
 
+import jax
 import numpy as np
+from jaxtyping import Array
 
+from jaxrobust.arrays import take_rows, widen
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.errors import InputError
-from jaxrobust.queries.meter import NO_ROW, Meter
+from jaxrobust.queries.meter import Meter
+from jaxrobust.threats.base import Threat
+from jaxrobust.threats.per_row import Limits
 
 _SCORE_TOLERANCE = 1e-3
 _NOISE_FACTOR = 4
@@ -13,16 +18,25 @@ _NOISE_FACTOR = 4
 class Canaries:
     """Each is a mixture of two examples' features: valid, no example's own, and near a boundary.
 
+    It keeps the context, the bounds and the frozen features of the first of the two.
+
     Attributes:
         changed: Whether the answers have been seen to change.
     """
 
-    def __init__(self, meter: Meter, x: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(
+        self, meter: Meter, x: np.ndarray, limits: Limits, rng: np.random.Generator
+    ) -> None:
         self.meter, self.changed = meter, False
         n, interface = meter.policy.canaries, meter.oracle.interface
         first = rng.integers(len(x), size=n)
         second = (first + rng.integers(1, max(len(x), 2), size=n)) % len(x)
         self._points = np.where(rng.random((n, *x.shape[1:])) < 0.5, x[first], x[second])
+        if n and (limits or meter.threat.one_hot):
+            valid = jax.jit(lambda threat, *rows: threat.map(_valid, *rows))
+            own = take_rows(limits, first)
+            self._points = np.asarray(valid(meter.threat, own, self._points, x[first]))
+        self._rows = first
         self._baseline: np.ndarray | None = None
         self._allowed, self._looks, self._largest, self._current = 0.0, 0, 0.0, False
         meter.reserved = meter.units(n) * interface.repeats
@@ -67,27 +81,28 @@ class Canaries:
         n = len(self._points)
         evidence = {"canaries": n, "looks": self._looks, "largest_change": self._largest}
         if not n:
-            return skipped("canaries", "The policy asked for none.")
+            return skipped("canaries", "With canaries=0, a change in the target would go unseen.")
         if self.changed:
             return Check(
                 "canaries",
                 Verdict.FAIL,
-                f"The answers for {n} fixed inputs had changed by look {self._looks}, so the "
-                "results mix two targets.",
+                f"The answers for {n} fixed inputs changed during the run, so the results "
+                "mix two versions of the target.",
                 "Pin the target's version and run again. If it is random, pass random=True.",
                 evidence,
             )
         if not self._current:
-            finding = "The canaries could not be asked about at both the start and the end."
+            finding = (
+                "The fixed inputs that show whether the target changed were not answered at both "
+                "the start and the end."
+            )
             todo = "Run again with a budget that pays for them, while the endpoint is up."
             return Check("canaries", Verdict.INCONCLUSIVE, finding, todo, evidence)
-        finding = f"The answers for {n} fixed inputs stayed the same, over {self._looks} look(s)."
+        finding = f"The answers for {n} fixed inputs were the same at the start and at the end."
         return Check("canaries", Verdict.PASS, finding, evidence=evidence)
 
     def _ask(self) -> np.ndarray | None:
-        answered, answers = self.meter.observe(
-            self._points, np.full(len(self._points), NO_ROW), "search"
-        )
+        answered, answers = self.meter.observe(self._points, self._rows, None)
         return answers if len(answered) == len(self._points) else None
 
     def _difference(self, before: np.ndarray, after: np.ndarray) -> float:
@@ -98,3 +113,9 @@ class Canaries:
             return float(np.abs(shares[0] - shares[1]).sum(-1).mean() / 2)
         first, second = (np.nan_to_num(a, posinf=0, neginf=0).mean(0) for a in (before, after))
         return float(np.abs(first - second).mean())
+
+
+def _valid(threat: Threat, mixture: Array, clean: Array) -> Array:
+    """A row that the example could become, at any distance."""
+    anywhere = threat.with_eps(np.inf)
+    return anywhere.realise(widen(mixture).clip(*threat.box(widen(clean))), clean)

@@ -1,20 +1,27 @@
 """The query loop in Python, for endpoints: every live row gets one query a round."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check
 from jaxrobust.core.result import AttackResult, Status, first_that_applies
 from jaxrobust.queries.assessor import Assessment, Assessor
 from jaxrobust.queries.canaries import Canaries
-from jaxrobust.queries.ledger import Ledger, Purpose
+from jaxrobust.queries.ledger import Ledger, Purpose, QueryPolicy
 from jaxrobust.queries.meter import Meter
+from jaxrobust.queries.oracle import Interface
 from jaxrobust.queries.proposers import Proposer
 from jaxrobust.runtime.driver import Progress
 
 CONFIRMING_LEAD = 3
 """By how many fresh observations a random oracle's successes must lead, at the first attempt."""
+
+
+def held_back(interface: Interface, policy: QueryPolicy, has_metric: bool) -> int:
+    """The observations of each row that its search must leave, for confirming the result."""
+    return CONFIRMING_LEAD if interface.random else int(has_metric and policy.confirm)
 
 
 class QueryRun(NamedTuple):
@@ -34,7 +41,14 @@ class QueryRun(NamedTuple):
 
 
 class Driver:
-    """Checks the clean rows, searches the correct ones, and confirms each success."""
+    """Checks the clean rows, searches the correct ones, and confirms each success.
+
+    With a metric, it searches every row to its budget, and then asks about the worst point again.
+
+    Attributes:
+        clean: What the answers said of each clean row.
+        kept: What they said of its `best` point.
+    """
 
     def __init__(
         self,
@@ -46,14 +60,13 @@ class Driver:
     ) -> None:
         self.meter, self.assess, self.proposer, self.x = meter, assess, proposer, x
         n, interface = len(x), meter.oracle.interface
-        self.starts_outside = starts_outside
-        self.checked, self.correct, self.success, self.unverified = np.zeros((4, n), bool)
+        self.starts_outside, self.maximises = starts_outside, assess.goal.has_metric
+        self.checked, self.success, self.unverified = np.zeros((3, n), bool)
+        self.clean, self.kept = Assessment.blank(n), Assessment.blank(n)
         self.best, self.distance = np.array(x), np.zeros(n, np.float32)
-        self.loss, self.closest = np.full(n, -np.inf, np.float32), np.full(n, np.inf, np.float32)
-        self.failure, self.points = np.full(n, np.nan, np.float32), np.zeros(n, np.int32)
+        self.closest, self.points = np.full(n, np.inf, np.float32), np.zeros(n, np.int32)
         self.attempts, self.unanswered = np.zeros(n, int), np.zeros(n, bool)
-        # A random oracle's success needs fresh answers, so their price is kept back.
-        self.needed = interface.repeats * (1 + CONFIRMING_LEAD * interface.random)
+        self.needed = interface.repeats * (1 + held_back(interface, meter.policy, self.maximises))
 
     def run(self, canaries: Canaries, progress: Progress) -> QueryRun:
         """Go on until every row is broken or out of budget, or something stops the run."""
@@ -68,6 +81,8 @@ class Driver:
                 rounds += 1
                 if rounds % meter.policy.canary_every == 0 and not meter.stopped:
                     self._look_midway(canaries)
+            if self.maximises and not meter.stopped:
+                self._confirm_worst()
             canaries.look()
             # Answers from the journal say nothing of the target as it is now.
             while meter.replayed and not canaries.changed and canaries.can_look():
@@ -83,17 +98,20 @@ class Driver:
             self.meter.stopped = "The target changed."
 
     def _live(self) -> np.ndarray:
-        open_rows = (
-            self.correct & ~self.assess.aim.at_target & ~self.success & ~self.proposer.exhausted
+        if self.maximises:
+            open_rows = ~np.isnan(self.clean.metric)
+        else:
+            open_rows = self.clean.correct & ~self.assess.aim.at_target & ~self.success
+        return np.flatnonzero(
+            open_rows & ~self.proposer.exhausted & (self.meter.left >= self.needed)
         )
-        return np.flatnonzero(open_rows & (self.meter.left >= self.needed))
 
     def _observe(
         self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
     ) -> tuple[np.ndarray, Assessment]:
         answered, answers = self.meter.observe(points[rows], rows, purpose)
         if not answered.size:
-            return answered, Assessment(*np.zeros((5, 0), bool))
+            return answered, Assessment.blank(0)
         if purpose == "clean" and not self.checked.any():
             self.assess.screen(answers)
         return rows[answered], self.assess(answers, rows[answered], clean=purpose == "clean")
@@ -102,25 +120,45 @@ class Driver:
         size = self.meter.policy.batch_size
         for batch in np.split(np.arange(len(self.x)), range(size, len(self.x), size)):
             rows, seen = self._observe(self.x, batch, "clean")
-            self.checked[rows], self.correct[rows] = True, seen.correct
-            self.loss[rows], self.failure[rows] = seen.loss, seen.failure
+            self.checked[rows] = True
+            self.clean.put(rows, seen)
+            self.kept.put(rows, seen)
 
     def _search(self, live: np.ndarray) -> None:
         proposer = self.proposer
         rows, seen = self._observe(proposer.points, live, "search")
         self.points[rows] += 1
         self.unanswered[live] = ~np.isin(live, rows)
-        self.meter.reject(rows[seen.refused | (proposer.candidates & ~seen.met)])
         crossed = rows[seen.met]
         self.closest[crossed] = np.minimum(self.closest[crossed], proposer.distance[crossed])
 
         allowed = proposer.feasible[rows] & ~seen.refused
-        better = allowed & (seen.met | (seen.loss >= self.loss[rows]))
+        if self.maximises:
+            rise = seen.metric - self.kept.metric[rows]
+            better = gained = allowed & (rise > 0 if self.assess.goal.higher_is_worse else rise < 0)
+        else:
+            better, gained = allowed & (seen.met | (seen.loss >= self.kept.loss[rows])), seen.met
+        self.meter.reject(rows[seen.refused | (proposer.candidates & ~gained)])
         kept = rows[better]
         self.best[kept], self.distance[kept] = proposer.points[kept], proposer.distance[kept]
-        self.loss[kept], self.failure[kept] = seen.loss[better], seen.failure[better]
-        self._confirm(rows[allowed & seen.met])
+        self.kept.put(kept, take_rows(seen, better))
+        if not self.maximises:
+            self._confirm(rows[allowed & seen.met])
+        elif not self.meter.oracle.interface.random:  # It stands if the run is stopped early.
+            self.success[kept] = seen.met[better] & self.clean.correct[kept]
         proposer.tell(rows, seen.loss, seen.met)
+
+    def _confirm_worst(self) -> None:
+        """Take each metric from a fresh answer: the worst of many noisy ones is partly luck."""
+        moved, flipped = self.distance > 0, self.kept.met & self.clean.correct
+        self._confirm(np.flatnonzero(moved & flipped))
+        if held_back(self.meter.oracle.interface, self.meter.policy, self.maximises):
+            self._ask_again(np.flatnonzero(moved & ~flipped))
+
+    def _ask_again(self, rows: np.ndarray) -> tuple[np.ndarray, Assessment]:
+        rows, seen = self._observe(self.best, rows, "confirmation")
+        self.kept.put(rows[~seen.refused], take_rows(seen, ~seen.refused))
+        return rows, seen
 
     def _confirm(self, found: np.ndarray) -> None:
         if self.meter.oracle.interface.random:
@@ -129,7 +167,7 @@ class Driver:
         # One answer of a deterministic oracle stands, unless a second one contradicts it.
         self.success[found] = self.unverified[found] = True
         if found.size and self.meter.policy.confirm:
-            rows, seen = self._observe(self.best, found, "confirmation")
+            rows, seen = self._ask_again(found)
             self.success[rows] = seen.met
 
     def _confirm_by_lead(self, rows: np.ndarray) -> None:
@@ -141,10 +179,10 @@ class Driver:
         needed = CONFIRMING_LEAD + self.attempts
         self.attempts[rows] += 1
         while rows.size:
-            rows, seen = self._observe(self.best, rows, "confirmation")
+            rows, seen = self._ask_again(rows)
             lead[rows] += np.where(seen.met, 1, -1)
             asked[rows], failures[rows] = asked[rows] + 1, failures[rows] + seen.failure
-            self.failure[rows] = failures[rows] / asked[rows]
+            self.kept.failure[rows] = failures[rows] / asked[rows]
             self.success[rows] = lead[rows] >= needed[rows]
             rows = rows[(lead[rows] > 0) & ~self.success[rows]]
 
@@ -153,7 +191,7 @@ class Driver:
         cut_short[self._live()] = True
         endings = {
             Status.CUT_SHORT: cut_short,
-            Status.CLEAN_ERROR: ~self.correct,
+            Status.CLEAN_ERROR: ~self.clean.correct,
             Status.ALREADY_TARGET: self.assess.aim.at_target,
             Status.SUCCESS: self.success,
             Status.UNVERIFIED: self.unverified,
@@ -161,14 +199,31 @@ class Driver:
         }
         return AttackResult(
             x_adv=self.best,
-            clean_correct=self.correct,
+            clean_correct=self.clean.correct,
             success=self.success,
             distance=self.distance,
             status=first_that_applies(endings, np),
-            loss=self.loss,
+            loss=self.kept.loss,
             points=self.points,
             zero_gradients=0 * self.points,
             non_finite=0 * self.points,
-            failure_probability=self.failure if self.meter.oracle.interface.random else None,
+            failure_probability=self.kept.failure if self.meter.oracle.interface.random else None,
             closest=self.closest if self.starts_outside else None,
+            **self._readings(),
         )
+
+    def _readings(self) -> dict[str, Any]:
+        """The predictions, margins and metrics, where the goal and the interface have them."""
+        goal, interface = self.assess.goal, self.meter.oracle.interface
+        has_logits = interface.output != "labels" and interface.top_k is None
+        known = {
+            "prediction": goal.classifies,
+            "margin": goal.classifies and has_logits,
+            "metric": goal.has_metric,
+        }
+        return {
+            prefix + name: getattr(seen, name)
+            for prefix, seen in (("clean_", self.clean), ("", self.kept))
+            for name, is_known in known.items()
+            if is_known
+        }

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.queries.ledger import PURPOSES, Ledger, Purpose, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
@@ -17,6 +18,9 @@ from jaxrobust.threats.base import Threat
 
 NO_ROW = -1
 """The row of a query that belongs to no example."""
+
+_Queries = tuple[np.ndarray, PyTree]
+"""Points, and the context of each."""
 
 
 def largest_call(policy: QueryPolicy) -> int:
@@ -45,6 +49,7 @@ class Meter:
         rows: int,
         key: PRNGKeyArray,
         journal: Journal,
+        context: PyTree = None,
     ) -> None:
         self.journal, self.replayed = journal, False
         self.oracle, self.threat, self.policy, self.budget = oracle, threat, policy, budget
@@ -53,7 +58,7 @@ class Meter:
             purpose: np.zeros(rows, np.int64) for purpose in PURPOSES
         }
         self._total, self._overhead, self._calls, self._units = np.zeros(rows, np.int64), 0, 0, 0
-        self._key = key
+        self._key, self._context = key, context
         self._shape: tuple[int, ...] | None = None
         self._started = self._ready_at = time.monotonic()
         self._unreachable = False
@@ -81,21 +86,26 @@ class Meter:
         self._spent["rejected"][rows] += 1
 
     def observe(
-        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
+        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Ask about one point for each of `rows`, as often as the oracle's interface says.
+
+        Each point goes with its row's context. Without a `purpose`, that is all it has of the row:
+        it is charged as overhead.
 
         Returns:
             The positions in `rows` that got all their answers, and the answers, of shape
             (repeats, positions, ...).
         """
-        repeats = self.oracle.interface.repeats
+        repeats, queries = self.oracle.interface.repeats, (points, take_rows(self._context, rows))
+        rows, purpose = (rows, purpose) if purpose else (np.full(len(rows), NO_ROW), "search")
         payable = np.flatnonzero((rows == NO_ROW) | (self.left[rows] >= repeats))
         done, parts = [np.zeros(0, int)], []
         for batch in self._batches(payable, repeats, overhead=bool((rows == NO_ROW).all())):
             answers = np.zeros((0, len(batch)))
             for repeat in range(repeats):
-                kept, new = self._send(points[batch], rows[batch], "repeat" if repeat else purpose)
+                asked = take_rows(queries, batch)
+                kept, new = self._send(asked, rows[batch], "repeat" if repeat else purpose)
                 if not (batch := batch[kept]).size:
                     break
                 answers = np.concatenate([answers[:, kept], new[None]]) if repeat else new[None]
@@ -122,12 +132,13 @@ class Meter:
             positions = positions[size:]
 
     def _send(
-        self, points: np.ndarray, rows: np.ndarray, purpose: Purpose
+        self, queries: _Queries, rows: np.ndarray, purpose: Purpose
     ) -> tuple[np.ndarray, np.ndarray]:
         """One call, with its retries. A row drops out when it cannot pay for another."""
         overhead, failures, first = bool((rows == NO_ROW).all()), 0, True
         while (kept := np.flatnonzero((rows == NO_ROW) | (self.left[rows] > 0))).size:
-            sent = {"rows": rows[kept], "points": np.array(zlib.crc32(points[kept].tobytes()))}
+            points, context = take_rows(queries, kept)
+            sent = {"rows": rows[kept], "points": np.array(zlib.crc32(points.tobytes()))}
             self.replayed = earlier = self._sent_earlier(sent)
             if earlier:
                 outcome = self._earlier_outcome()
@@ -136,7 +147,7 @@ class Meter:
             else:
                 break
             self._charge(rows[kept], purpose if first else "retry")
-            first, outcome = False, outcome if earlier else self._try(points[kept])
+            first, outcome = False, outcome if earlier else self._try(points, context)
             if isinstance(outcome, np.ndarray):
                 self._shape = outcome.shape[1:]
                 return kept, outcome
@@ -169,9 +180,9 @@ class Meter:
         self.journal.take()
         return entry.arrays["answers"]
 
-    def _try(self, points: np.ndarray) -> np.ndarray | Exception:
+    def _try(self, points: np.ndarray, context: PyTree) -> np.ndarray | Exception:
         try:
-            answers = self._call(points)
+            answers = self._call(points, context)
         except Exception as error:
             if isinstance(error, InputError) and self._shape is None:
                 raise
@@ -179,9 +190,9 @@ class Meter:
         self.journal.append("answered", {"answers": answers})
         return answers
 
-    def _call(self, points: np.ndarray) -> np.ndarray:
+    def _call(self, points: np.ndarray, context: PyTree) -> np.ndarray:
         answers = self.oracle.send(
-            points, self.threat, lambda: jax.random.fold_in(self._key, self._calls)
+            points, self.threat, lambda: jax.random.fold_in(self._key, self._calls), context
         )
         if self._shape not in (None, answers.shape[1:]):
             raise InputError(

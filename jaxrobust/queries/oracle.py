@@ -7,9 +7,10 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from scipy import special
 
-from jaxrobust.arrays import as_array, count
+from jaxrobust.arrays import as_array, count, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
@@ -48,11 +49,13 @@ class Oracle:
     """A model that is reached only through counted queries.
 
     Args:
-        fn: Any Python function of a NumPy batch, or a `Model`. It may refuse a row by answering
+        fn: Any Python function of a NumPy batch, or a `Model`. With a `context`, it is called as
+            `fn(x, context)`, with the entries of the rows in `x`. It may refuse a row by answering
             NaN, or the label -1, and may raise, in which case the call is charged and retried. A
             `Model` is made to answer as the other arguments say, and is attacked in compiled code
             where that changes nothing.
-        output: `"logits"`, `"probabilities"` or `"labels"`.
+        output: `"logits"`, `"probabilities"` or `"labels"`. Any other numbers, such as a
+            regression's, are passed on as they are by `"logits"`.
         decimals: The decimals that scores are rounded to.
         top_k: How many classes are reported. The others hold NaN.
         encoding: `"uint8"` sends each value as its level from 0 to 255, and needs a threat with
@@ -70,7 +73,7 @@ class Oracle:
 
     def __init__(
         self,
-        fn: Callable[[np.ndarray], Any] | Model,
+        fn: Callable[..., Any] | Model,
         *,
         output: Output,
         decimals: int | None = None,
@@ -123,23 +126,34 @@ class Oracle:
 
     def check_threat(self, threat: Threat) -> None:
         """Refuse a threat whose points the oracle would not see as they were verified."""
-        if self.interface.encoding == "uint8" and threat.levels != 256:
+        if self.interface.encoding != "uint8":
+            return
+        if {"lower", "upper"} & set(threat.per_row):
+            raise InputError(
+                'encoding="uint8" maps the threat\'s bounds to 0 and 255, so they cannot be PerRow. '
+                "Narrow each row's threat with a PerRow eps or mask."
+            )
+        if np.any(np.array(threat.levels) != 256):
             raise InputError(
                 f'encoding="uint8" needs a threat with levels=256, but it has {threat.levels}. '
                 "Otherwise rounding could undo a success, or push it outside the budget."
             )
 
-    def send(self, points: np.ndarray, threat: Threat, key: Callable[[], Any]) -> np.ndarray:
+    def send(
+        self, points: np.ndarray, threat: Threat, key: Callable[[], Any], context: PyTree = None
+    ) -> np.ndarray:
         """Make one call, uncounted, and read the answers as `read_answers` does."""
-        return read_answers(self.call(points, threat, key), self.interface, len(points))
+        return read_answers(self.call(points, threat, key, context), self.interface, len(points))
 
-    def call(self, points: np.ndarray, threat: Threat, key: Callable[[], Any]) -> Any:
+    def call(
+        self, points: np.ndarray, threat: Threat, key: Callable[[], Any], context: PyTree = None
+    ) -> Any:
         """Make one call, uncounted, in the oracle's encoding, and give its answers as they come."""
         if isinstance(self.fn, Model):
-            return _simulate(self.fn, self.interface, points, key() if self.fn.stochastic else None)
-        return self.fn(
-            to_bytes(points, threat) if self.interface.encoding == "uint8" else points.copy()
-        )
+            model = self.fn.given(context)
+            return _simulate(model, self.interface, points, key() if model.stochastic else None)
+        sent = to_bytes(points, threat) if self.interface.encoding == "uint8" else points.copy()
+        return self.fn(sent) if context is None else self.fn(sent, jax.tree.map(np.array, context))
 
 
 def to_bytes(points: np.ndarray, threat: Threat) -> np.ndarray:
@@ -192,11 +206,14 @@ def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) 
     """Answer as an endpoint with this interface would. No row is added to the batch."""
     # Batches whose sizes are powers of two keep the number of compiled shapes small.
     sizes = [1 << bit for bit in range(len(points).bit_length()) if len(points) >> bit & 1]
-    parts = np.split(points, np.cumsum(sizes)[:-1])
+    parts = np.split(np.arange(len(points)), np.cumsum(sizes)[:-1])
     keys = [None] * len(parts) if key is None else jax.random.split(key, len(parts))
     captured = Captured(model.functions())
     scores = np.concatenate(
-        [_forward(captured, model, *part) for part in zip(parts, keys, strict=True)]
+        [
+            _forward(captured, model.given(take_rows(model.context, at)), points[at], key)
+            for at, key in zip(parts, keys, strict=True)
+        ]
     )
     scores = scores.astype(np.float64)
     if interface.output == "labels":

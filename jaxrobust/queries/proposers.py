@@ -14,6 +14,7 @@ from jaxrobust.core.problem import row_keys
 from jaxrobust.core.scorer import submitted
 from jaxrobust.runtime.devices import host_device
 from jaxrobust.threats.base import Threat
+from jaxrobust.threats.per_row import Limits
 
 _CHUNK = 64
 
@@ -45,7 +46,7 @@ class AttackProposer:
     candidates = False
 
     def __init__(
-        self, attack: QueryAttack, threat: Threat, x: np.ndarray, key: PRNGKeyArray
+        self, attack: QueryAttack, threat: Threat, x: np.ndarray, limits: Limits, key: PRNGKeyArray
     ) -> None:
         n, self._size = len(x), min(len(x), _CHUNK)
         self.points, self.distance = np.array(x), np.zeros(n, np.float32)
@@ -56,9 +57,9 @@ class AttackProposer:
         self._chunks: list[Any] = []
         for start in range(0, n, self._size):
             ids = np.minimum(np.arange(start, start + self._size, dtype=np.int32), n - 1)
-            clean = jax.device_put(x[ids], host)
-            carry, ready = _begin(*self._shared, clean, ids, key)
-            self._chunks.append((clean, carry))
+            own = jax.device_put(take_rows((x, limits), ids), host)
+            carry, ready = _begin(*self._shared, *own, ids, key)
+            self._chunks.append((own, carry))
             self._publish(start, ready)
 
     def tell(self, rows: np.ndarray, loss: np.ndarray, met: np.ndarray) -> None:
@@ -72,9 +73,9 @@ class AttackProposer:
             )
             for array, values in zip(told, (True, loss[mine], met[mine]), strict=True):
                 array[rows[mine] % self._size] = values
-            clean, carry = self._chunks[chunk]
-            carry, ready = _advance(*self._shared, clean, carry, *told)
-            self._chunks[chunk] = clean, carry
+            own, carry = self._chunks[chunk]
+            carry, ready = _advance(*self._shared, *own, carry, *told)
+            self._chunks[chunk] = own, carry
             self._publish(chunk * self._size, ready)
 
     def _publish(self, start: int, ready: tuple[Array, ...]) -> None:
@@ -82,20 +83,24 @@ class AttackProposer:
             array[start : start + self._size] = np.asarray(values)[: len(array) - start]
 
 
-def _ready(attack: QueryAttack, threat: Threat, clean: Array, state: Any) -> tuple[Array, ...]:
-    points, origin = submitted(attack, threat, jax.vmap(attack.ask)(state), clean), widen(clean)
-    feasible = jax.vmap(threat.contains)(widen(points), origin)
-    return points, feasible, jax.vmap(threat.norm)(widen(points) - origin)
+def _ready(
+    attack: QueryAttack, threat: Threat, clean: Array, limits: Limits, state: Any
+) -> tuple[Array, ...]:
+    points = submitted(attack, threat, jax.vmap(attack.ask)(state), clean, limits)
+    feasible = threat.map(type(threat).contains, limits, widen(points), widen(clean))
+    return points, feasible, threat.map(type(threat).norm, limits, widen(points) - widen(clean))
 
 
 @jax.jit
-def _begin(attack: QueryAttack, threat: Threat, clean: Array, ids: Array, key: PRNGKeyArray) -> Any:
+def _begin(
+    attack: QueryAttack, threat: Threat, clean: Array, limits: Limits, ids: Array, key: PRNGKeyArray
+) -> Any:
     # The same keys as in the compiled loop, so that both make the same search.
     zero = jnp.zeros_like(ids)
     keys = jax.vmap(jax.random.split)(row_keys(key, ids, 0, 0))[:, 0]
-    state = jax.vmap(attack.init, (None, 0, 0))(threat, widen(clean), keys)
+    state = threat.map(attack.init, limits, widen(clean), keys)
     state = cast_floats(state, widen(clean).dtype)
-    return (state, zero), _ready(attack, threat, clean, state)
+    return (state, zero), _ready(attack, threat, clean, limits, state)
 
 
 @jax.jit
@@ -103,6 +108,7 @@ def _advance(
     attack: QueryAttack,
     threat: Threat,
     clean: Array,
+    limits: Limits,
     carry: tuple[Any, Array],
     told: Array,
     loss: Array,
@@ -111,9 +117,13 @@ def _advance(
     state, index = carry
     origin = widen(clean)
     probe = Probe(index, loss.astype(origin.dtype), jnp.zeros((len(clean), 0)), met)
-    stepped = jax.vmap(attack.step, (0, 0, None, 0))(state, probe, threat, origin)
+
+    def step(own: Threat, state: Any, probe: Probe, origin: Array) -> Any:
+        return attack.step(state, probe, own, origin)
+
+    stepped = threat.map(step, limits, state, probe, origin)
     state, index = where_rows(told, (cast_floats(stepped, origin.dtype), index + 1), carry)
-    return (state, index), _ready(attack, threat, clean, state)
+    return (state, index), _ready(attack, threat, clean, limits, state)
 
 
 class CandidateProposer:
