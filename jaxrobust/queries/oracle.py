@@ -130,8 +130,8 @@ class Oracle:
             return
         if {"lower", "upper"} & set(threat.per_row):
             raise InputError(
-                'encoding="uint8" maps the threat\'s bounds to 0 and 255, so they cannot be PerRow. '
-                "Narrow each row's threat with a PerRow eps or mask."
+                'encoding="uint8" maps the threat\'s bounds to 0 and 255, so they cannot be '
+                "PerRow. Narrow each row's threat with a PerRow eps or mask."
             )
         if np.any(np.array(threat.levels) != 256):
             raise InputError(
