@@ -55,7 +55,7 @@ def audit(
         y: Their labels. With `None`, success is a change of the model's own first prediction.
         x_adv: One example for each row of `x`.
         key: Needed for a stochastic model.
-        goal: As in `run`.
+        goal: As in `run`. In a metric, an example outside the threat counts as its clean input.
         draws: As in `run`.
         devices: As in `run`.
         tile: As in `run`.
@@ -82,6 +82,10 @@ def audit(
     with open_session(problem, {"protocol": "audit", "x_adv": points}) as session:
         judged, faults, naive = _find_faults(session, points)
     rows, state = session.problem.rows, session.state
+    naive_metric = None
+    if problem.goal.has_metric:  # An example that breaks the rules does no harm.
+        naive_metric = judged.harm if problem.goal.higher_is_worse else -judged.harm
+        judged = judged._replace(harm=np.where(judged.feasible, judged.harm, state.clean_harm))
     unsearched: dict[str, Any] = {"claimed": state.claimed, "tally": state.tally}
     unsearched |= {"goal": problem.goal, "aim": rows.aim}
     examples = AttackResult.of(
@@ -108,6 +112,7 @@ def audit(
         provenance=session.made,
         faults=faults,
         naive_success=naive,
+        naive_metric=naive_metric,
     )
 
 
@@ -138,6 +143,8 @@ def _find_faults(
         "not_fooling": ~naive,
         "tied": naive & ~fooled,
     }
+    if not session.problem.goal.has_success:
+        faults = {name: faults[name] for name in ("over_budget", "out_of_bounds")}
     if clean.already_target.any():
         faults["already_target"] = clean.already_target
     return judged, faults, naive

@@ -210,7 +210,7 @@ class Adapter:
         problem = self.session.problem
         action = f"The attacks used {chosen.name}. In a trial, that {_in_words(trial, problem)}"
         if (given := self._trials.of(self._given)) and chosen is not self._given:
-            action += f", where {self._given.name} {_in_words(given, problem)}"
+            action += f", against {_size(given)} with {self._given.name}"
         faults = [(check.name, check.finding) for check in failed]
         suspicion = "obstacles", "The model has steps whose gradient can mislead an attack."
         for name, finding in faults or [suspicion]:
@@ -221,8 +221,12 @@ class Adapter:
 def _in_words(trial: Trial, problem: Problem) -> str:
     """What a trial did."""
     if trial.by_metric:
-        return f"made the mean {problem.goal.metric_name} worse by {trial.effect.mean():.3g}"
-    return f"broke {trial.score[0]:g} of {len(trial.effect)} inputs"
+        return f"made the mean {problem.goal.metric_name} worse by {_size(trial)}"
+    return f"broke {_size(trial)} of {len(trial.effect)} inputs"
+
+
+def _size(trial: Trial) -> str:
+    return f"{trial.effect.mean():.3g}" if trial.by_metric else f"{trial.score[0]:g}"
 
 
 def _reach(problem: Problem) -> np.ndarray | None:

@@ -94,7 +94,7 @@ def _along_sign(table: Array) -> tuple[Array, Array, Array]:
 
 def _loss_change(subject: Subject, outputs: Array, aim: Aim) -> Callable[[Array], Array]:
     """How the loss moves when the outputs do."""
-    if not subject.has_library_loss:
+    if not subject.goal.trusts(subject.loss):
         return lambda moved: subject.losses(moved, aim) - subject.losses(outputs, aim)
     # The tangent of a loss that is not under test adds no curvature or rounding of its own.
     weights = jax.grad(lambda outputs: subject.losses(outputs, aim).sum())(outputs)

@@ -13,8 +13,7 @@ from jaxrobust.arrays import widen
 from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
-from jaxrobust.objectives.losses import BUILT_IN, Loss
-from jaxrobust.objectives.ready import ReadyGoal
+from jaxrobust.objectives.losses import Loss
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.transforms.bpda import through_surrogates
 from jaxrobust.transforms.checkpointing import checkpointed
@@ -39,12 +38,6 @@ class Subject(eqx.Module):
         captured = Captured([*model.functions(), goal, loss])
         stages = survey(model.given(context), x).bpda_stages
         return cls(model, goal, loss, key, captured, stages)
-
-    @property
-    def has_library_loss(self) -> bool:
-        """Whether the loss is one of this library's, and so is not itself under test."""
-        ready = isinstance(self.goal, ReadyGoal) and self.loss is self.goal.loss
-        return ready or self.loss in BUILT_IN.values()
 
     def given(self, context: Any) -> Self:
         """The subject for a batch that has this context."""
