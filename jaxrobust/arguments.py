@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxrobust.errors import InputError
 from jaxrobust.importers.hub import load_pretrained
-from jaxrobust.importers.onnx.model import OnnxNetwork, Shape, fits, from_onnx
+from jaxrobust.importers.onnx.inputs import Shape, fits
+from jaxrobust.importers.onnx.model import OnnxNetwork, from_onnx
 from jaxrobust.importers.wrappers import from_torch
 from jaxrobust.models.model import Model, Output, require_model
 

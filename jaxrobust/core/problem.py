@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         x: The clean inputs. On the host, all these are NumPy arrays.
         aim: Labels and targets.
         ids: What each row's random draws are derived from.
-        real: False for the padding that gives each device as many rows.
+        real: False for rows that are left alone, such as padding that gives each device as many.
         context: What the model takes beside `x`. See `Model.given`.
         limits: Each row's own radius, bounds or mask. See `Threat.at`.
     """
@@ -76,8 +76,8 @@ class Rows(NamedTuple):
             xp: Any = np if isinstance(leaf, np.ndarray) else jnp
             return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode="edge")
 
-        real: Any = np.arange(size) < len(self.ids)
-        return jax.tree.map(extend, self)._replace(real=real)
+        extended = jax.tree.map(extend, self)
+        return extended._replace(real=extended.real & (np.arange(size) < len(self.ids)))
 
 
 class Task(eqx.Module):

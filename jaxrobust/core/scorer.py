@@ -65,7 +65,7 @@ def _submitted(attack: Attack, threat: Threat, point: Array, clean: Array) -> Ar
     if not (attack.leaves_ball(threat) and threat.is_discrete):
         return realised
     beyond = threat.with_eps(np.inf).realise(point, clean)
-    return jnp.where(threat.contains(point, widen(clean)), realised, beyond)
+    return jnp.where(threat.relaxed().contains(point, widen(clean)), realised, beyond)
 
 
 def passes_per_point(task: Task, attack: Attack) -> tuple[Any, Any]:

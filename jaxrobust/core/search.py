@@ -20,7 +20,7 @@ from jaxrobust.core.rounding import rounding_margins
 from jaxrobust.core.state import Effort, Findings, Race, State
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, likeliest_targets, magnitude
+from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude
 from jaxrobust.objectives.losses import log_odds, margin
 from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.precision import in_bfloat16
@@ -41,7 +41,7 @@ def begin(problem: Problem) -> State:
 
 def _first_state(goal: Rule, x: Array, clean: Judgement, rounding: Array, passes: Array) -> State:
     logits, zeros = goal.logits(clean.outputs), jnp.zeros(len(x), jnp.int32)
-    shape = len(x), min(logits.shape[1] - 1, MOST_TARGETS) if goal.steerable else 1
+    shape = len(x), min(goal.count_targets(clean.outputs), MOST_TARGETS)
     unused, no = jnp.full(shape, jnp.nan, jnp.float32), zeros > 0
     scores, moved = unused.at[:, 0].set(-jnp.inf), jnp.full(len(x), jnp.inf, jnp.float32)
     least = TIE_MARGIN * magnitude(logits).astype(jnp.float32)
@@ -242,8 +242,7 @@ def _task(
 def _table(problem: Problem, state: State, task: Task, attack: Attack, rows: Any) -> Any:
     """The attack's own targets, or else none in the scheduler's shape, to share its program."""
     if attack.rivals:
-        logits = task.goal.logits(state.clean.outputs)
-        targets = likeliest_targets(logits, problem.rows.aim.y, attack.rivals)
+        targets = task.goal.likeliest_targets(state.clean.outputs, problem.rows.aim, attack.rivals)
         return rows[:, None] & np.ones(targets.shape[1], bool), targets
     wanted, none = problem.driver.compute(
         _first_column, problem.driver.put(rows), state.race.targets

@@ -22,7 +22,7 @@ from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
-from jaxrobust.objectives.goals import Rule, likeliest_targets
+from jaxrobust.objectives.goals import Rule
 from jaxrobust.stages.stage import Stage
 from jaxrobust.threats import L1, L2, Linf
 
@@ -173,7 +173,7 @@ def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
     race, columns = state.race, state.race.scores.shape[1]
     classes = jnp.full_like(race.targets, -1)
     if columns > 1:
-        likeliest = likeliest_targets(goal.logits(state.best.outputs), rows.aim.y, columns)
+        likeliest = goal.likeliest_targets(state.best.outputs, rows.aim, columns)
         classes = jnp.where(targets > 0, likeliest, -1)
     reached = state.harm if state.maximises else state.best.loss
     start = jnp.where(targets > 0, -jnp.inf, reached[:, None]).astype(jnp.float32)
