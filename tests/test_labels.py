@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxrobust as jrb
@@ -26,6 +27,37 @@ def test_under_jit_they_are_invalid_and_no_label_is_dropped():
     y[0], y[1] = 1, 0
     result = jax.jit(lambda y: jrb.run(jrb.FGSM(), MODEL, THREAT, X, y, key=KEY))(y)
     assert np.flatnonzero(result.status == jrb.Status.INVALID_INPUT).tolist() == [0, 1]
+
+
+SOFT = np.random.default_rng(0).dirichlet(np.ones(4), len(X)).astype(np.float32)
+
+
+def test_the_cross_entropy_of_soft_labels_is_optaxs_and_margins_take_the_top_class():
+    def with_gradient(loss):
+        values, pull = jax.vjp(lambda z: loss(z, SOFT), LOGITS)
+        return np.column_stack([values, *pull(np.ones_like(values))])
+
+    expected = with_gradient(optax.softmax_cross_entropy)
+    assert with_gradient(jrb.cross_entropy) == pytest.approx(expected, abs=1e-5)
+    assert np.array_equal(jrb.margin(LOGITS, SOFT), jrb.margin(LOGITS, SOFT.argmax(1)))
+
+
+def test_one_hot_rows_keep_a_confident_models_gradient():
+    logits = jnp.array([[40.0, 0.0, -jnp.inf]])
+    gradient = jax.jit(jax.grad(lambda z, y: jrb.cross_entropy(z, y).sum()))
+    hard = gradient(logits, np.array([0]))
+    assert hard[0, 0] < 0
+    assert np.allclose(gradient(logits, np.eye(3)[:1]), hard, atol=0)
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_run_climbs_the_whole_soft_label_and_judges_by_its_top_class(transform):
+    attack = transform(lambda y: jrb.run(jrb.FGSM(), MODEL, THREAT, X, y, key=KEY, until="budget"))
+    result, before = attack(SOFT), optax.softmax_cross_entropy(LOGITS, SOFT)
+    gradient = (jax.nn.softmax(LOGITS) - SOFT) @ MODEL.weights[0].T
+    assert np.allclose(result.x_adv, X + 0.3 * np.sign(gradient), atol=1e-6)
+    assert (optax.softmax_cross_entropy(MODEL(result.x_adv), SOFT) > before).all()
+    assert np.array_equal(result.clean_correct, SOFT.argmax(1) == Y)
 
 
 def kl(z, y):

@@ -52,7 +52,7 @@ class MultiLabel(ReadyGoal):
     @property
     def steerable(self) -> bool:
         """If one wrong label will do, each is a target."""
-        return self.has_success and False  # STEER
+        return self.has_success
 
     @property
     def has_success(self) -> bool:

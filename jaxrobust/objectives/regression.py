@@ -47,7 +47,7 @@ class Regression(ReadyGoal):
     @property
     def steerable(self) -> bool:
         """Yes: target 2i raises output i, and target 2i + 1 lowers it."""
-        return False  # STEER
+        return True
 
     @property
     def has_success(self) -> bool:

@@ -41,7 +41,7 @@ class TopK(ReadyGoal):
     @property
     def steerable(self) -> bool:
         """Yes: a target is a class that must be among those that beat the label."""
-        return False  # STEER
+        return True
 
     def count_targets(self, outputs: Array) -> int:
         """The wrong classes, less the k - 1 best, which join any target."""
