@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.api.plan import Plan
+from jaxrobust.api.request import Request, read_time_limit
+from jaxrobust.api.union import evaluate_union
 from jaxrobust.arrays import take_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
@@ -16,38 +18,38 @@ from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.randomness import attack_one_draw, can_freeze
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import not_run
-from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.host.adaptation import Adapter
-from jaxrobust.host.batches import read_data
 from jaxrobust.host.binarization import check_binarization
-from jaxrobust.host.detector import Detector, Evasion, guarded
+from jaxrobust.host.detector import Detector, Evasion
 from jaxrobust.host.oracle_fidelity import oracle_fidelity
+from jaxrobust.host.partial import Keeper
+from jaxrobust.host.progress import open_display
 from jaxrobust.host.reporting import budget_in_words, least_steps, randomness_of
 from jaxrobust.host.search import checked_search
 from jaxrobust.host.session import Session, open_session
-from jaxrobust.host.translation import checked_translation
-from jaxrobust.models.model import Model, require_model
+from jaxrobust.models.model import Model
 from jaxrobust.objectives.evasion import Evade
 from jaxrobust.objectives.goals import Rule, Targeted
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
-from jaxrobust.runtime.placement import Where
+from jaxrobust.runtime.watch import OutOfTimeError, Watch
 from jaxrobust.stages.presets import smooth
 from jaxrobust.stages.round import guided
 from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats.base import Threat
 
-_TRIAL_STEPS, _LONG_STEPS = 30, 100
+TRIAL_ATTACK, LONG_ATTACK = smooth(30), smooth(100)
+"""What repairs are tried with on a sample, and what the best of them then give every row."""
 _FIDELITY_ROWS = 256
 
 
 @on_auto_axes
 def evaluate(
     model: Model,
-    threat: Threat,
+    threat: Threat | Sequence[Threat],
     x: Any,
     y: Any = None,
     *,
@@ -73,6 +75,8 @@ def evaluate(
     progress: bool | None = None,
     bfloat16_search: bool = False,
     context: Any = None,
+    each_in_full: bool = False,
+    time_limit: float | None = None,
 ) -> EvaluationReport:
     """Score the clean set, attack the correct rows, verify each success, and check the search.
 
@@ -80,7 +84,7 @@ def evaluate(
 
     Args:
         model: From one of the `from_` functions.
-        threat: Such as `Linf(8 / 255)`.
+        threat: Such as `Linf(8 / 255)`. A list is their union: see `UnionReport`.
         x: A float array, a memory map, a PyTorch tensor, or an iterable of batches, each of `x`
             or of `(x, y)`.
         y: Labels, or whatever a custom goal takes.
@@ -104,16 +108,21 @@ def evaluate(
             its measured noise calls for.
         draws: The fresh draws behind each verdict on a stochastic model.
         row_ids: As in `run`.
-        folder: Where to save the run as it goes, and its report at the end. Called again with the
-            same arguments, it goes on from there.
+        folder: Where to save the run and its report as it goes. Called again with the same
+            arguments, or with a stronger preset, it goes on from there.
         devices: As in `run`. Under `jax.distributed`, pass `jax.devices()` to span all hosts.
         tile: As in `run`.
         fast_gradient: As in `run`.
-        progress: Whether to show a bar. By default, only on a terminal or in a notebook.
+        progress: Whether to show a bar, or plain lines where standard error is a log. By default,
+            a log gets its first line after half a minute.
         bfloat16_search: Take the search's gradients in bfloat16, for speed on an accelerator.
             Verdicts and checks stay at the deployed precision.
         context: What the model takes beside `x`, such as an attention mask: a pytree of arrays with
             one entry a row. It is never perturbed.
+        each_in_full: With several threats, attack every row under each, so that each has its own
+            figure. By default a later threat gets only the survivors.
+        time_limit: The seconds after which to return what has been found. Such a report is
+            `unfinished`, and not `reportable`. The clean rows are always scored.
 
     Example:
         >>> import jax, jaxrobust as jrb
@@ -123,63 +132,58 @@ def evaluate(
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
-    model, translation, spent = checked_translation(model, x, key)
-    system, rule = guarded(model, goal, detector)
-    surrogate, search_model = (
-        m and guarded(m, goal, detector)[0] for m in (surrogate, search_model)
-    )
-    features = features and require_model(features, "features")
-    plan = Plan.read(preset, attacks, checks, adapt, strict, eot_samples, surrogate)
-    problem = read_problem(
-        system,
-        threat,
-        x,
-        y,
-        key=key,
-        context=context,
-        goal=rule,
-        search_model=search_model,
-        other_models=[other for other in (plan.surrogate, features) if other is not None],
-        row_ids=row_ids,
-        draws=draws,
-        where=Where(devices, tile, fast_gradient, whole=plan.is_custom),
-    )
-    problem = plan.fit(replace(problem, bfloat16_search=bool(bfloat16_search)))
-    settings = {"protocol": "evaluate", "features": features, **vars(plan)}
-    settings["bfloat16_search"] = problem.bfloat16_search
-    with open_session(problem, settings, folder, progress) as session:
-        session.charge(spent)
-        found, budget = [_fidelity(session, model, deployed), *translation], "none"
-        fields: dict[str, Any] = {"obstacles": (), "adaptations": ()}
-        if found[0].verdict == Verdict.FAIL:
-            session.detach()
-            found += not_run("The fidelity check failed.")
-            fields |= {"randomness": None, "detection": None}
-        else:
-            later, fields = _search(session, plan)
-            found += [*later, _binarization(session, features, plan)] if plan.is_checked else later
-            budget = budget_in_words(plan.name, least_steps(problem, session.state, plan.stages))
-        targeted = isinstance(goal, Targeted)
-        return session.report(EvaluationReport, found, budget, targeted=targeted, **fields)
+    arguments, watch = dict(locals()), Watch(read_time_limit(time_limit))
+    if isinstance(threat, list | tuple):
+        with open_display(progress, len(threat)) as display:
+            return evaluate_union(evaluate, **arguments | {"progress": display})
+    with open_display(progress) as display:
+        request = Request.read(arguments)
+        where = folder, display, watch, request.weaker_settings()
+        with open_session(request.problem, request.settings, *where) as session:
+            session.charge(request.spent)
+            keeper = Keeper(session, request.plan.name, targeted=isinstance(goal, Targeted))
+            keeper.checks = [_fidelity(session, request.model, deployed), *request.translation]
+            if keeper.checks[0].verdict == Verdict.FAIL:
+                session.detach()
+                why = "No attack was run, because the fidelity check failed."
+                skips = not_run(why, "Mend the fidelity check first.")
+                with watch.excused():
+                    return keeper.finished([*keeper.checks, *skips], "none")
+            try:
+                with keeper.following():
+                    return _attack(session, request, keeper)
+            except OutOfTimeError:
+                return keeper.out_of_time()
 
 
-def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
+def _attack(session: Session, request: Request, keeper: Keeper) -> EvaluationReport:
+    plan = request.plan
+    found, fields = _search(session, plan, keeper)
+    keeper.fields |= fields
+    found += [_binarization(session, request.features, plan)] if plan.is_checked else []
+    steps = least_steps(request.problem, session.state, plan.stages)
+    return keeper.finished([*keeper.checks, *found], budget_in_words(keeper.search, steps))
+
+
+def _search(
+    session: Session, plan: Plan, keeper: Keeper | None = None
+) -> tuple[list[Check], dict[str, Any]]:
     """The checks, and the report's fields on how the search was adapted to the defence."""
     evasion = Evasion(session) if isinstance(session.problem.goal, Evade) else None
     noise = 0.0
 
     def search(adapter: Adapter) -> None:
         nonlocal noise
-        samples, noise = session.on_sample(plan.choose_draws)
-        session.problem = replace(session.problem, eot_samples=samples)
-        if evasion is not None and not session.suffix:
-            evasion.balance(guided(smooth(_TRIAL_STEPS), session.problem))
-        session.run(plan.stages)
-        adapter.follow_up(smooth(_LONG_STEPS))
+        noise, stages = settle(session, plan, evasion), plan.stages
+        if keeper is not None:
+            keeper.fields |= {"obstacles": adapter.obstacles}
+            keeper.fields |= {"adaptations": tuple(adapter.adaptations)}
+            stages = stages if session.suffix else list(keeper.take_over(stages))
+        session.run(stages)
+        adapter.follow_up(LONG_ATTACK)
 
     later = plan.later_checks() if plan.is_checked else None
-    options: dict[str, Any] = {"adapt": plan.adapt, "trial": smooth(_TRIAL_STEPS)}
+    options: dict[str, Any] = {"adapt": plan.adapt, "trial": TRIAL_ATTACK}
     checks, adapter = checked_search(session, plan.stages, search, later, **options)
     problem = session.problem
     frozen = session.map(attack_one_draw) if can_freeze(problem) else None
@@ -187,8 +191,17 @@ def _search(session: Session, plan: Plan) -> tuple[list[Check], dict[str, Any]]:
         "obstacles": adapter.obstacles,
         "adaptations": tuple(adapter.adaptations),
         "randomness": frozen and randomness_of(problem.eot_samples, noise, frozen),
-        "detection": evasion and evasion.trade_off(guided(smooth(_LONG_STEPS), problem)),
+        "detection": evasion and evasion.trade_off(guided(LONG_ATTACK, problem)),
     }
+
+
+def settle(session: Session, plan: Plan, evasion: Evasion | None) -> float:
+    """Choose the draws behind a gradient and a detector's weight. Give the gradient's noise."""
+    samples, noise = session.on_sample(plan.choose_draws)
+    session.problem = replace(session.problem, eot_samples=samples)
+    if evasion is not None and not session.suffix:
+        evasion.balance(guided(TRIAL_ATTACK, session.problem))
+    return noise
 
 
 def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
@@ -196,12 +209,11 @@ def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
         return skipped("fidelity", "No deployed system was given.")
     rows = session.problem.rows
     rows = take_rows(rows, np.random.default_rng(0).permutation(len(rows.x))[:_FIDELITY_ROWS])
-    x, model = rows.x, model.given(rows.context)
-    session.charge(Cost(len(x)))
+    session.charge(Cost(len(rows.x)))
     if not isinstance(deployed, Oracle):
-        return check_fidelity(model, deployed, x)
-    session.charge(Cost(len(x)))  # Its answers are read beside the wrapper's own.
-    return oracle_fidelity(model, deployed, x, session.problem.threat)
+        return check_fidelity(model, deployed, rows.x, context=rows.context)
+    session.charge(Cost(len(rows.x)))  # Its answers are read beside the wrapper's own.
+    return oracle_fidelity(model, deployed, rows.x, session.problem.threat, rows.context)
 
 
 def _binarization(session: Session, features: Model | None, plan: Plan) -> Check:

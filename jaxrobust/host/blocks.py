@@ -54,8 +54,14 @@ class Blocks:
             self._held, self._current = self._load(problem, index), False
         _, rows, before = self._held
         state, result = fn(replace(problem, rows=rows), before)
-        self._held, self._current = (index, rows, state), self._current and state is before
+        self.hold(state)
         return result
+
+    def hold(self, state: State) -> None:
+        """Take a later state of the block that is on the devices."""
+        assert self._held is not None
+        index, rows, before = self._held
+        self._held, self._current = (index, rows, state), self._current and state is before
 
     def state(self, *, points: bool = False) -> Any:
         """The state of all rows, as NumPy arrays. Points and race are current only if asked for."""

@@ -1,7 +1,7 @@
 """A search between its checks: adapt, search, check, and adapt again if the checks call for it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from jaxrobust.checks.suite import (
     excused,
     gradient_check,
     is_exact,
-    not_run,
+    switched_off,
     without_gradient,
 )
 from jaxrobust.errors import NotDifferentiableError
@@ -26,6 +26,7 @@ from jaxrobust.host.session import Session, Step
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.losses import margin
+from jaxrobust.runtime.paced import PacedDriver
 from jaxrobust.runtime.rehearsal import Rehearsal
 from jaxrobust.stages.stage import Stage
 
@@ -55,19 +56,10 @@ def checked_search(
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
     guided = has_gradient(session.problem.guide)
-    gradient_checks = partial(_gradient_checks, session, stages) if checks and guided else None
-    adapter = Adapter(session, adapt and guided, trial, gradient_checks)
-    ahead = [*checks, FastGradient()] if checks and guided else []
-    with contextlib.closing(Rehearsal(session.problem.driver)) as rehearsal:
-        if not adapter.obstacles:  # The gradient will most likely be taken as it is.
-            with contextlib.suppress(NotDifferentiableError):
-                session.rehearse(rehearsal, stages, ahead)
-        gradient = adapter.prepare()
-        if session.state.open.any():
-            session.rehearse(rehearsal, stages, ahead)
+    with prepared(session, stages, checks, adapt=adapt, trial=trial) as (adapter, gradient):
         search(adapter)
         if checks is None:
-            return not_run("checks=False."), adapter
+            return switched_off(), adapter
         later = session.check(checks, around) if guided else without_gradient()
     later = excused(later, is_exact(session.state))
     masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
@@ -78,6 +70,35 @@ def checked_search(
     exact = is_exact(session.state)
     fast = session.check([FastGradient()]) if model.passed and guided and not exact else []
     return [model, *excused([*gradient, *fast, *later], exact)], adapter
+
+
+@contextlib.contextmanager
+def prepared(
+    session: Session,
+    stages: Sequence[Stage],
+    checks: Sequence[SanityCheck] | None,
+    *,
+    adapt: bool,
+    trial: Attack,
+) -> Iterator[tuple[Adapter, list[Check]]]:
+    """Choose a gradient and give its checks, while the programs to come are being compiled."""
+    guided = has_gradient(session.problem.guide)
+    session.outlook.checked = bool(checks and guided)
+    gradient_checks = partial(_gradient_checks, session, stages) if checks and guided else None
+    adapter = Adapter(session, adapt and guided, trial, gradient_checks)
+    # Tracing the checks would put off the first attack, and a time limit may never let them run.
+    unlimited = np.isinf(session.watch.limit)
+    ahead = [*checks, FastGradient()] if checks and guided and unlimited else []
+    driver = session.problem.driver
+    assert isinstance(driver, PacedDriver)
+    with contextlib.closing(Rehearsal(driver)) as rehearsal:
+        if not adapter.obstacles:  # The gradient will most likely be taken as it is.
+            with contextlib.suppress(NotDifferentiableError):
+                session.rehearse(rehearsal, stages, ahead)
+        gradient = adapter.prepare()
+        if session.state.open.any():
+            session.rehearse(rehearsal, stages, ahead)
+        yield adapter, gradient
 
 
 def _gradient_checks(session: Session, stages: Sequence[Stage], guide: Model) -> list[Check]:

@@ -24,15 +24,18 @@ from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.blocks import Blocks
-from jaxrobust.host.progress import progress_bar
+from jaxrobust.host.outlook import Outlook, figure_so_far
+from jaxrobust.host.progress import Display, Standing, open_display
 from jaxrobust.host.reporting import report_fields
 from jaxrobust.host.translation import confirmed
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.reports.parts import Provenance
 from jaxrobust.reports.report import Report
 from jaxrobust.runtime import hosts
+from jaxrobust.runtime.paced import PacedDriver
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.rehearsal import Rehearsal
+from jaxrobust.runtime.watch import Watch
 from jaxrobust.stages.stage import Stage, run_stages
 from jaxrobust.storage.journal import VERSION, Journal, open_journal
 
@@ -42,6 +45,7 @@ Step = Callable[..., tuple[State, T]]
 """A pure function of a problem and its state, which gives the next state and a result."""
 
 _WRONG_ROWS = 16
+_OWN = "model", "threat", "goal", "rows"
 
 
 class Session:
@@ -54,6 +58,9 @@ class Session:
         made: What the report will say of the run.
         correct: Which rows the model gets right when they are clean.
         folder: Where the report is to be saved, and points that are too many for memory.
+        watch: Times the run.
+        outlook: Says how much of it is left.
+        follower: Is called after each attack, when `state` has its findings.
     """
 
     made: Provenance
@@ -64,6 +71,12 @@ class Session:
         self.suffix, self._elsewhere = "", Cost()
         self._blocks, self._fetch = Blocks(self.problem, folder), problem.driver.placement.fetch
         self._sampled: np.ndarray | None = None
+        self._unnoted: list[tuple[str, Attack, Any, Any]] = []
+        self._block = self._blocks.indices[0]
+        driver = problem.driver
+        self.watch = driver.watch if isinstance(driver, PacedDriver) else Watch()
+        self.outlook = Outlook(self.watch)
+        self.follower: Callable[[], None] = lambda: None
         self.map(lambda problem, state: (state, None))
         self.correct: np.ndarray = self.state.clean.correct
 
@@ -71,6 +84,23 @@ class Session:
     def state(self) -> Any:
         """The state of all rows, as NumPy arrays, whose points may be out of date."""
         return self._blocks.state()
+
+    def whole_state(self) -> Any:
+        """The same with its points, which takes a copy of a block of `x`."""
+        return self._blocks.state(points=True)
+
+    def records_so_far(self) -> list[Record]:
+        """`records`, and those of the attacks that have ended within the step under way."""
+        records = list(self.records)
+        for name, attack, *efforts in self._unnoted:
+            before, after = (self._blocks.spread(self._fetch(e), self._block) for e in efforts)
+            effort = jax.tree.map(np.subtract, after, before)
+            records.append(Record.of(self.problem, name + self.suffix, attack, effort))
+        return records
+
+    def standing(self) -> Standing:
+        """Where the run is."""
+        return self.outlook.standing(self.problem, self.state, self._block)
 
     @property
     def cost(self) -> Cost:
@@ -91,7 +121,7 @@ class Session:
         results = None
         for index in self._blocks.indices:
             given = self._blocks.padded(per_row, index)
-            part = self._blocks.visit(self.problem, index, lambda *at, g=given: step(*at, *g))
+            part = self._visit(index, lambda *at, g=given: step(*at, *g))
             results = self._blocks.spread(self._fetch(part), index, results)
         return results
 
@@ -100,13 +130,15 @@ class Session:
         if self._sampled is None and len(self._blocks.indices) > 1:
             wrong = np.flatnonzero(~self.correct)[:_WRONG_ROWS]
             self._sampled = np.union1d(wrong, self.sample()[: self._blocks.size - len(wrong)])
-        return self._fetch(self._blocks.visit(self.problem, self._sample_index, step))
+        return self._fetch(self._visit(self._sample_index, step))
 
     def run(self, stages: Sequence[Stage], purpose: Purpose = Purpose.SEARCH) -> None:
         """Run stages on every row."""
         step = functools.partial(run_stages, key=self.problem.key_for(purpose), stages=stages)
-        for index in self._blocks.indices:
-            self.note(self._fetch(self._blocks.visit(self.problem, index, step)), index)
+        for number, index in enumerate(self._blocks.indices, start=1):
+            self.outlook.expect(self.problem, stages, len(self._blocks.indices) - number)
+            self.note(self._fetch(self._visit(index, step)), index)
+        self.outlook.searched()
 
     def attack(self, name: str, attack: Attack, rows: np.ndarray, **options: Any) -> Any:
         """`search` the rows with these indices, all with the same draws, and give each verdict."""
@@ -193,12 +225,44 @@ class Session:
         self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
     ) -> R:
         """Verify the best points once more, and write the report, in the folder too if any."""
+        return kept_in(self.folder, self.unsaved(kind, checks, budget, rule, **fields))
+
+    def unsaved(
+        self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
+    ) -> R:
+        """`report`, with the folder left as it is."""
+        self.problem.driver.announce("verifying the examples")
         problem, examples = self.problem, self.map(_finish_without_points)
-        examples = replace(examples, x_adv=self._blocks.state(points=True).points)
+        examples = replace(examples, x_adv=self.whole_state().points)
         examples, spent = confirmed(problem, problem.model, examples)
         self.charge(spent)
         shared = report_fields(problem, examples, checks, self.records, budget, rule)
-        return kept_in(self.folder, kind(**shared, cost=self.cost, provenance=self.made, **fields))
+        made = {"cost": self.cost, "provenance": self.made, "seconds": self.watch.elapsed}
+        return kind(**shared, **made, **fields)
+
+    def _visit(self, index: np.ndarray, step: Step[T]) -> T:
+        """Apply a step to a block, and keep what it finds on the way in case it is stopped."""
+
+        def observed(problem: Problem, state: State) -> tuple[State, T]:
+            self._block, self._unnoted, driver = index, [], problem.driver
+            if not isinstance(driver, PacedDriver):
+                return step(problem, state)
+
+            def observe(searched: Problem, now: State, attack: Attack) -> None:
+                # A check may search another problem, whose successes are not this one's.
+                if all(getattr(searched, name) is getattr(problem, name) for name in _OWN):
+                    before = self._unnoted[-1][-1] if self._unnoted else state.effort
+                    self._unnoted.append((driver.stage, attack, before, now.effort))
+                    self._blocks.hold(now)
+                    self.follower()
+
+            driver.observer = observe
+            after, result = step(problem, state)
+            driver.raise_stop()
+            self._unnoted = []
+            return after, result
+
+        return self._blocks.visit(self.problem, index, observed)
 
     @property
     def _sample_index(self) -> np.ndarray:
@@ -222,22 +286,47 @@ def open_session(
     problem: Problem,
     settings: Mapping[str, Any],
     folder: str | Path | None = None,
-    progress: bool | None = False,
+    progress: bool | Display | None = False,
+    watch: Watch | None = None,
+    weaker: Iterable[Mapping[str, Any]] = (),
 ) -> Iterator[Session]:
-    """Begin a run, or go on with the one in the folder. `settings` is all else that decides it."""
-    problem, driver = on_host(problem), problem.driver
-    digests, placement = provenance.of_problem(problem, settings), driver.placement
+    """Begin a run, or go on with the one in the folder.
+
+    Args:
+        problem: What is attacked.
+        settings: All else that decides the run.
+        folder: Where it is kept.
+        progress: Whether to show it, or where.
+        watch: Holds its time limit. The clean pass is always made.
+        weaker: The settings of other runs whose folder this one may take over.
+    """
+    placement, watch = problem.driver.placement, watch or Watch()
+    driver = PacedDriver(placement, watch)
+    problem = replace(on_host(problem), driver=driver)
+    digests = provenance.of_problem(problem, settings)
+    follows = (provenance.of_problem(problem, other) for other in weaker)
     with (
-        shared_journal(folder, digests, placement) as driver.journal,
-        progress_bar(progress) as driver.progress,
+        shared_journal(folder, digests, placement, follows) as driver.journal,
+        open_display(progress) as display,
     ):
-        session = Session(
-            problem, None if placement.spans_hosts and jax.process_index() else folder
-        )
-        devices = list(placement.mesh.devices.flat)
-        session.made = provenance.record(digests, problem.key, problem.draws, devices)
-        session.screen()
+        watch.tick = lambda: display.update(Standing("scoring the clean rows"))
+        with watch.excused():
+            own_folder = None if placement.spans_hosts and jax.process_index() else folder
+            session = Session(problem, own_folder)
+            devices = list(placement.mesh.devices.flat)
+            session.made = provenance.record(digests, problem.key, problem.draws, devices)
+            session.screen()
+
+        def tick() -> None:
+            # Fetching the state takes every host, and they would not all be due at once.
+            if display.is_due:
+                alone = not placement.spans_hosts
+                display.update(session.standing() if alone else Standing(driver.stage))
+
+        watch.tick = tick
         yield session
+        outcome = "out of time" if watch.ran_out else "finished"
+        display.end_part(outcome, figure_so_far(session.problem, session.state))
 
 
 def on_host(problem: Problem) -> Problem:
@@ -249,13 +338,16 @@ def on_host(problem: Problem) -> Problem:
 
 @contextlib.contextmanager
 def shared_journal(
-    folder: str | Path | None, digests: dict[str, str], placement: Placement
+    folder: str | Path | None,
+    digests: dict[str, str],
+    placement: Placement,
+    follows: Iterable[Mapping[str, str]] = (),
 ) -> Iterator[Journal]:
     """Over several hosts, the first keeps the journal, and tells the others what it reads."""
     if placement.spans_hosts:
         hosts.require_agreement(digests | {"folder": f"{folder is None:07d}"})
     if folder is None or not placement.spans_hosts:
-        with open_journal(folder, digests, oldest=VERSION) as journal:
+        with open_journal(folder, digests, oldest=VERSION, follows=follows) as journal:
             yield journal
         return
     with contextlib.ExitStack() as stack:

@@ -1,16 +1,18 @@
-"""What the host adds around compiled programs: progress, a journal, and a retry in less memory.
+"""What the host adds around compiled programs: a journal, and a retry in less memory.
 
 Under a trace it adds nothing, so the same stages are one pure program.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows, where_rows
 from jaxrobust.program.compat import Jitted, under_transformation
+from jaxrobust.runtime.pacing import numbered
 from jaxrobust.runtime.placement import (
     Placement,
     Program,
@@ -31,25 +33,46 @@ _TILES_PER_CALL, _CALLS_PER_PASS = 32, 8
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "ALLOC_FAILED")
 
 
+class Launch(NamedTuple):
+    """A program for each shard, and its arguments on the devices.
+
+    Attributes:
+        jitted: Compiles it.
+        placement: Where it runs, and in what tiles.
+        captured: What the user's functions close over.
+        program: The program.
+        shared: What all rows share.
+        rows: Per-row arrays.
+    """
+
+    jitted: Jitted[Any]
+    placement: Placement
+    captured: Any
+    program: Any
+    shared: Any
+    rows: Any
+
+
+class _TooWideError(Exception):
+    """The compiler says that a program needs so many times the memory that is free."""
+
+
 class Driver:
     """Launches programs.
 
     Attributes:
         placement: Where. Its tile shrinks if memory runs out.
         journal: Keeps the result of each call of `in_parts`.
-        progress: Is told of each.
         stage: The name of the work under way.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.journal, self.stage = placement, Journal(), ""
-        self.progress: Progress = lambda stage, done, total: None
         self._sent: dict[int, tuple[Any, jax.Array]] = {}
 
     def announce(self, stage: str) -> None:
         """Say what is about to be done."""
         self.stage = stage
-        self.progress(stage, 0, 1)
 
     def reached(self, problem: Any, state: Any, attack: Any) -> None:
         """Say what is known after an attack, in case the run goes no further."""
@@ -69,19 +92,15 @@ class Driver:
         jitted = briefly_on_each_shard if brief else on_each_shard
         if under_transformation():
             return jitted(self.placement.capped(most), captured, program, shared, rows)
-        arguments = captured, program, jax.tree.map(self._send_once, shared), self.put(rows)
-        return self._execute(jitted, most, arguments)
-
-    def _execute(self, jitted: Jitted[T], most: int, arguments: tuple[Any, ...]) -> T:
+        shared, rows = jax.tree.map(self._send_once, shared), self.put(rows)
         while True:
             placement = self.placement.capped(most)
-            # One host that backed off alone would leave the others waiting for it.
-            can_narrow = placement.tile > 1 and not placement.spans_hosts
             try:
-                if not can_narrow or (excess := _memory_share(jitted, placement, *arguments)) <= 1:
-                    return jax.block_until_ready(jitted(placement, *arguments))
+                return self._run(Launch(jitted, placement, captured, program, shared, rows))
+            except _TooWideError as error:
+                (excess,) = error.args
             except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if not (can_narrow and any(sign in str(error) for sign in _OUT_OF_MEMORY)):
+                if not (_can_narrow(placement) and any(s in str(error) for s in _OUT_OF_MEMORY)):
                     raise
                 excess = 2
             self.placement = self.placement.narrowed(int(placement.tile / excess))
@@ -89,7 +108,7 @@ class Driver:
     def in_parts(
         self, call: Callable[[Any], T], jobs: Any, real: Any, nothing: Callable[[], T]
     ) -> T:
-        """`call(jobs)`, in parts that are short enough to show, to save and to interrupt.
+        """`call(jobs)`, in parts that are each saved as they end.
 
         Args:
             call: Gives per-row arrays for a table of jobs.
@@ -101,17 +120,21 @@ class Driver:
             return call(jobs)
         jobs, real = self.placement.fetch((jobs, real))
         left, result = jobs & real[:, None], None
-        total = int(left.sum())
-        while left.any():
-            self.progress(self.stage, total - int(left.sum()), total)
-            rows, part = self._next_part(call, left, real, nothing)
+        while left.any() and (done := self._next_part(call, left, real, nothing, result is None)):
+            rows, part = done
             left[rows] = False
             result = part if result is None else self.compute(where_rows, rows, part, result)
         return nothing() if result is None else result
 
     def _next_part(
-        self, call: Callable[[Any], T], left: np.ndarray, real: np.ndarray, nothing: Callable[[], T]
-    ) -> tuple[np.ndarray, T]:
+        self,
+        call: Callable[[Any], T],
+        left: np.ndarray,
+        real: np.ndarray,
+        nothing: Callable[[], T],
+        first: bool,
+    ) -> tuple[np.ndarray, T] | None:
+        """Some rows and their result, or `None` to go no further with a call that has some."""
         label = f"{self.stage} {digest(np.argwhere(left[real]))}"
         if (entry := self.journal.peek()) is not None and entry.label == label:
             self.journal.take()
@@ -120,18 +143,39 @@ class Driver:
         by_shard = left.sum(1).reshape(self.placement.shards, -1)
         most = max(_TILES_PER_CALL * self.placement.tile, by_shard.shape[1] // _CALLS_PER_PASS)
         rows = left.any(1) & (by_shard.cumsum(1) - by_shard < most).ravel()
-        result = call(left & rows[:, None])
-        if self.journal.is_kept:
-            leaves = jax.tree.leaves(take_rows(self.placement.fetch(result), rows))
-            numbered = {str(number): leaf for number, leaf in enumerate(leaves)}
-            self.journal.append(label, numbered | {"rows": np.flatnonzero(rows[real])})
-        return rows, result
+
+        def keep(result: T) -> None:
+            if self.journal.is_kept:
+                part = numbered(take_rows(self.placement.fetch(result), rows))
+                self.journal.append(label, part | {"rows": np.flatnonzero(rows[real])})
+
+        return rows, self._work(functools.partial(call, left & rows[:, None]), keep, label, rows)
+
+    def _work(
+        self, call: Callable[[], T], keep: Callable[[T], None], label: str, rows: np.ndarray
+    ) -> T:
+        """Work out a part that the journal does not have."""
+        keep(result := call())
+        return result
+
+    def _run(self, launch: Launch) -> Any:
+        self._require_room(launch)
+        return jax.block_until_ready(launch.jitted(*launch[1:]))
+
+    def _require_room(self, launch: Launch) -> None:
+        if _can_narrow(launch.placement) and (excess := _memory_share(*launch)) > 1:
+            raise _TooWideError(excess)
 
     def _send_once(self, leaf: Any) -> jax.Array:
         """Weights are sent on their first launch. Holding each keeps its id from being reused."""
         if id(leaf) not in self._sent:
             self._sent[id(leaf)] = leaf, self.placement.put(leaf, by_rows=False)
         return self._sent[id(leaf)][1]
+
+
+def _can_narrow(placement: Placement) -> bool:
+    """One host that backed off alone would leave the others waiting for it."""
+    return placement.tile > 1 and not placement.spans_hosts
 
 
 def _memory_share(jitted: Jitted[Any], placement: Placement, *arguments: Any) -> float:

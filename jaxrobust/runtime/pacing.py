@@ -84,7 +84,9 @@ def rowwise(passes: Callable[[Any], Any], *, kept: bool = False) -> Callable[[Pr
 
 def numbered(tree: Any) -> Arrays:
     """The leaves of a pytree on the host, for a journal."""
-    leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree))
+    leaves = (
+        jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)
+    )
     return {str(number): np.asarray(leaf) for number, leaf in enumerate(leaves)}
 
 

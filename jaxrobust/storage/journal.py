@@ -10,7 +10,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -41,6 +41,9 @@ class Journal:
     Args:
         file: The open journal, or `None` to keep nothing.
         share: Gives every host the bytes that the first one read.
+
+    Attributes:
+        has_grown: Whether this run has got further than the earlier one.
     """
 
     def __init__(
@@ -48,12 +51,21 @@ class Journal:
     ) -> None:
         self._file, self._share = file, share
         self._next: Entry | None = None
-        self._offset, self._exhausted = 0, False
+        self._offset, self._exhausted, self.has_grown = 0, False, False
 
     @property
     def is_kept(self) -> bool:
         """Whether entries are written, here or on the first host."""
         return self._file is not None or self._share is not bytes
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the earlier run got further than this one has."""
+        return self.peek() is not None
+
+    def forget(self) -> None:
+        """Read no more. The next entry that is added takes the place of those left."""
+        self._next, self._exhausted = None, True
 
     def peek(self) -> Entry | None:
         """The next entry, if the earlier run got so far."""
@@ -74,7 +86,8 @@ class Journal:
 
     def append(self, label: str, arrays: Mapping[str, Any]) -> None:
         """Put an entry on disk, in place of any that are unread."""
-        self._next, self._exhausted = None, True
+        self.forget()
+        self.has_grown = True
         if self._file is None:
             return
         named = {**arrays, "label": np.frombuffer(label.encode(), np.uint8)}
@@ -107,8 +120,12 @@ def open_journal(
     fingerprint: Mapping[str, str],
     share: Callable[[bytes], bytes] = bytes,
     oldest: int = 1,
+    follows: Iterable[Mapping[str, str]] = (),
 ) -> Iterator[Journal]:
-    """Begin a run in a folder, or go on with the same run, if its version is `oldest` or later."""
+    """Begin a run in a folder, or go on with the same run, if its version is `oldest` or later.
+
+    A run whose fingerprint is among `follows` gives the folder over to this one.
+    """
     if folder is None:
         yield Journal()
         return
@@ -123,7 +140,7 @@ def open_journal(
         raise InputError(f"Another run is using {folder}. Wait for it, or name another.") from None
     try:
         path = folder / "run.journal"
-        _claim(folder / "run.json", dict(fingerprint), path.exists(), oldest)
+        _claim(folder / "run.json", dict(fingerprint), path.exists(), oldest, follows)
         path.touch()
         files.sync_folder(folder)
         with path.open("r+b", buffering=0) as file:
@@ -132,9 +149,16 @@ def open_journal(
         lock.release()
 
 
-def _claim(path: Path, fingerprint: dict[str, str], begun: bool, oldest: int) -> None:
+def _claim(
+    path: Path,
+    fingerprint: dict[str, str],
+    begun: bool,
+    oldest: int,
+    follows: Iterable[Mapping[str, str]],
+) -> None:
+    claim = json.dumps({"version": VERSION, "run": fingerprint}, indent=1)
     if not begun and not path.exists():
-        files.write_text(path, json.dumps({"version": VERSION, "run": fingerprint}, indent=1))
+        files.write_text(path, claim)
         return
     try:
         stored = json.loads(path.read_bytes())
@@ -149,7 +173,10 @@ def _claim(path: Path, fingerprint: dict[str, str], begun: bool, oldest: int) ->
             "with. It is left as it is, and jrb.load opens its report if the run had ended. Name a "
             "new folder."
         )
-    if changed := [name for name in fingerprint if theirs.get(name) != fingerprint[name]]:
+    changed = [name for name in fingerprint if theirs.get(name) != fingerprint[name]]
+    if changed and theirs in follows:
+        files.write_text(path, claim)
+    elif changed:
         raise InputError(
             f"{path.parent} holds another run. What changed: {', '.join(changed)}. "
             "Undo that to go on with it, or name a new folder."

@@ -1,0 +1,224 @@
+"""What an evaluation has to show before its end, and what it hands on to a stronger one."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from jaxrobust.checks.check import Check
+from jaxrobust.checks.suite import not_run
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.records import Attempt, Cost, attempts
+from jaxrobust.core.result import AttackResult, Status
+from jaxrobust.core.search import score
+from jaxrobust.core.state import State
+from jaxrobust.errors import InputError
+from jaxrobust.host.reporting import report_fields
+from jaxrobust.host.session import Session
+from jaxrobust.host.translation import confirmed
+from jaxrobust.program.compat import Jitted
+from jaxrobust.reports.evaluation import EvaluationReport
+from jaxrobust.reports.loading import load
+from jaxrobust.stages.presets import PRESETS, describe
+from jaxrobust.stages.stage import Stage
+from jaxrobust.storage import files, tensors
+
+_NOTES = "run.notes"
+_SAVE_SECONDS, _SAVE_SHARE = 10, 0.02
+"""A running evaluation is saved at most so often, and spends at most that share of its time so."""
+_MORE_TIME = "Run it again with more time. Given the same folder=, it goes on from here."
+_UNCONFIRMED = " Its successes hold on the translation, and are not yet tried on the module."
+
+
+class Keeper:
+    """Keeps the report of an evaluation in its folder, from the clean pass on.
+
+    Args:
+        session: The run.
+        search: What its search is called.
+
+    Attributes:
+        checks: Those that have ended, for an unfinished report.
+        fields: Likewise, the fields of an `EvaluationReport` that are its own.
+    """
+
+    def __init__(self, session: Session, search: str, **fields: Any) -> None:
+        self.session, self.search, self.checks = session, search, list[Check]()
+        self.fields = {"obstacles": (), "adaptations": (), "randomness": None, "detection": None}
+        self.fields |= fields
+        self._notes, self._earlier = _read_notes(session.folder), tuple[Attempt, ...]()
+        self._before, self._due = float(self._notes.get("seconds", 0)), 0.0
+        # Until its points are taken over, a weaker preset's report is the better of the two.
+        self._inherits = _text(self._notes.get("search")) not in ("", search)
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Save now and then, and on Ctrl-C."""
+        self.session.follower = self._follow
+        try:
+            self._follow()
+            yield
+        except KeyboardInterrupt as stop:
+            if self._may_save:
+                self._saved(self._unfinished("It was interrupted", confirm=False))
+            if self.session.folder is not None:
+                stop.add_note(f"{self.session.folder} holds the run so far. Call again to go on.")
+            raise
+
+    def take_over(self, stages: Sequence[Stage]) -> Sequence[Stage]:
+        """Start from a weaker preset's points, if the folder had any. Give the stages still due."""
+        session = self.session
+        label = f"search: {self.search}"
+        heritage = session.problem.driver.journal.remember(label, lambda: self._heritage(stages))
+        if heritage:
+            given = [
+                heritage.get(name) for name in ("points", "gradient_distance", "gradient_harm")
+            ]
+            with session.watch.excused():
+                session.map(_with_points, *given)
+            self._earlier = msgspec.convert(
+                json.loads(_text(heritage["attacks"])), tuple[Attempt, ...]
+            )
+            session.charge(sum((attempt.cost for attempt in self._earlier), Cost()))
+            self.search += f", after {_text(heritage['search'])}"
+        self._inherits = False
+        return stages[int(heritage.get("done", 0)) :]
+
+    def finished(self, checks: Sequence[Check], budget: str) -> EvaluationReport:
+        """The whole report. A run that had already ended gives it whatever the time."""
+        session = self.session
+        with session.watch.excused(not session.problem.driver.journal.has_grown):
+            report = session.unsaved(EvaluationReport, checks, budget, **self.fields)
+        return self._saved(self._completed(report))
+
+    def out_of_time(self) -> EvaluationReport:
+        """The report so far."""
+        report = self._unfinished("The time limit ran out", confirm=True)
+        return self._saved(report) if self._may_save else report
+
+    @property
+    def _may_save(self) -> bool:
+        """A run that is only going through its journal knows less than the folder's report."""
+        driver = self.session.problem.driver
+        behind = self._inherits or not driver.journal.has_grown
+        return not (self.session.folder is None or behind or driver.placement.spans_hosts)
+
+    def _follow(self) -> None:
+        session, watch = self.session, self.session.watch
+        if session.problem.model.original is not None and np.isfinite(watch.limit):
+            # The module is to confirm the successes, and that too must end in time.
+            state, problem = session.state, session.problem
+            rows = np.sum(state.flipped | state.stochastic | state.maximises)
+            watch.reserve = rows * problem.draws * watch.searching / max(watch.passes, 1)
+        if self._may_save and (begun := watch.elapsed) >= self._due:
+            self._saved(self._unfinished("It was last saved", confirm=False))
+            self._due = watch.elapsed + max((watch.elapsed - begun) / _SAVE_SHARE, _SAVE_SECONDS)
+
+    def _unfinished(self, what: str, *, confirm: bool) -> EvaluationReport:
+        """Every point has had its verdict from the model as given, so this takes no more passes."""
+        session, problem = self.session, self.session.problem
+        state, cost = session.whole_state(), session.cost
+        brief = replace(state, points=None, race=None)
+        examples = jax.device_get(_examples(problem.goal, problem.rows.aim, brief))
+        examples, checks = replace(examples, x_adv=state.points.copy()), self.checks
+        why = f'{what} during "{problem.driver.stage or "scoring the clean rows"}".'
+        if confirm:
+            examples, spent = confirmed(problem, problem.model, examples)
+            cost += spent
+        elif problem.model.original is not None:
+            why += _UNCONFIRMED * bool(examples.success.any())
+            checks = [check for check in checks if check.name != "translation"]
+        status = np.where(examples.status == Status.SURVIVED, Status.CUT_SHORT, examples.status)
+        examples = replace(examples, status=status.astype(np.int32))
+        checks = [*checks, *not_run("The run stopped before the checks had ended.", _MORE_TIME)]
+        records, budget = session.records_so_far(), f"part of {self.search}"
+        shared = report_fields(problem, examples, checks, records, budget)
+        made = {"cost": cost, "provenance": session.made, "unfinished": why}
+        return self._completed(EvaluationReport(**shared, **made, **self.fields))
+
+    def _completed(self, report: EvaluationReport) -> EvaluationReport:
+        seconds = self._before + self.session.watch.elapsed
+        return replace(report, attacks=(*self._earlier, *report.attacks), seconds=seconds)
+
+    def _saved(self, report: EvaluationReport) -> EvaluationReport:
+        """The notes hold what a later call needs, and a report does not have."""
+        if (folder := self.session.folder) is not None:
+            report.save(folder)
+            state = self.session.state
+            notes = {name: getattr(state, name) for name in ("gradient_distance", "gradient_harm")}
+            notes |= {"search": _bytes(self.search.partition(",")[0]), "seconds": report.seconds}
+            known = {name: note for name, note in notes.items() if note is not None}
+            with files.replacing(Path(folder) / _NOTES) as temporary:
+                temporary.write_bytes(safetensors.numpy.save(tensors.pack(known)))
+        return report
+
+    def _heritage(self, stages: Sequence[Stage]) -> tensors.Arrays:
+        if not self._inherits or self.session.folder is None:
+            return {}
+        try:
+            report = load(self.session.folder)
+        except InputError:
+            return {}
+        ours, theirs = self.session.made.fingerprint, report.provenance.fingerprint
+        if any(ours[part] != theirs.get(part) for part in ours if part != "settings"):
+            return {}
+        search = _text(self._notes["search"])
+        replayed = {attempt.name for attempt in attempts(self.session.records)}
+        listed = [
+            asdict(replace(attempt, name=f"{attempt.name} ({search})"))
+            for attempt in report.attacks
+            if attempt.name not in replayed
+        ]
+        presets = {describe(name, None): preset for name, preset in PRESETS.items()}
+        pairs = zip(stages, [] if report.unfinished else presets.get(search, []), strict=False)
+        done = [*(bool(eqx.tree_equal(*pair)) for pair in pairs), False].index(False)
+        found = {"points": report.examples.x_adv, "attacks": _bytes(json.dumps(listed))}
+        return self._notes | found | {"done": np.asarray(done)}
+
+
+@Jitted
+def _examples(goal: Any, aim: Any, state: State) -> AttackResult:
+    claimed = state.claimed & (not state.stochastic)
+    counted: dict[str, Any] = {n: getattr(state, n) for n in ("tally", "queries", "stochastic")}
+    return AttackResult.of(
+        state.clean, state.points, state.best, goal=goal, aim=aim, claimed=claimed, **counted
+    )
+
+
+def _with_points(problem: Problem, state: State, points: Any, *by_gradients: Any) -> Any:
+    """Another search's points count only once they have been judged again."""
+    points, by_gradients = problem.driver.put((points, by_gradients))
+    judged = score(problem, points, state.tie_margin, None)
+    return problem.driver.compute(_kept, state, points, judged, *by_gradients), None
+
+
+def _kept(state: State, points: Any, judged: Any, distance: Any, harm: Any) -> State:
+    state = state.keep(points, judged, state.clean.valid).charged(judged.passes)
+    distance = jnp.minimum(state.gradient_distance, jnp.where(judged.met, distance, jnp.inf))
+    harm = jax.tree.map(jnp.fmax, state.gradient_harm, harm)
+    return replace(state, gradient_distance=distance, gradient_harm=harm)
+
+
+def _read_notes(folder: str | Path | None) -> tensors.Arrays:
+    try:
+        stored = b"" if folder is None else (Path(folder) / _NOTES).read_bytes()
+        return tensors.unpack(safetensors.numpy.load(stored))
+    except (OSError, safetensors.SafetensorError):
+        return {}
+
+
+def _bytes(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _text(stored: np.ndarray | None) -> str:
+    return "" if stored is None else stored.tobytes().decode()
