@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jaxrobust.errors import InputError
 from jaxrobust.importers.onnx.files import load_proto
 from jaxrobust.importers.onnx.graph import Graph
-from jaxrobust.importers.onnx.inputs import Input, Shape, assigned, attackable, fits  # noqa: F401
+from jaxrobust.importers.onnx.inputs import Input, Shape, assigned, attackable
 from jaxrobust.importers.onnx.reader import read_graph, true_inputs
 from jaxrobust.models.model import Model, Output
 
