@@ -69,7 +69,7 @@ def test_a_target_that_changes_withholds_the_rate(output):
     report = attack(swapping if output == "logits" else lambda x: swapping(x).argmax(1), output)
     assert report.checks["canaries"].verdict == "fail"
     assert "%" not in str(report)
-    with pytest.raises(jrb.NotReportableError, match="had changed"):
+    with pytest.raises(jrb.NotReportableError, match="changed during the run"):
         _ = report.success_rate
 
 
