@@ -9,6 +9,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.core import search
+from jaxrobust.core.pool import run_pool
 from jaxrobust.runtime import driver
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.tiles import choose_tiling
@@ -107,7 +108,7 @@ def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypat
 
     def noted(jitted, placement, captured, program, *arguments):
         found = share(jitted, placement, captured, program, *arguments)
-        if program.__name__ == "run_pool":
+        if program is run_pool:
             needs[placement.tile] = found
         return found
 

@@ -13,6 +13,7 @@ from jaxrobust.arrays import widen
 from jaxrobust.core.problem import Problem, Rows, Task, row_keys
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
+from jaxrobust.runtime.pacing import rowwise
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.statistics import convincing_counts
 from jaxrobust.threats.inputs import is_valid_input
@@ -100,6 +101,7 @@ def judge(
     return problem.launch(_judge, task, numbers, rows=(points, tie_margin, chosen))
 
 
+@rowwise(passes=lambda shared: shared[1][1])
 def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgement:
     (task, (stream, draws, majority)), (rows, points, tie_margin, chosen) = shared, batch
     goal, threat, model = task.goal, task.threat, task.model

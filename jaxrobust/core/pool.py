@@ -8,6 +8,7 @@ jobs of a row succeed the lowest-numbered wins, whichever finished first.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,10 +22,11 @@ from jaxrobust.core.best import Rank
 from jaxrobust.core.problem import Rows, Task, row_keys
 from jaxrobust.core.scorer import Scores, Tile, make_scorer, passes_per_point, submitted
 from jaxrobust.runtime.loops import positions, share_out
+from jaxrobust.runtime.pacing import Loop, Pausable
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Threat
 
-_NO_JOB = 2**31 - 1
+_NO_JOB, _MOST_STEPS = 2**31 - 1, 2**30
 _STREAK = 128
 """A job on a stochastic model ends only after so many draws in a row have met the goal."""
 
@@ -110,35 +112,59 @@ class _Queue(NamedTuple):
     scores: Float[Array, "rows columns"]
 
 
-def run_pool(backend: Backend, shared: tuple[Task, Orders], batch: tuple[Rows, Jobs]) -> Found:
-    """Run the wanted jobs of one shard."""
+class _Carry(NamedTuple):
+    slots: _Slots
+    queue: _Queue
+    history: Float[Array, "rows restarts points"] | None
+    steps: Int[Array, ""]
+
+
+@Pausable
+def run_pool(backend: Backend, shared: tuple[Task, Orders], batch: tuple[Rows, Jobs]) -> Loop:
+    """Run the wanted jobs of one shard, and give what was `Found`."""
     (task, orders), (rows, jobs) = shared, batch
     attack, (n, columns) = orders.attack, jobs.wanted.shape
     pool, width = _Pool(task, orders, rows, jobs), min(backend.tile, n * columns)
     # On a CPU, drawing a start costs as much as a small model's pass, so none is drawn in vain.
     group = 1 if backend.on_cpu else width
-    slots = pool.empty_slots(width)
-    scorer = make_scorer(backend, task, attack, pool.tile(slots))
+    empty, each_step = pool.empty_slots(width), width * jnp.array(passes_per_point(task, attack))
 
-    def advance(carry: tuple[_Slots, _Queue, Array | None, Array]) -> Any:
-        slots, queue = lax.while_loop(
-            lambda both: pool.needs_exchange(*both),
-            lambda both: pool.exchange(*both, group),
-            carry[:2],
-        )
-        slots, history, steps = pool.advance_until_free(scorer, slots, queue, carry[2])
-        return slots, queue, history, carry[3] + steps
+    def unfinished(carry: _Carry) -> Array:
+        return jnp.any(carry.slots.row < n) | (carry.queue.cursor < pool.size)
 
-    def unfinished(carry: tuple[_Slots, _Queue, Array | None, Array]) -> Array:
-        return jnp.any(carry[0].row < n) | (carry[1].cursor < pool.size)
+    def advance(carry: _Carry, passes: Array | None) -> _Carry:
+        scorer = make_scorer(backend, task, attack, pool.tile(empty))
+        more = _MOST_STEPS if passes is None else jnp.ceil(passes / each_step.sum())
+        last = carry.steps + jnp.minimum(more, _MOST_STEPS).astype(jnp.int32)
+
+        def refill_and_step(carry: _Carry) -> _Carry:
+            slots, queue = lax.while_loop(
+                lambda both: pool.needs_exchange(*both),
+                lambda both: pool.exchange(*both, group),
+                (carry.slots, carry.queue),
+            )
+            return pool.advance_until_free(scorer, carry._replace(slots=slots, queue=queue), last)
+
+        return lax.while_loop(lambda c: unfinished(c) & (c.steps < last), refill_and_step, carry)
+
+    def passes(carry: _Carry) -> Array:
+        slots, length = carry.slots, jnp.float32(attack.steps + 1)
+        waves = jnp.ceil(jnp.maximum(pool.size - carry.queue.cursor, 0) / width)
+        ahead = waves * length + jnp.max(slots.running * (length - slots.step))
+        steps = jnp.stack([carry.steps, jnp.maximum(ahead, unfinished(carry))])
+        return steps.astype(jnp.float32) * each_step.sum()
 
     zero = jnp.zeros((), jnp.int32)
     nothing = _nothing_found(attack, rows.x, jnp.full(n, _NO_JOB, jnp.int32))
     dtype, shape = nothing.rank.value.dtype, attack.history_shape
     history = None if shape is None else jnp.full((n, *shape), jnp.nan, dtype)
     queue = _Queue(zero, nothing, nothing.tally, jnp.full((n, columns), -jnp.inf, jnp.float32))
-    _, queue, history, steps = lax.while_loop(unfinished, advance, (slots, queue, history, zero))
+    start = _Carry(empty, queue, history, zero)
+    return Loop(start, advance, partial(_found, pool, each_step), passes)
 
+
+def _found(pool: "_Pool", each_step: Array, carry: _Carry) -> Found:
+    queue, history, columns = carry.queue, carry.history, pool.columns
     # How far the other jobs of a broken row had come depends on the width, so they are left out.
     hit, job = pool.is_hit(queue.best), queue.best.job[:, None]
     best = queue.best._replace(tally=where_rows(hit, queue.best.tally, queue.tally))
@@ -148,8 +174,8 @@ def run_pool(backend: Backend, shared: tuple[Task, Orders], batch: tuple[Rows, J
     if history is not None:
         later = hit[:, None] & (jnp.arange(history.shape[1]) > job // columns)
         history = where_rows(later, jnp.full_like(history, jnp.nan), history)
-    passes = steps * width * jnp.array(passes_per_point(task, attack))
-    return Found(best, hit, scores, history, share_out(passes, jobs.wanted.any(1)))
+    passes = share_out(carry.steps * each_step, pool.jobs.wanted.any(1))
+    return Found(best, hit, scores, history, passes)
 
 
 class _Pool:
@@ -204,12 +230,13 @@ class _Pool:
         return put_rows(slots, chosen, fresh), queue._replace(cursor=cursor)
 
     def advance_until_free(
-        self, scorer: Callable[[Tile], Scores], slots: _Slots, queue: _Queue, history: Array | None
-    ) -> tuple[_Slots, Array | None, Array]:
-        """Step all slots until a job ends. Also give the number of steps."""
+        self, scorer: Callable[[Tile], Scores], carry: _Carry, last: Array
+    ) -> _Carry:
+        """Step all slots until a job ends, or the count of steps reaches `last`."""
+        queue = carry.queue
 
-        def step(carry: tuple[_Slots, Array | None, Array]) -> tuple[_Slots, Array | None, Array]:
-            slots, history, steps = carry
+        def step(now: tuple[_Slots, Array | None, Array]) -> tuple[_Slots, Array | None, Array]:
+            slots, history, steps = now
             tile = self.tile(slots)
             scores = scorer(tile)
             if history is not None:
@@ -217,10 +244,12 @@ class _Pool:
                 history = history.at[at].set(scores.loss.astype(history.dtype), mode="drop")
             return self._step(slots, tile.points, scores), history, steps + 1
 
-        def all_busy(carry: tuple[_Slots, Array | None, Array]) -> Array:
-            return jnp.any(carry[0].running) & ~self.needs_exchange(carry[0], queue)
+        def all_busy(now: tuple[_Slots, Array | None, Array]) -> Array:
+            return jnp.any(now[0].running) & ~self.needs_exchange(now[0], queue) & (now[2] < last)
 
-        return lax.while_loop(all_busy, step, (slots, history, jnp.zeros((), jnp.int32)))
+        first = carry.slots, carry.history, carry.steps
+        slots, history, steps = lax.while_loop(all_busy, step, first)
+        return _Carry(slots, queue, history, steps)
 
     def _is_free(self, slots: _Slots, queue: _Queue) -> Array:
         row = jnp.minimum(slots.row, self.n - 1)

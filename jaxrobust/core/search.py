@@ -149,7 +149,9 @@ def attack_rows(
 ) -> tuple[State, Findings]:
     """`search`, and the state with its findings added."""
     found = search(problem, state, attack, key, rows, **options)
-    return problem.driver.compute(State.add, state, found), found
+    state = problem.driver.compute(State.add, state, found)
+    problem.driver.reached(problem, state, attack)
+    return state, found
 
 
 def score(
