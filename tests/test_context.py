@@ -1,5 +1,8 @@
 """Context and per-row limits through every entry point, against closed forms."""
 
+import collections
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -59,6 +62,13 @@ def test_it_is_verified_from_its_folder_alone(report, folder):
     assert "digest is the report's" in jrb.verify(loaded, MODEL).finding
     loaded.inputs.limits["eps"] = loaded.inputs.limits["eps"] / 2
     assert jrb.verify(loaded, MODEL).evidence["flips_lost"] == np.flatnonzero(FLIPS).tolist()
+
+
+def test_a_context_in_a_container_of_the_users_is_given_again(report, tmp_path):
+    context = collections.namedtuple("Context", CONTEXT)(**CONTEXT)
+    model = jrb.from_function(lambda x, own: padded.pooled(W, x, own._asdict()))
+    replace(report, inputs=replace(report.inputs, context=context)).save(tmp_path)
+    assert jrb.verify(tmp_path, model, context=context)
 
 
 def test_a_folder_is_resumed_only_with_the_same_context_and_limits(report, folder):

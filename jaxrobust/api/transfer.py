@@ -132,11 +132,11 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
     guide, n = with_input_diversity(recipe.surrogate, job.x.shape[1:], chance), len(job.x)
     size, parts = max(_BLOCK_BYTES // job.x[0].nbytes, 1), []
     for ids in np.split(np.arange(n), range(size, n, size)):
-        (y, targets), context, limits = take_rows((job.aim, job.context, job.limits), ids)
+        aim, context, limits = take_rows((job.aim, job.context, job.limits), ids)
         options: dict[str, Any] = {
             "key": key,
             "context": context,
-            "goal": job.goal.with_targets(targets),
+            "goal": job.goal.with_targets(aim.target),
             "until": "budget",
             "row_ids": ids,
         }
@@ -145,7 +145,7 @@ def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: flo
             recipe.surrogate,
             job.threat.with_rows(limits),
             job.x[ids],
-            y,
+            aim.y if aim.soft is None else aim.soft,
             search_model=guide,
             **options,
         )

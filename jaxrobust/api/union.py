@@ -38,7 +38,7 @@ def evaluate_union(
     context: Any,
     each_in_full: bool,
     folder: str | Path | None,
-    time_limit: float | None = None,
+    time_limit: float | None,
     **options: Any,
 ) -> UnionReport:
     """Call `evaluate` for each threat in turn, until all are done or one is unfinished.
@@ -112,8 +112,8 @@ def _only(index: np.ndarray, problem: Problem, goal: Any, folder: Any) -> dict[s
     blocks = (x[index[start : start + size]] for start in range(0, len(index), size))
     return {
         "threat": problem.threat.with_rows(rows.limits),
-        "x": read_data(blocks, None, None, needs_labels=False, folder=folder).x,
-        "y": rows.aim.y,
+        "x": read_data(blocks, None, needs_labels=False, folder=folder).x,
+        "y": rows.aim.y if rows.aim.soft is None else rows.aim.soft,
         "goal": goal and goal.with_targets(rows.aim.target),
         "context": rows.context,
         "row_ids": rows.ids,

@@ -7,7 +7,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.problem import read_problem
 from jaxrobust.core.result import Status
@@ -16,6 +18,7 @@ from jaxrobust.host.detector import guarded
 from jaxrobust.host.provenance import model_digests
 from jaxrobust.host.replay import replay
 from jaxrobust.host.session import Session
+from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.reports.document import printable
@@ -38,6 +41,7 @@ def verify(
     goal: Rule | None = None,
     detector: Any = None,
     threat: Threat | list[Threat] | None = None,
+    context: PyTree = None,
 ) -> Check:
     """Score the stored clean inputs and examples again, and see whether every row ends the same.
 
@@ -51,28 +55,34 @@ def verify(
         goal: The report's goal, if that was a `Goal` of your own.
         detector: The report's detector, if it had one.
         threat: The report's threat, if that was of a class of your own. For a union, the list.
+        context: The report's context, if that was in a container of your own. Only dicts, lists and
+            tuples are saved as they are.
     """
     report = load(report) if isinstance(report, str | Path) else report
     if not isinstance(report, Report):
         raise InputError(
             f"verify takes a report or its folder, and then a model: got {type(report).__name__}."
         )
+    context = read_context(context, report.counts.n_evaluated)
     if isinstance(report, UnionReport):
-        check = _verify_union(report, model, goal, detector, threat)
+        check = _verify_union(report, model, goal, detector, threat, context)
     else:
-        check = _verify(report, model, goal, detector, threat)
+        check = _verify(report, model, goal, detector, threat, context)
     reminder = " The report's number is withheld all the same." * (not report.reportable)
     return replace(check, finding=check.finding + reminder)
 
 
-def _verify(report: Report, model: Model, goal: Rule | None, detector: Any, threat: Any) -> Check:
+def _verify(
+    report: Report, model: Model, goal: Rule | None, detector: Any, threat: Any, context: PyTree
+) -> Check:
     if (getattr(report, "detection", None) is None) != (detector is None):
         raise InputError("Pass detector= if the report was made with one, and only then.")
     inputs, stored, made = report.inputs, report.examples, report.provenance
     model, goal = guarded(model, goal or report.rebuild_goal(), detector)
     key = jax.random.wrap_key_data(jax.numpy.array(made.key, np.uint32), impl=made.key_type)
     threat = threat or report.rebuild_threat()
-    options = {"key": key, "goal": goal, "row_ids": inputs.row_ids, "context": inputs.context}
+    options = {"key": key, "goal": goal, "row_ids": inputs.row_ids}
+    options["context"] = inputs.context if context is None else context
     draws = made.draws if made.draws > 1 else _FEWEST_DRAWS
     session = Session(read_problem(model, threat, inputs.x, inputs.y, draws=draws, **options))
     clean, judged = session.state.clean, replay(session, np.asarray(stored.x_adv)).judged
@@ -123,7 +133,12 @@ def _far(found: np.ndarray | None, stored: np.ndarray) -> np.ndarray:
 
 
 def _verify_union(
-    report: UnionReport, model: Model, goal: Rule | None, detector: Any, threats: Any
+    report: UnionReport,
+    model: Model,
+    goal: Rule | None,
+    detector: Any,
+    threats: Any,
+    context: PyTree,
 ) -> Check:
     """Verify each threat's report under its own threat, and that the union is made of those."""
     threats = [None] * len(report.reports) if threats is None else threats
@@ -136,7 +151,8 @@ def _verify_union(
             continue
         own_goal = goal and goal.with_targets(part.inputs.targets)
         own_threat = threat and threat.split()[0].with_rows(part.inputs.limits)
-        check = _verify(part, model, own_goal, detector, own_threat)
+        own_context = take_rows(context, report.attacked[index])
+        check = _verify(part, model, own_goal, detector, own_threat, own_context)
         findings.append(f"Threat {index + 1}: {check.finding}")
         next_step = next_step or check.next_step
         for name, ids in check.evidence.items():

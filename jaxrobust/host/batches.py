@@ -37,14 +37,12 @@ class Data(NamedTuple):
 def read_data(
     x: Any,
     y: Any,
-    context: Any = ...,
+    context: Any = None,
     *,
     needs_labels: bool = True,
     folder: str | Path | None = None,
-) -> Any:
+) -> Data:
     """Write batches to scratch files as they come, and map those. Arrays are left as they are."""
-    if context is ...:
-        return read_data(x, y, None, needs_labels=needs_labels, folder=folder)[:2]
     batches = [x] if isinstance(x, Mapping) else x
     if _is_batches(batches, y):
         carried, count = _read_batches(batches, folder)
@@ -142,7 +140,8 @@ def _split_mapping(batch: Mapping[str, Any]) -> Data:
             f"A batch is a mapping of {list(batch)}. It needs exactly one of the keys {X_KEYS} for "
             f"what is attacked, and at most one of {Y_KEYS} for the labels. All other entries are "
             "the context. Rename its keys, or give (x, y, context) tuples."
-            + tokens * ("input_ids" in batch and not inputs)
+            + tokens
+            * ("input_ids" in batch and not inputs)
         )
     context = {key: value for key, value in batch.items() if key not in inputs + labels}
     return Data(batch[inputs[0]], batch[labels[0]] if labels else None, context or None)

@@ -98,6 +98,9 @@ class UnionReport(EvaluationReport):
         )
         return legend(axes)
 
+    def _threat_of(self, row: int) -> ThreatModel:
+        return self.threats[self.worst_threat[row]]
+
     def _new_flips(self) -> list[int]:
         """How many rows each threat flipped that no earlier one had."""
         flipped = np.zeros_like(self.attacked)
@@ -205,20 +208,18 @@ def worst_cases(
 
 def merge(
     reports: Sequence[EvaluationReport | None],
-    attacked: np.ndarray | None = None,
-    threats: Sequence[Threat] | None = None,
+    attacked: np.ndarray,
+    threats: Sequence[Threat],
 ) -> UnionReport:
     """The union of one model's reports, of which the first has every row.
 
     Args:
         reports: One for each threat, or `None` where there is none.
-        attacked: Which of the first's rows each has. By default, all.
-        threats: The threats over all rows, which are needed only if some report lacks rows.
+        attacked: Which of the first's rows each has.
+        threats: The threats, each with the limits of all rows.
     """
     made = {index: report for index, report in enumerate(reports) if report is not None}
     first, parts = made[0], list(made.values())
-    if attacked is None:
-        attacked = np.ones((len(reports), first.counts.n_evaluated), bool)
     examples, worst_threat = worst_cases(reports, attacked)
 
     def named(name: str, index: int) -> str:
@@ -232,10 +233,9 @@ def merge(
     ]
     threat_digest = digest([report.provenance.fingerprint["threat"] for report in parts])
     fingerprint = first.provenance.fingerprint | {"threat": threat_digest}
-    stated = [report.threat_model for report in parts]
     times = [report.seconds for report in parts if report.seconds is not None]
     return UnionReport(
-        threat_model=_any_of([_stated(t, first) for t in threats] if threats else stated, first),
+        threat_model=_any_of([_stated(threat, first) for threat in threats], first),
         examples=examples,
         checks={check.name: check for check in checks},
         attacks=tuple(
