@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from jaxrobust.attacks import MIM, PGD, Attack, SigmaZero, Square
+from jaxrobust.attacks import MIM, PGD, Attack, SigmaZero, Square, TableSearch
 from jaxrobust.attacks.base import require_attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import InputError
@@ -30,11 +30,25 @@ def _special_cases(steps: int) -> list[Stage]:
     sparse = SigmaZero(5 * steps, smoothing=0.1)
     return [
         # A stochastic model's draws may share their errors out among classes.
-        untargeted("any class", smooth(steps), when=lambda problem: problem.model.stochastic),
-        untargeted("sparse", sparse, when=lambda problem: isinstance(problem.threat, L0)),
+        untargeted(
+            "untargeted, over draws", smooth(steps), when=lambda problem: problem.model.stochastic
+        ),
+        untargeted("fewest features", sparse, when=lambda problem: isinstance(problem.threat, L0)),
         # A target has to beat each rival, which is not the same as having the best odds. The
         # margin's gradient switches between rivals, and only their sum points between them.
-        untargeted("margin", MIM(steps, loss=margin), when=_has_given_targets),
+        untargeted("target against all rivals", MIM(steps, loss=margin), when=_has_given_targets),
+    ]
+
+
+def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
+    """Choose whole steps and categories by the gradient, then refine the continuous columns."""
+    run = partial(Round, each=1, when=lambda problem: problem.threat.is_table)
+    search = partial(TableSearch, smoothing=0.1)
+    return [
+        run("table: each likely class", search(steps // 10), targets=targets, each=targets),
+        run("table: nearest class", search(steps)),
+        run("table: restarts", search(steps, restarts), each=0, share=0.5, reach=2),
+        run("table: from the best row", local(steps), targets=0, warm=True),
     ]
 
 
@@ -56,36 +70,39 @@ def _black_box(queries: int, share: float) -> list[Stage]:
 PRESETS: dict[str, list[Stage]] = {
     "quick": [
         Round("untargeted", smooth(10), targets=0, each=1),
-        Round("targets", smooth(5), targets=3, each=3),
-        Round("round 1", smooth(20), share=0.5, reach=1),
+        Round("each likely class", smooth(5), targets=3, each=3),
+        Round("longer runs", smooth(20), share=0.5, reach=1),
         *_special_cases(100),
+        *_tables(20, targets=9, restarts=1),
     ],
     "standard": [
         Round("untargeted", smooth(10), targets=0, each=1),
-        Round("targets", smooth(2), targets=9, each=9),
-        Round("nearest targets", smooth(8), each=1, share=3, reach=2),
-        Round("round 1", smooth(30), share=1.5, reach=2),
-        Round("round 2a", sharp(60), share=0.5, reach=2),
-        _again("round 2b", blurred(60)),
-        Round("round 3a", smooth(100), share=0.25, reach=2),
-        _again("round 3b", local_smooth(100)),
-        Round("round 4a", local(60, 8), share=0.1, reach=2),
-        _again("round 4b", local_smooth(60, 8)),
+        Round("each likely class", smooth(2), targets=9, each=9),
+        Round("nearest classes", smooth(8), each=1, share=3, reach=2),
+        Round("longer runs", smooth(30), share=1.5, reach=2),
+        Round("longer runs, less smoothing", sharp(60), share=0.5, reach=2),
+        _again("longer runs, more smoothing", blurred(60)),
+        Round("longest runs", smooth(100), share=0.25, reach=2),
+        _again("longest runs, small steps", local_smooth(100)),
+        Round("restarts, small steps", local(60, 8), share=0.1, reach=2),
+        _again("restarts, small smoothed steps", local_smooth(60, 8)),
         *_special_cases(100),
+        *_tables(50, targets=9, restarts=4),
         *_black_box(500, 0.1),
     ],
     "thorough": [
         Round("untargeted", smooth(30), targets=0, each=1),
-        Round("targets", smooth(30), targets=19, each=19),
-        Round("round 1a", sharp(100), each=1, share=4, reach=4),
-        _again("round 1b", smooth(100), each=1),
-        _again("round 1c", blurred(100), each=1),
-        Round("round 2a", sharp(100, 16), share=2, reach=4),
-        _again("round 2b", local(100, 16)),
-        _again("round 2c", local_smooth(100, 16)),
-        Round("round 3a", local(100, 64), share=1.5, reach=4),
-        _again("round 3b", local_smooth(100, 64)),
+        Round("each likely class", smooth(30), targets=19, each=19),
+        Round("longer runs, less smoothing", sharp(100), each=1, share=4, reach=4),
+        _again("longer runs", smooth(100), each=1),
+        _again("longer runs, more smoothing", blurred(100), each=1),
+        Round("restarts", sharp(100, 16), share=2, reach=4),
+        _again("restarts, small steps", local(100, 16)),
+        _again("restarts, small smoothed steps", local_smooth(100, 16)),
+        Round("more restarts, small steps", local(100, 64), share=1.5, reach=4),
+        _again("more restarts, small smoothed steps", local_smooth(100, 64)),
         *_special_cases(300),
+        *_tables(100, targets=19, restarts=16),
         *_black_box(5000, 0.5),
     ],
 }

@@ -90,7 +90,7 @@ class LpThreat(Threat):
         """Marks a table's free features that are off their levels, and groups without one 1."""
         columns, level = self.columns(row.shape), self.level(row)
         allowed = GRID_TOLERANCE * level + self._rounding(row)
-        off_grid = self.movable(jnp.abs(row - self._nearest_level(row)) > allowed)
+        off_grid = self.movable(jnp.abs(row - self._nearest_level(row))) > allowed
         return off_grid | columns.in_broken_group(row.ravel()).reshape(row.shape)
 
     def best_row(self, gradient: Point, origin: Point) -> Point:
