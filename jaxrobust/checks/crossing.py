@@ -22,6 +22,7 @@ from jaxrobust.core.problem import Rows, Task, row_keys
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import row_losses
 from jaxrobust.runtime.loops import map_rows, share_out
+from jaxrobust.runtime.pacing import rowwise
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Point, Threat, fit
 from jaxrobust.transforms.checkpointing import checkpointed
@@ -100,6 +101,7 @@ class _Interval(NamedTuple):
     above: Array
 
 
+@rowwise(passes=lambda shared: _HALVINGS + 2 * _FEWEST_PAIRS * shared[1], kept=True)
 def cross(backend: Backend, shared: tuple[Task, Array], batch: tuple[Rows, Path, Array]) -> Any:
     """Bisect the chosen rows' paths, and probe each crossing if the flag says so.
 
