@@ -220,7 +220,7 @@ def test_a_union_report_gives_only_the_figures_that_it_measured(table):
     assert "2 threat models (Linf, eps 0.3" in compared.reports["sparse"].methods()
 
 
-def test_metrics_are_compared_by_their_means_and_a_paired_t_test(reports):
+def test_metrics_are_compared_by_their_means_and_a_paired_t_test():
     def squared_error(outputs, y):
         return (outputs - y) ** 2
 
@@ -234,7 +234,7 @@ def test_metrics_are_compared_by_their_means_and_a_paired_t_test(reports):
     assert [cell.value for cell in compared.cells[1::2]] == pytest.approx(np.mean(worst, 1), 1e-5)
     assert compared.cells[1].interval == pytest.approx(pair["exact"].metric.worst_interval)
     assert compared.tests[0].p_value == pytest.approx(stats.ttest_rel(*worst).pvalue, 1e-3)
-    assert "Clean squared error and worst-case squared error" in str(compared).replace("_", " ")
+    assert "Clean and worst-case squared error" in str(compared).replace("_", " ")
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_curves_of_distances_share_axes_and_leave_out_a_withheld_one():
     assert (withheld.get_label(), len(withheld.get_xdata())) == ("b (withheld)", 0)
 
 
-def test_curves_of_evaluations_and_of_sweeps(reports, table):
+def test_curves_of_evaluations_and_of_sweeps(table):
     radii, models = (0.3, 0.1), ("exact", "flat")
     threats = [jrb.Linf(eps, bounds=None) for eps in radii]
     evaluations = {name: [evaluated(WEIGHTS[name], t) for t in threats] for name in models}
@@ -291,3 +291,13 @@ def test_curves_of_evaluations_and_of_sweeps(reports, table):
     assert "no checks were run" in axes.get_ylabel()
     with pytest.raises(jrb.InputError, match="more than one radius"):
         table.plot_curves(new_axes())
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_metric_is_drawn_as_its_mean():
+    model, y = jrb.from_function(dot, TRUE_WEIGHTS), X @ TRUE_WEIGHTS + 0.1
+    threat, options = THREATS["Linf 0.3"], {"goal": jrb.Regression(), "key": KEY}
+    swept = jrb.sweep(jrb.FGSM(), {"eps": [0.3, 0.1]}, model, threat, X, y, **options)
+    line, _ = jrb.compare(swept, swept).plot_curves(new_axes()).get_lines()
+    expected = (0.1 + np.array([0, 0.1, 0.3]) * TRUE_WEIGHTS.sum()) ** 2
+    np.testing.assert_allclose(line.get_ydata(), expected, rtol=1e-4)

@@ -9,6 +9,7 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.records import Attempt
 from jaxrobust.errors import InputError
 from jaxrobust.reports import markup
+from jaxrobust.reports.attempts import method
 from jaxrobust.reports.document import printable
 
 if TYPE_CHECKING:
@@ -76,15 +77,17 @@ def _threat(report: Report) -> Iterator[str]:
 
 def _search(report: Report) -> Iterator[str]:
     stated, cost = report.threat_model, report.cost
-    yield f"The attacker's access was: {stated.knowledge[:1].lower()}{stated.knowledge[1:]}."
+    yield f"The setting was {stated.knowledge[:1].lower()}{stated.knowledge[1:]}."
     by_attack: dict[str, list[Attempt]] = {}
     for attempt in report.attacks:
         if attempt.rows and not attempt.outside_threat:
-            by_attack.setdefault(attempt.attack, []).append(attempt)
+            by_attack.setdefault(method(attempt), []).append(attempt)
     if by_attack:
         yield f"The budget was {stated.budget}."
         attacks = _series(name + _budgets(attempts) for name, attempts in by_attack.items())
-        yield f"In all, we ran {attacks}; not every run was given every example."
+        yield f"The search and its checks together ran {attacks}."
+        if any(a.rows < report.counts.n_eligible for own in by_attack.values() for a in own):
+            yield "Some of those runs were given only some of the examples."
     backwards = f" and {cost.backwards:,} backward" * bool(cost.backwards)
     yield f"This took {cost.forwards:,} forward{backwards} passes of single examples."
 
@@ -104,8 +107,8 @@ def _budgets(attempts: Sequence[Attempt]) -> str:
             )
     if losses := dict.fromkeys(str(loss).replace("_", "-") for loss in values("loss")):
         said.append(f"{_series(losses)} loss{'es' * (len(losses) > 1)}")
-    if any(values("smoothing")):
-        said.append("with smoothed gradients" + " in some" * (not all(values("smoothing"))))
+    if smoothed := sum(map(bool, values("smoothing"))):
+        said.append("gradients smoothed" + f" in {smoothed}" * (smoothed < len(attempts)))
     return f" ({', '.join(said)})" * bool(said)
 
 
@@ -115,8 +118,8 @@ def _adaptations(report: Report) -> Iterator[str]:
             f"As the model is stochastic, each gradient averaged {randomness.eot_samples} draws "
             f"(EOT), and each example was scored on {report.provenance.draws} fresh ones."
         )
-    for action in dict.fromkeys(each.action for each in getattr(report, "adaptations", ())):
-        yield f"The attack was adapted to the defence: {action}"
+    if actions := dict.fromkeys(each.action for each in getattr(report, "adaptations", ())):
+        yield from ("The attack was adapted to the defence.", *actions)
 
 
 def _checks(report: Report) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrobust.errors import InputError
 from jaxrobust.reports.comparison.outcomes import attacked
 from jaxrobust.reports.comparison.table import CLEAN, UNION
-from jaxrobust.reports.minimum import OWN_PREDICTION
+from jaxrobust.reports.minimum import OWN_PREDICTION, DistanceReport
 from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.reports.report import Report
 
@@ -29,6 +29,16 @@ class Run(NamedTuple):
     name: str
     threat: ThreatModel
     report: Report | None
+
+    @property
+    def heading(self) -> str:
+        """Such as `Linf 8/255`. For distances, eps is only a cap, and is left out."""
+        norm, eps = self.threat.norm, self.threat.eps
+        if np.ndim(eps) or "eps" in self.threat.per_row or isinstance(self.report, DistanceReport):
+            return norm
+        steps = np.round(255 * eps)
+        in_steps = len(f"{eps:.6g}") > 6 and abs(255 * eps - steps) < 1e-4 * steps
+        return f"{norm} {steps:.0f}/255" if in_steps else f"{norm} {eps:.4g}"
 
     def has_threat_of(self, other: "Run") -> bool:
         """Only a fingerprint tells two masks of one size apart, so it is used if both have one."""
@@ -109,15 +119,6 @@ class Lineup:
                 yield f"The reports of {model} have the same weights, but not the same code."
 
 
-def short_name(threat: ThreatModel) -> str:
-    """A column's heading, such as `Linf 8/255`."""
-    if np.ndim(threat.eps) or np.isinf(threat.eps) or "eps" in threat.per_row:
-        return threat.norm
-    steps = 255 * threat.eps
-    in_steps = abs(steps - round(steps)) < 1e-4 and len(f"{threat.eps:.6g}") > 6
-    return f"{threat.norm} " + (f"{round(steps)}/255" if in_steps else f"{threat.eps:.4g}")
-
-
 def _by_model(unnamed: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     is_collection = len(unnamed) == 1 and isinstance(unnamed[0], Mapping | list | tuple)
     given = unnamed[0] if is_collection else unnamed
@@ -178,8 +179,7 @@ def _in_order(leader: str, wanted: Sequence[Run], model: str, runs: Sequence[Run
             "several threats, give its reports as a list: compare(name=[a, b])."
         )
     if extra := lacking or left:
-        threat = short_name(extra[0].threat)
-        raise InputError(f"{model if lacking else leader} has no report under {threat}.")
+        raise InputError(f"{model if lacking else leader} has no report under {extra[0].heading}.")
     return ordered
 
 
@@ -195,7 +195,7 @@ def _names(columns: Sequence[Sequence[Run]]) -> list[str]:
         taken += own
     names: list[str] = []
     for own, (run, *_) in zip(chosen, columns, strict=True):
-        names.append(own[0] if own else _unused(short_name(run.threat), taken + names))
+        names.append(own[0] if own else _unused(run.heading, taken + names))
     return names
 
 

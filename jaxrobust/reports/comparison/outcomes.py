@@ -10,7 +10,7 @@ import numpy as np
 from jaxrobust import statistics
 from jaxrobust.reports.comparison.table import Cell
 from jaxrobust.reports.evaluation import EvaluationReport
-from jaxrobust.reports.minimum import DistanceReport, eligible_distances
+from jaxrobust.reports.minimum import DistanceReport, MinimumPerturbationReport, eligible_distances
 from jaxrobust.reports.report import Report
 
 
@@ -107,12 +107,12 @@ def attacked(report: Report) -> Outcome:
     """The headline."""
     examples, missing = report.examples, why_missing(report)
     eligible, flipped = np.asarray(examples.eligible), np.asarray(examples.success)
+    if has_metric(report):
+        return _metric(report, "worst-case", np.asarray(examples.metric), missing)
     if isinstance(report, DistanceReport):
         distances = eligible_distances(examples)
         return Outcome("median distance", Summary.MEDIAN, distances, eligible, missing=missing)
-    if has_metric(report):
-        return _metric(report, "worst-case", np.asarray(examples.metric), missing)
-    if not isinstance(report, EvaluationReport) or report.targeted:
+    if not has_clean_counterpart(report):
         measure = "target " * (report.inputs.targets is not None) + "success rate"
         return Outcome(measure, Summary.SHARE, flipped, eligible, True, missing)
     every = np.ones_like(eligible)
@@ -120,7 +120,8 @@ def attacked(report: Report) -> Outcome:
     if examples.failure_probability is None:
         return held
     # As in the report: the attacker can always leave the rows as they are.
-    ceiling = 1.0 if examples.clean_accuracy is None else report.clean_accuracy
+    shares = examples.clean_accuracy
+    ceiling = 1.0 if shares is None else float(np.mean(shares, dtype=np.float64))
     return replace(held, values=1 - np.asarray(examples.failure_probability), ceiling=ceiling)
 
 
@@ -147,7 +148,13 @@ def worst_case(outcomes: Sequence[Outcome]) -> Outcome:
 
 def has_metric(report: Report) -> bool:
     """Whether the headline is the mean of a metric."""
-    return isinstance(report, EvaluationReport) and bool(report.threat_model.metric)
+    measured = bool(report.threat_model.metric) and report.examples.metric is not None
+    return measured and not isinstance(report, MinimumPerturbationReport)
+
+
+def has_clean_counterpart(report: Report) -> bool:
+    """Whether the headline is an accuracy or a metric, and so has a value with no attack."""
+    return has_metric(report) or (isinstance(report, EvaluationReport) and not report.targeted)
 
 
 def why_missing(report: Report) -> str:

@@ -11,12 +11,13 @@ from jaxrobust.reports.comparison.lineup import Lineup
 from jaxrobust.reports.comparison.outcomes import attacked, clean, has_metric, why_missing
 from jaxrobust.reports.comparison.table import Figures
 from jaxrobust.reports.evaluation import EvaluationReport
-from jaxrobust.reports.figures import axes_or_new, literal
+from jaxrobust.reports.figures import axes_or_new, legend, literal
 from jaxrobust.reports.minimum import DistanceReport
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 
 _MARKERS = "osD^vP*X"
+_LONGEST_NAME = 32
 
 
 class Curve(NamedTuple):
@@ -30,13 +31,11 @@ class Curve(NamedTuple):
 def draw_figures(figures: Figures, axes: Any) -> Any:
     """A point and an interval for each cell, with the columns side by side."""
     axes, by_model = axes_or_new(axes), figures.by_model
-    last = figures.cells[-1]
-    # Clean accuracy shares an axis with robust accuracy, and with no rate or distance.
-    start = 0 if last.measure.startswith(("robust", "worst-case")) else 1
+    start = 0 if figures.share_a_scale else 1
     scale = 100 if figures.are_shares else 1
     for number, (name, cells) in enumerate(by_model.items()):
         style = {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)]}
-        axes.plot([], [], linestyle="", label=literal(name), **style)
+        axes.plot([], [], linestyle="", label=literal(name, _LONGEST_NAME), **style)
         for column, cell in enumerate(cells[start:]):
             at = column + 0.7 * ((number + 0.5) / len(by_model) - 0.5)
             if cell.value is None or cell.interval is None or math.isinf(cell.value):
@@ -48,14 +47,13 @@ def draw_figures(figures: Figures, axes: Any) -> Any:
                 axes.vlines(at, *np.multiply(scale, cell.interval), color=style["color"])
     columns = figures.columns[start:]
     axes.set_xticks(range(len(columns)), map(literal, columns))
-    measure = last.measure.removeprefix("robust ").removeprefix("worst-case ")
+    measure = figures.measure.partition(" ")[2] if figures.share_a_scale else figures.measure
     unit = " (%)" * figures.are_shares
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylabel=_label(f"{measure}{unit}, with 95% interval"))
     if figures.are_shares:
         axes.set_ylim(0, 100)
     axes.grid(axis="y", alpha=0.3)
-    axes.legend()
-    return axes
+    return legend(axes)
 
 
 def norms_with_curves(lineup: Lineup) -> list[str]:
@@ -78,7 +76,8 @@ def draw_curves(lineup: Lineup, axes: Any, norm: str | None) -> Any:
     first, axes = lineup.first, axes_or_new(axes)
     style: dict[str, Any]
     if isinstance(first, SweepReport):
-        label = f"Survivors of {first.counts.n_evaluated:,} rows (no checks were run)"
+        survivors = f"Survivors of {first.counts.n_evaluated:,} rows"
+        label = f"{first.threat_model.metric or survivors} (no checks were run)"
         curve, style = _of_sweep, {"linestyle": "--", "marker": "."}
     elif isinstance(first, DistanceReport):
         label, curve, style = "Accuracy (%)", _of_distances, {"drawstyle": "steps-post"}
@@ -87,14 +86,18 @@ def draw_curves(lineup: Lineup, axes: Any, norm: str | None) -> Any:
         curve, style = _of_evaluations, {"marker": "o"}
     for name, own in _in_norm(lineup, norm).items():
         radii, values, missing = curve(own)
-        axes.plot(radii, values, label=literal(name) + f" ({missing})" * bool(missing), **style)
+        axes.plot(
+            radii,
+            values,
+            label=literal(name, _LONGEST_NAME) + f" ({missing})" * bool(missing),
+            **style,
+        )
     axes.set(xlabel=f"{literal(norm)} radius", ylabel=_label(label))
     axes.set_xlim(left=0)
     if not has_metric(first):
         axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
-    axes.legend()
-    return axes
+    return legend(axes)
 
 
 def _label(text: str) -> str:
@@ -115,7 +118,7 @@ def _spans_radii(reports: Sequence[Report]) -> bool:
     if isinstance(first, SweepReport):
         return len(reports) == 1 and "eps" in first.settings[0]
     if isinstance(first, DistanceReport):
-        return len(reports) == 1
+        return len(reports) == 1 and not has_metric(first)
     if not isinstance(first, EvaluationReport) or first.targeted or len(reports) == 1:
         return False
     return all(
@@ -145,6 +148,11 @@ def _of_sweep(reports: Sequence[Any]) -> Curve:
         return Curve([], [], why_missing(report))
     radii = sorted({setting["eps"] for setting in report.settings})
     # An example found within one radius lies within every larger one.
+    if has_metric(report):
+        worst = np.fmax if report.threat_model.higher_is_worse else np.fmin
+        eps = np.array([setting["eps"] for setting in report.settings])
+        means = [np.nanmean(worst.reduce(report.metrics[eps <= radius])) for radius in radii]
+        return Curve([0, *radii], [np.nanmean(report.examples.clean_metric), *means])
     flipped = np.logical_or.accumulate([report.worst_case(eps=eps) for eps in radii])
     return Curve([0, *radii], report.counts.n_eligible - np.array([0, *flipped.sum(1)]))
 

@@ -22,7 +22,7 @@ from jaxrobust.reports.comparison.table import (
     PairedTest,
     with_interval,
 )
-from jaxrobust.reports.document import Document, Field, Table
+from jaxrobust.reports.document import Document, Field, Table, counted
 from jaxrobust.reports.documented import Documented
 from jaxrobust.reports.minimum import DistanceReport
 from jaxrobust.reports.report import Report
@@ -142,13 +142,13 @@ class Comparison(Documented):
         """The content that every format shows."""
         lineup = self._lineup
         stated = next(iter(lineup.threats.values()))
-        right = f", {self.common.sum():,} right for every model" * stated.has_success
-        fields = [("Rows", f"{len(self.common):,} evaluated{right}.")]
+        right = f", of which every model gets {self.common.sum():,} right" * stated.has_success
+        fields = [("Rows", f"{counted(len(self.common), 'row')}{right}.")]
         for name, threat in lineup.threats.items():
             fields.append(
                 ("Threat", f"{name}: " * (name in lineup.named) + f"{threat.describe()}.")
             )
-        fields += [("Goal", f"{stated.goal}."), *self._warnings()]
+        fields += [("Goal", f"{stated.goal[:1].upper()}{stated.goal[1:]}."), *self._warnings()]
         tables = self._figures.tables() + ([self._gaps(), self._counts()] if self.gaps else [])
         curves = [partial(self.plot_curves, norm=norm) for norm in plots.norms_with_curves(lineup)]
         tables = [table for table in tables if table.rows]
@@ -172,7 +172,8 @@ class Comparison(Documented):
         corrected = holm([difference.p_value for difference in found.values()])
         tests = (PairedTest(*k, *found[k], p) for k, p in zip(found, corrected, strict=True))
         are_shares = attacked[0][1].summary is Summary.SHARE
-        return Figures(tuple(cells), tuple(tests), are_shares, self._lineup.named)
+        one_scale = outcomes.has_clean_counterpart(self._lineup.first)
+        return Figures(tuple(cells), tuple(tests), are_shares, one_scale, self._lineup.named)
 
     def _warnings(self) -> Iterator[Field]:
         """Why each missing figure is missing, and the caveats."""
@@ -205,16 +206,17 @@ class Comparison(Documented):
     def _gaps(self) -> Table:
         rows = [
             (
-                f"{gap.first} - {gap.second}",
+                gap.first,
+                gap.second,
                 gap.threat,
                 with_interval(gap.difference, gap.interval, gap.measure == "survival"),
             )
             for gap in self.gaps
             if gap.interval is not None
         ]
-        measure = "difference in survival (%)" if self._figures.are_shares else "difference"
-        title = "On the rows that every model gets right, with 95% intervals"
-        return Table(title, ("models", "threat", measure), rows)
+        measure = "Survival (%)" if self._figures.are_shares else "Distance"
+        title = f"{measure} of the rows that every model gets right, with 95% intervals"
+        return Table(title, ("first", "second", "threat", "first minus second"), rows)
 
 
 def compare(*reports: Any, **named: Any) -> Comparison:

@@ -11,7 +11,7 @@ from jaxrobust.reports.document import Table
 from jaxrobust.reports.markup import latex_text
 
 CLEAN, UNION = "clean", "union"
-_NORM = re.compile(r"L(inf|[012]) ")
+_NORM = re.compile(r"L(inf|[012])\b")
 # With these, the table also compiles in a document that does not load booktabs.
 _RULES = "".join(rf"\providecommand{{\{at}rule}}{{\hline}}" for at in ("top", "mid", "bottom"))
 
@@ -76,12 +76,15 @@ class Figures:
         cells: Model by model, with the same columns for each.
         tests: Column by column.
         are_shares: Whether the figures under attack are shares, to be shown as percentages.
+        share_a_scale: Whether the clean figure is the same quantity, with no attack. If not, it is
+            the clean accuracy.
         named: The columns that the user named.
     """
 
     cells: tuple[Cell, ...]
     tests: tuple[PairedTest, ...]
     are_shares: bool
+    share_a_scale: bool
     named: frozenset[str]
 
     @property
@@ -96,20 +99,19 @@ class Figures:
         return {name: [cell for cell in self.cells if cell.model == name] for name in names}
 
     @property
+    def measure(self) -> str:
+        """What the figures under attack are."""
+        return self.cells[-1].measure
+
+    @property
     def title(self) -> str:
         """What the cells hold."""
-        clean, attacked = self.cells[0], self.cells[-1]
-        if self.is_share(clean) == self.are_shares:
-            return f"{clean.measure.capitalize()} and {self.with_unit(attacked)}"
-        return f"Clean accuracy (%) and {self.with_unit(attacked)}"
+        unit = " (%)" * self.are_shares
+        return f"Clean {'and' if self.share_a_scale else 'accuracy (%) and'} {self.measure}{unit}"
 
     def is_share(self, cell: Cell) -> bool:
         """Whether a cell is shown as a percentage."""
-        return cell.measure == "clean accuracy" if cell.threat == CLEAN else self.are_shares
-
-    def with_unit(self, cell: Cell) -> str:
-        """What a cell measures."""
-        return cell.measure + " (%)" * self.is_share(cell)
+        return self.are_shares or (cell.threat == CLEAN and not self.share_a_scale)
 
     def tables(self) -> list[Table]:
         """The figures and the tests, for a terminal, Markdown or a page."""
@@ -119,7 +121,8 @@ class Figures:
         ]
         tests = [
             (
-                f"{t.first} - {t.second}",
+                t.first,
+                t.second,
                 t.threat,
                 with_interval(t.difference, t.interval, self.are_shares),
                 _p_value(t.p_value),
@@ -127,7 +130,7 @@ class Figures:
             )
             for t in self.tests
         ]
-        header = "models", "threat", "difference", "p", "corrected p"
+        header = "first", "second", "threat", "first minus second", "p", "corrected p"
         figures = Table(f"{self.title}, with 95% intervals", ["model", *self.columns], rows)
         return [figures, *([Table(self._tests_title(), header, tests)] if tests else [])]
 
@@ -187,7 +190,7 @@ class Figures:
         if column in self.named or not (norm := _NORM.match(column)):
             return latex_text(column)
         index = r"\infty" if norm[1] == "inf" else norm[1]
-        return rf"$\ell_{index}$ {latex_text(column[norm.end() :])}"
+        return rf"$\ell_{index}${latex_text(column[norm.end() :])}"
 
     def _latex_cell(self, cell: Cell) -> tuple[str, str]:
         if cell.value is None or cell.interval is None:
@@ -208,8 +211,8 @@ class Figures:
         title = rf"\small\textit{{p}}-values: {latex_text(self._tests_title())}"
         lines = [r"\midrule", _row([rf"\multicolumn{{{len(self.columns) + 1}}}{{l}}{{{title}}}"])]
         for pair, found in pairs.items():
-            names = r" vs.\ ".join(map(latex_text, pair))
-            lines.append(_row([names, "", *(found.get(c, "--") for c in self.columns[1:])]))
+            names = r"\multicolumn{{2}}{{l}}{{{} vs.\ {}}}".format(*map(latex_text, pair))
+            lines.append(_row([names, *(found.get(c, "--") for c in self.columns[1:])]))
         return lines
 
 
