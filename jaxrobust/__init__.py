@@ -36,7 +36,7 @@ from jaxrobust.checks.gradient import check_gradient, gradient_errors
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.host.detector import Detector
-from jaxrobust.host.measurement import Measurement
+from jaxrobust.host.measurement import Measurement, UnionMeasurement
 from jaxrobust.importers.bpda import bpda
 from jaxrobust.importers.onnx.model import from_onnx
 from jaxrobust.importers.wrappers import from_art, from_foolbox, from_torch
@@ -125,6 +125,7 @@ __all__ = [
     "Threat",
     "TopK",
     "TransferReport",
+    "UnionMeasurement",
     "UnionReport",
     "Verdict",
     "audit",
