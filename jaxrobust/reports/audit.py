@@ -63,7 +63,9 @@ class AuditReport(DistanceReport):
             (name, int(found.sum()), _FAULTS.get(name, "")) for name, found in self.faults.items()
         ]
         return [
-            Table("The naive figures beside the honest ones", ("figure", "naive", "honest"), figures),
+            Table(
+                "The naive figures beside the honest ones", ("figure", "naive", "honest"), figures
+            ),
             Table("Rows that do not count", ("fault", "rows", "meaning"), faults),
         ]
 
