@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jaxrobust.attacks import DDN, FMN, RadiusSearch, SigmaZero
+from jaxrobust.attacks import DDN, FMN, RadiusSearch, SigmaZero, TableSearch
 from jaxrobust.attacks.base import Attack
 from jaxrobust.stages.presets import smooth
 from jaxrobust.stages.round import Among, Round
@@ -33,12 +33,16 @@ def _stages(threat: Threat, effort: float) -> list[Stage]:
     steps, runs = (60, 8) if isinstance(threat, L1) else (40, 12)
     radius_search = RadiusSearch(smooth(steps), scaled(runs))
     polish = FMN(scaled(200), step_size=0.1, growth=0.01, smoothing=0.01)
+    on_table = RadiusSearch(TableSearch(2), scaled(60))
     return [
         untargeted("untargeted", descend(scaled(200))),
-        Round("targets", descend(scaled(50)), targets=9, each=9),
-        Round("nearest targets", descend(scaled(600 if sparse else 300)), each=2),
+        Round("each likely class", descend(scaled(50)), targets=9, each=9),
+        Round("nearest classes", descend(scaled(600 if sparse else 300)), each=2),
         *[untargeted("DDN", DDN(scaled(200), smoothing=0.1))] * isinstance(threat, L2),
         *[refine("radius search", radius_search)] * (not sparse),
-        refine("polish", FMN(scaled(200), smoothing=0.1) if sparse else polish),
-        untargeted("from the cap", radius_search, among=Among.SURVIVORS),
+        refine(
+            "small steps from the best point", FMN(scaled(200), smoothing=0.1) if sparse else polish
+        ),
+        untargeted("radius search from eps", radius_search, among=Among.SURVIVORS),
+        *[Round("table: radius search", on_table, targets=9, each=9)] * threat.is_table,
     ]

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import PRNGKeyArray
 
 from jaxrobust.arrays import is_traced
-from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square
+from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square, TableSearch
 from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
@@ -110,7 +110,7 @@ def guided(attack: Attack, problem: Problem) -> Attack:
     if isinstance(attack, PGD) and isinstance(problem.threat, L1):
         attack = APGD(attack.steps, attack.restarts, smoothing=attack.smoothing)
     changes: dict[str, Any] = {"loss": attack.loss or problem.loss}
-    if isinstance(attack, PGD | APGD | MIM):
+    if isinstance(attack, PGD | APGD | MIM | TableSearch):
         changes["eot_samples"] = problem.eot_samples
     if (smoothing := getattr(attack, "smoothing", None)) is not None:
         changes["smoothing"] = smoothing * _smoothing_factor(problem) if problem.smooth else None
