@@ -2,6 +2,7 @@
 
 from jaxrobust import testing
 from jaxrobust.api.audit import audit
+from jaxrobust.api.estimate import Estimate, estimate
 from jaxrobust.api.evaluate import evaluate
 from jaxrobust.api.masking_ladder import masking_ladder
 from jaxrobust.api.measure import measure
@@ -94,6 +95,7 @@ __all__ = [
     "Comparison",
     "CoordinateDifferences",
     "Detector",
+    "Estimate",
     "EvaluationReport",
     "Goal",
     "HopSkipJump",
@@ -137,6 +139,7 @@ __all__ = [
     "cross_entropy",
     "dlr",
     "eot",
+    "estimate",
     "evaluate",
     "evaluate_queries",
     "evaluate_transfer",

@@ -113,8 +113,11 @@ class Session:
 
     def sample(self) -> np.ndarray:
         """The indices of the correct rows, in the checks' order."""
-        place, size = self._fetch(draw_sample(self.problem, self.state))
-        return np.argsort(place)[:size]
+        return self.order()[: np.sum(self.state.clean.correct)]
+
+    def order(self) -> np.ndarray:
+        """The indices of all rows, with the correct ones first, as the key shuffles them."""
+        return np.argsort(self._fetch(draw_sample(self.problem, self.state).place))
 
     def map(self, step: Step[Any], *per_row: Any) -> Any:
         """Apply a step to every row, with further per-row arrays. It gives per-row arrays too."""

@@ -213,6 +213,7 @@ class PacedDriver(Driver):
                 lambda future: _cancel(traced.jaxpr, future),
             )
         self._seconds = time.monotonic() - begun
+        watch.running += self._seconds
         return result
 
 

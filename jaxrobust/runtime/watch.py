@@ -35,15 +35,17 @@ class Watch:
         tick: Is called several times a second while the host waits.
         passes: Those that the searches have made.
         searching: The seconds that they took.
+        running: The seconds that all programs with a model have taken.
         compiling: The seconds spent on tracing, and on waiting for the compiler.
         ahead: The most passes that the search under way has left.
     """
 
     def __init__(self, limit: float = math.inf) -> None:
         self.limit, self._start, self._excused = limit, time.monotonic(), False
-        self.reserve = self.passes = self.searching = self.compiling = self.ahead = 0.0
+        self.reserve = self.passes = self.ahead = 0.0
+        self.searching = self.running = self.compiling = 0.0
         self.ran_out = False
-        self.tick: Callable[[], None] = lambda: None
+        self.tick: Callable[[], object] = lambda: None
         self._rates: dict[Hashable, float] = {}
         self._worker = futures.ThreadPoolExecutor(1, "jaxrobust")
 
