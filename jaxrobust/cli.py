@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import jax
 import platformdirs
 
 from jaxrobust import arguments as read
+from jaxrobust.api.estimate import estimate
 from jaxrobust.api.evaluate import evaluate
 from jaxrobust.api.verify import verify
 from jaxrobust.checks.gradient import check_gradient
@@ -49,7 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"jaxrobust: {error}", file=sys.stderr)
         return _BAD_INPUT
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
+        print("jaxrobust: Interrupted.", *getattr(stop, "__notes__", []), file=sys.stderr)
+        if arguments is None:  # Python would wait for whatever XLA is compiling or running.
+            sys.stdout.flush()
+            os._exit(_INTERRUPTED)
         return _INTERRUPTED
     except Exception:  # Python's own status for this, 1, would read as a failed check.
         traceback.print_exc()
@@ -65,19 +71,21 @@ def _keep_compiled_programs() -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> bool:
+    run = {name: getattr(options, name) for name in ("folder", "time_limit", "progress")}
+    return _present(evaluate(**_evaluation(options), **run), options)
+
+
+def _estimate(options: argparse.Namespace) -> bool:
+    print(estimate(**_evaluation(options)))
+    return True
+
+
+def _evaluation(options: argparse.Namespace) -> dict[str, Any]:
     threat = _NORMS[options.norm](options.eps, _bounds(options), levels=options.levels)
     model, x, y = _model_and_data(options)
-    report = evaluate(
-        model,
-        threat,
-        x,
-        y,
-        key=jax.random.key(options.seed),
-        preset=options.preset,
-        adapt=not options.no_adapt,
-        folder=options.folder,
-    )
-    return _present(report, options)
+    search = {"preset": options.preset, "adapt": not options.no_adapt}
+    key = jax.random.key(options.seed)
+    return {"model": model, "threat": threat, "x": x, "y": y, "key": key, **search}
 
 
 def _check(options: argparse.Namespace) -> bool:
@@ -117,7 +125,7 @@ def _model_and_data(options: argparse.Namespace) -> tuple[Model, Any, Any]:
 
 
 def _present(report: Report, options: argparse.Namespace) -> bool:
-    print(report)
+    print(report.details() if options.details else report)
     for name in _EXPORTS:
         if (path := getattr(options, name)) is not None:
             getattr(report, f"to_{name}")(path)
@@ -144,9 +152,11 @@ def _parser() -> argparse.ArgumentParser:
         for add in groups:
             add(own)
 
-    command(_evaluate, "check, attack and report", _add_model, _add_data, _add_search, _add_exports)
+    search = _add_model, _add_data, _add_search
+    command(_evaluate, "check, attack and report", *search, _add_run, _add_exports)
+    command(_estimate, "say how long evaluate would take, from a short trial", *search)
     command(_check, "list what hides the gradient, and check it", _add_model, _add_data)
-    command(_show, "print or export a saved report", _add_report, _add_exports)
+    command(_show, "print or export a report, finished or not", _add_report, _add_exports)
     command(_verify, "replay a saved report's examples on a model", _add_report, _add_model)
     command(_demo, "evaluate a sound model, and one with a hidden gradient")
     return parser
@@ -192,9 +202,30 @@ def _add_search(parser: argparse.ArgumentParser) -> None:
     add("--levels", type=int, help="the size of the grid that inputs lie on, such as 256")
     add("--preset", choices=PRESETS, default="standard")
     add("--no-adapt", action="store_true", help="attack the gradient exactly as given")
-    add("--folder", type=Path, help="save the report here, and go on from here if stopped")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--folder",
+        type=Path,
+        help="save the report here as it goes, and go on from here with more time or a stronger "
+        "preset",
+    )
+    add(
+        "--time-limit",
+        type=read.number,
+        metavar="SECONDS",
+        help="stop then, and report what was found, with the figure withheld",
+    )
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="by default, a bar on a terminal, and a line every half minute in a log",
+    )
 
 
 def _add_exports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--details", action="store_true", help="print the evidence and every attack")
     for name in _EXPORTS:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {name}")

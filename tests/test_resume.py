@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import chex
 import jax
@@ -35,7 +36,7 @@ jrb.evaluate(**OPTIONS, checks=False, folder=sys.argv[1])
 
 def assert_same(report, expected):
     chex.assert_trees_all_equal(report.examples, expected.examples)
-    assert str(report) == str(expected)
+    assert replace(report, seconds=None).details() == replace(expected, seconds=None).details()
 
 
 def failing_sync(monkeypatch, calls, error):
