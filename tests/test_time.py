@@ -135,8 +135,9 @@ def test_a_stronger_preset_goes_on_from_a_weaker_ones_flips(searched, tmp_path, 
     assert "the standard preset, after the quick preset" in report.threat_model.budget
     np.testing.assert_array_equal(report.examples.success, FLIPS)
     assert sum(attack.new_flips for attack in report.attacks) == FLIPS.sum()
-    own = [attack for attack in report.attacks if "quick" not in attack.name]
-    assert max(attack.rows for attack in own) == len(X) - first.counts.n_flipped
+    own = next(attack for attack in report.attacks if "quick" not in attack.name)
+    assert own.name == ("untargeted" if first.unfinished else "targets")
+    assert own.rows == len(X) - first.counts.n_flipped
     assert_same(evaluate(preset="standard", folder=tmp_path), report)
     with pytest.raises(jrb.InputError, match="another run"):
         evaluate(folder=tmp_path)
