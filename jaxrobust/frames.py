@@ -36,7 +36,9 @@ def _numbers(column: Any, name: str) -> np.ndarray:
             return column.to_numpy(np.promote_types(plain, np.float32), na_value=np.nan)
         return column.to_numpy(plain)
     present = column.dropna()
-    if dtype.name == "object" and all(isinstance(v, int | float | np.number | np.bool) for v in present):
+    if dtype.name == "object" and all(
+        isinstance(v, int | float | np.number | np.bool) for v in present
+    ):
         return np.array(column.where(column.notna(), np.nan).tolist())
     example = f", with values such as {present.iloc[0]!r}" if len(present) else ""
     raise InputError(

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrobust as jrb
@@ -34,6 +35,8 @@ def wrapped(after):
         {"y": jnp.asarray(Y, jnp.uint8)},
         {"x": X.astype(np.float64)},
         {"x": X.tolist()},
+        {"x": pd.DataFrame(X).convert_dtypes(), "y": pd.Series(Y, dtype="Int64")},
+        {"y": pd.Series(Y, dtype="category")},
         {"x": jnp.asarray(X)},
         {"x": np.asfortranarray(X)},
         {"key": jax.random.PRNGKey(0)},
@@ -42,6 +45,12 @@ def wrapped(after):
 )
 def test_other_forms_give_the_same_result(form):
     np.testing.assert_array_equal(attack(**form).x_adv, attack().x_adv)
+
+
+def test_a_frame_with_a_boolean_column_is_attacked_as_its_numbers():
+    x = np.c_[X[:, :-1], X[:, -1] > 0.5]
+    frame = pd.DataFrame(x).astype({x.shape[1] - 1: bool})
+    np.testing.assert_array_equal(attack(x=frame).x_adv, attack(x=x).x_adv)
 
 
 def test_numpy_inputs_are_never_changed():
@@ -58,6 +67,11 @@ REFUSALS = {
     "byte bounds": ({"x": IMAGES, "threat": jrb.Linf(8 / 255, (0, 255))}, "0-255"),
     "unit images": ({"x": IMAGES / 255, "threat": jrb.Linf(8, (0, 255))}, "0-255"),
     "missing value": ({"x": np.where(X[4, 2] == X, np.nan, X)}, "first in row 4"),
+    "missing in a frame": ({"x": pd.DataFrame(X).assign(age=pd.NA)}, "column 'age'"),
+    "text in a frame": ({"x": pd.DataFrame(X).assign(town="Ely")}, "Column 'town'"),
+    "tuple of inputs": ({"x": (X, X > 0.5)}, "context="),
+    "dict of inputs": ({"x": {"tokens": X, "mask": X > 0.5}}, "context="),
+    "ragged rows": ({"x": [row[: 5 + i % 2] for i, row in enumerate(X)]}, "Pad every row"),
     "no batch axis": ({"x": X[0]}, r"x\[None\]"),
     "no rows": ({"x": X[:0]}, "at least one row"),
     "off the grid": ({"threat": jrb.Linf(0.1, levels=256)}, "grid"),
@@ -67,7 +81,7 @@ REFUSALS = {
     "labels from 1": ({"y": Y + 1}, "2 classes"),
     "signed labels": ({"y": 2 * Y - 1}, "count from 0"),
     "fractional labels": ({"y": Y + 0.5}, "whole class numbers"),
-    "soft labels": ({"y": np.full((32, 2), 0.5)}, "one-hot"),
+    "soft labels": ({"y": np.full((32, 2), 0.7)}, "sum to 1"),
     "named labels": ({"y": ["cat"] * 32}, "must hold numbers"),
     "target is label": ({"goal": jrb.Targeted(Y)}, "equals the label"),
     "target out of range": ({"goal": jrb.Targeted(7)}, "targets holds class 7"),

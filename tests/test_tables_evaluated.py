@@ -48,7 +48,7 @@ def test_evaluate_flips_exactly_the_rows_that_brute_force_flips(kind, classes, t
     points, row = np.array(loaded.examples.x_adv), truth.argmax()
     points[row, :3] = 0.999 * points[row, :3] + 0.001 / 3
     assert not jrb.verify(
-        replace(loaded, examples=loaded.examples._replace(x_adv=points)), model
+        replace(loaded, examples=replace(loaded.examples, x_adv=points)), model
     ).passed
 
 

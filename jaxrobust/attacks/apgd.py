@@ -79,7 +79,15 @@ class SparseState(NamedTuple):
 class APGD(GradientAttack):
     """PGD that chooses its own step size, under Linf, L2 and L1.
 
-    A restart scores `steps + 1` points for each target, each for one forward and one backward pass.
+    Update: `z = project(x + size * steepest(gradient))`, then
+    `x = project(x + 0.75 * (z - x) + 0.25 * (x - previous))`. The size starts at twice eps. At
+    checkpoints where the loss has stalled it halves, and the search goes back to its best point.
+    Under L1 a step moves only the features with the largest gradients, and the radius shrinks from
+    three times eps to eps.
+
+    Cost: `steps + 1` gradients for each restart and target.
+
+    Paper: Croce and Hein 2020, arXiv 2003.01690. For L1, Croce and Hein 2021, arXiv 2103.01208.
 
     Args:
         steps: The steps in each restart.
@@ -90,6 +98,14 @@ class APGD(GradientAttack):
             DLR, for which the margin stands in below 4 classes.
         smoothing: As in `PGD`.
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.APGD(20), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     steps: AnyArray

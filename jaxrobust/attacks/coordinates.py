@@ -14,16 +14,29 @@ from jaxrobust.threats.base import Point, Threat
 
 
 class CoordinateDifferences(Estimator):
-    """Steepest steps on a gradient that is measured one feature at a time.
+    """PGD on a gradient that is measured from scores, one feature at a time.
 
-    It consumes scores. A step costs two queries for each feature that may change, and one more. A
-    budget that cannot pay for one step is refused.
+    Update: `g[i] = loss(x + u) - loss(x - u)`, where `u` moves feature `i` alone. Then
+    `x = project(x + step_size * eps * steepest(g))`.
+
+    Cost: a step takes 2 queries for each feature that may change, and 1 more. A budget that cannot
+    pay for one step is refused.
+
+    Paper: Bhagoji et al. 2018, arXiv 1712.09491.
 
     Args:
         queries: The points to try.
         spread: How far probes lie from the current point, as a fraction of eps.
         step_size: The first step, as a fraction of eps.
         loss: A per-example loss. The default is the goal's own, or else the margin.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.CoordinateDifferences(20), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

@@ -25,17 +25,29 @@ class DDNState(NamedTuple):
 
 
 class DDN(GradientAttack):
-    """Step along the gradient, then rescale to a sphere that follows the boundary. For L2.
+    """Find the nearest success under L2. The threat's eps caps the distance.
 
-    It returns its nearest success, and the threat's eps caps the radius. It scores `steps + 1`
-    points, each for one forward and one backward pass. The radius and the step start at the
-    features' range.
+    Update: multiply a radius by `1 - growth` if `x` is adversarial, and else by `1 + growth`. Then
+    step along the gradient at length one, and rescale the perturbation to that radius. The radius
+    and the step start at the features' range.
+
+    Cost: `steps + 1` gradients. It does not stop at a success.
+
+    Paper: Rony et al. 2019, arXiv 1811.09600.
 
     Args:
         steps: How many steps to take.
         growth: The share by which the radius moves at each step.
         loss: A per-example loss. The default, `log_odds`, points as cross-entropy does.
         smoothing: As in `PGD`.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.DDN(200), jrb.L2(1.0)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> round(float(result.distance[0]), 2)
+        0.18
     """
 
     steps: AnyArray

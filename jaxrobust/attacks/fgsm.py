@@ -18,13 +18,25 @@ class FGSMState(NamedTuple):
 
 
 class FGSM(GradientAttack):
-    """One step of length eps from the clean input, in the threat's steepest direction.
+    """One step of length eps from the clean input. A baseline, far too weak for a robustness claim.
 
-    It is a baseline, and far too weak to support a robustness claim. It scores two points.
+    Update: `x = project(x + eps * steepest(gradient))`, once. Under Linf, `steepest` is the sign.
+
+    Cost: 2 gradients, since the point that it reaches is scored like any other.
+
+    Paper: Goodfellow et al. 2015, arXiv 1412.6572.
 
     Args:
         loss: A per-example loss. The default is the goal's own, or else cross-entropy.
         eot_samples: The draws that the gradient is averaged over, if the model is stochastic.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.FGSM(), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     eot_samples: AnyArray

@@ -26,12 +26,16 @@ class FMNState(NamedTuple):
 
 
 class FMN(GradientAttack):
-    """Climb the loss within a radius that shrinks while the point is adversarial, and else grows.
+    """Find the nearest success under any norm. The threat's eps caps the distance.
 
-    It returns its nearest success, and the threat's eps caps the radius. It scores `steps + 1`
-    points for each target, each for one forward and one backward pass. Two things differ from the
+    Update: multiply a radius by `1 - growth` if `x` is adversarial, and else by `1 + growth`. Then
+    step along the gradient at length one, and project on that radius. Two things differ from the
     paper, so that rows near the box still fall: features that the box blocks are left out of the
     gradient, and before the first success the radius grows by at least `growth`.
+
+    Cost: `steps + 1` gradients for each target. It does not stop at a success.
+
+    Paper: Pintor et al. 2021, arXiv 2102.12827.
 
     Args:
         steps: How many steps to take.
@@ -41,6 +45,14 @@ class FMN(GradientAttack):
         growth: The share by which the radius moves at first. It falls to 0.001.
         loss: A per-example loss that is zero on the boundary. The default is the margin.
         smoothing: As in `PGD`.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.FMN(100), jrb.L2(1.0)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> round(float(result.distance[0]), 2)
+        0.18
     """
 
     steps: AnyArray

@@ -55,14 +55,28 @@ class HopSkipJumpState(NamedTuple):
 
 
 class HopSkipJump(QueryAttack):
-    """Walk along the decision boundary towards the input, by estimating its normal from labels.
+    """Walk along the decision boundary towards the input. For L2, with labels alone.
 
-    It consumes labels, and works under L2. It starts from noise that meets the goal, and a row for
-    which it finds none ends as `Status.NO_START`. Points outside the ball never count as successes.
+    Update: bisect to the boundary, and estimate its normal from the labels of random probes. Step
+    along that by `distance / sqrt(round)`, halved until the point is adversarial. It starts from
+    noise that meets the goal, and a row for which it finds none ends as `Status.NO_START`. Points
+    outside the ball never count as successes.
+
+    Cost: `probes * sqrt(round)` queries a round, with the halvings and the bisection.
+
+    Paper: Chen, Jordan and Wainwright 2020, arXiv 1904.02144.
 
     Args:
         queries: The points to try.
         probes: Round t estimates the normal from `probes * sqrt(t)` queries. The paper uses 100.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.HopSkipJump(500), jrb.L2(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

@@ -22,7 +22,12 @@ class MIMState(NamedTuple):
 class MIM(GradientAttack):
     """Steps from the clean input along a running sum of gradients. Its examples transfer well.
 
-    It scores `steps + 1` points, each for one forward and one backward pass.
+    Update: `v = momentum * v + gradient / mean(abs(gradient))`, then
+    `x = project(x + step_size * eps * steepest(v))`.
+
+    Cost: `steps + 1` gradients.
+
+    Paper: Dong et al. 2018, arXiv 1710.06081.
 
     Args:
         steps: How many steps to take.
@@ -30,6 +35,14 @@ class MIM(GradientAttack):
         momentum: The share of the sum that is kept at each step.
         loss: A per-example loss. The default is the goal's own, or else cross-entropy.
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.MIM(10), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     steps: AnyArray

@@ -12,9 +12,14 @@ from jaxrobust.threats.base import Point, Threat
 
 
 class NES(Estimator):
-    """Steepest steps, with momentum, on a gradient estimated from antithetic Gaussian pairs.
+    """PGD with momentum, on a gradient that is estimated from scores alone.
 
-    It consumes scores. A step costs `2 * samples + 1` queries.
+    Update: `g` is the sum of `(loss(x + u) - loss(x - u)) * u` over Gaussian probes `u`. Then
+    `m = momentum * m + g / norm(g)`, and `x = project(x + step_size * eps * steepest(m))`.
+
+    Cost: `2 * samples + 1` queries a step.
+
+    Paper: Ilyas et al. 2018, arXiv 1804.08598.
 
     Args:
         queries: The points to try.
@@ -23,6 +28,14 @@ class NES(Estimator):
         step_size: The first step, as a fraction of eps.
         momentum: The share of the last estimate that is kept.
         loss: A per-example loss. The default is the goal's own, or else the margin.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.NES(200), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

@@ -18,10 +18,24 @@ class NoiseState(NamedTuple):
 
 
 class RandomNoise(QueryAttack):
-    """Independent points on the boundary of the threat. It consumes labels, and ignores them.
+    """Random points of the threat: the baseline that every search must beat. It needs only labels.
+
+    Update: `x = project(clean + eps * u)`, with a new `u` from the unit ball's boundary each time.
+
+    Cost: 1 query a point.
+
+    Paper: none. Carlini et al. 2019, arXiv 1902.06705, advise it as a sanity check.
 
     Args:
         queries: The points to try.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.RandomNoise(100), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

@@ -29,7 +29,12 @@ class PGDState(NamedTuple):
 class PGD(GradientAttack):
     """Step up the gradient, project back on the threat, and repeat.
 
-    A restart scores `steps + 1` points, each for one forward and one backward pass.
+    Update: `x = project(x + step_size * eps * steepest(gradient))`, from a random start. `steepest`
+    is the sign under Linf, and the gradient at length one under L2.
+
+    Cost: `steps + 1` gradients for each restart.
+
+    Paper: Madry et al. 2018, arXiv 1706.06083.
 
     Args:
         steps: The steps in each restart.
@@ -52,8 +57,12 @@ class PGD(GradientAttack):
             `steps` and `restarts`, so other values then compile again.
 
     Example:
-        >>> PGD(steps=10, step_size=0.25).settings()["decay"]
-        0.0
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.PGD(steps=10, step_size=0.25), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     steps: AnyArray

@@ -42,14 +42,27 @@ class RadiusState(NamedTuple):
 
 
 class RadiusSearch(Attack):
-    """Run an attack again and again, closing in on each row's smallest radius.
+    """Find the nearest success by running a fixed-radius attack at one radius after another.
 
-    It begins at the threat's eps, and returns its nearest success. It costs as much as `runs` whole
-    runs of `attack`. A run ends at its first success, so more radii than that are tried.
+    Update: the first run is at the threat's eps. Each later one is at `low + 0.75 * (high - low)`,
+    where `low` is the largest radius that failed and `high` the distance of the nearest success.
+
+    Cost: `runs` whole runs of `attack`. A run ends at its first success, so more radii than that
+    are tried.
+
+    Paper: none. It is a bisection.
 
     Args:
         attack: Any fixed-radius attack, such as `PGD(30)` or `Square(500)`.
         runs: The budget, in whole runs.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.RadiusSearch(jrb.PGD(10), 20), jrb.L2(1.0)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> round(float(result.distance[0]), 2)
+        0.18
     """
 
     attack: Attack

@@ -39,13 +39,26 @@ class RaySState(NamedTuple):
 
 
 class RayS(QueryAttack):
-    """Search sign directions, coarse to fine, for the one that crosses the boundary soonest.
+    """Search for the sign pattern that crosses the boundary soonest. For Linf, with labels alone.
 
-    It consumes labels, works under Linf, and needs no tuning. It queries points outside the ball
-    on its way in, and those never count as successes.
+    Update: flip the signs of one block of features. If that direction succeeds at the best radius
+    so far, keep it and bisect for its own radius. Blocks halve after each pass. It needs no tuning.
+    It queries points outside the ball on its way in, and those never count as successes.
+
+    Cost: 1 query a block, and a bisection for each that is kept.
+
+    Paper: Chen and Gu 2020, arXiv 2006.12792.
 
     Args:
         queries: The points to try.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.RayS(100), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

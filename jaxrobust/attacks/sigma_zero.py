@@ -26,10 +26,15 @@ class SigmaZeroState(NamedTuple):
 
 
 class SigmaZero(GradientAttack):
-    """Adam on the hinged margin plus a smooth count of the changed features. For L0.
+    """Find the success that changes the fewest features, within an L0 threat.
 
-    It returns its sparsest success within the threat. It scores `steps + 1` points, each for one
-    forward and one backward pass. Changes are measured in each feature's range.
+    Update: an Adam step on the hinged margin plus a smooth count of the changes, the mean of
+    `d**2 / (d**2 + 0.001)`. Changes `d` are measured in each feature's range, and those below
+    `threshold` are then undone.
+
+    Cost: `steps + 1` gradients. It does not stop at a success.
+
+    Paper: Cinà et al. 2025, arXiv 2402.01879.
 
     Args:
         steps: How many steps to take.
@@ -38,6 +43,14 @@ class SigmaZero(GradientAttack):
             falls.
         loss: A per-example loss. The default is the margin.
         smoothing: As in `PGD`.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.SigmaZero(100), jrb.L0(2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> round(float(result.distance[0]), 2)
+        1.0
     """
 
     steps: AnyArray

@@ -15,9 +15,14 @@ _ADAM = optax.scale_by_adam()
 
 
 class SPSA(Estimator):
-    """Adam on a gradient estimated from antithetic pairs of random signs.
+    """Adam on a gradient that is estimated from scores alone.
 
-    It consumes scores. A step costs `2 * samples + 1` queries.
+    Update: `g` is the sum of `(loss(x + u) - loss(x - u)) * u` over probes `u` of random signs.
+    Then `x = project(x + step_size * eps * adam(g))`.
+
+    Cost: `2 * samples + 1` queries a step.
+
+    Paper: Uesato et al. 2018, arXiv 1802.05666.
 
     Args:
         queries: The points to try.
@@ -25,6 +30,14 @@ class SPSA(Estimator):
         spread: How far probes lie from the current point, as a fraction of eps.
         step_size: Adam's first rate, as a fraction of eps.
         loss: A per-example loss. The default is the goal's own, or else the margin.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.SPSA(200), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

@@ -34,16 +34,29 @@ class SquareState(NamedTuple):
 
 
 class Square(QueryAttack):
-    """Change one random window at a time, and keep the change if the loss rises.
+    """A random search over windows, with scores alone. It works under Linf and L2.
 
-    It consumes scores, and works under Linf and L2. A window spans all channels, and is a run of
-    features in a table, a square in an image and a cube in a volume.
+    Update: redraw the perturbation in one random window, and keep that if the loss rises. Windows
+    shrink as the budget is spent. A window spans all channels, and is a run of features in a table,
+    a square in an image and a cube in a volume.
+
+    Cost: 1 query a step.
+
+    Paper: Andriushchenko et al. 2020, arXiv 1912.00049.
 
     Args:
         queries: The points to try.
         area: The first window's share of the input. The paper uses 0.8 on defended models, and
             0.05 on undefended ImageNet ones.
         loss: A per-example loss. The default is the goal's own, or else the margin.
+
+    Example:
+        >>> import jax, jaxrobust as jrb
+        >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
+        >>> attack, threat = jrb.Square(100), jrb.Linf(0.2)
+        >>> result = jrb.run(attack, model, threat, x, [0], key=jax.random.key(0))
+        >>> result.success.tolist()
+        [True]
     """
 
     queries: AnyArray

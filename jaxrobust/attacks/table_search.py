@@ -47,7 +47,7 @@ class TableSearch(GradientAttack):
 
     Example:
         >>> import jaxrobust as jrb
-        >>> model = jrb.from_function(lambda x: x @ jnp.array([[1.0, 0], [0.5, 0], [0, 1]]))
+        >>> model = jrb.from_function(lambda x: x @ jnp.array([[2.0, 0], [1, 0], [0, 3]]))
         >>> threat, x = jrb.L0(1, one_hot=[[0, 1, 2]]), jnp.array([[1.0, 0, 0]])
         >>> jrb.run(TableSearch(5), model, threat, x, [0], key=jax.random.key(0)).x_adv.tolist()
         [[0.0, 0.0, 1.0]]

@@ -9,7 +9,7 @@ from jaxrobust.arrays import take_rows
 from jaxrobust.host.session import Session
 from jaxrobust.threats.base import GRID_TOLERANCE, Threat
 from jaxrobust.threats.lp import LpThreat
-from jaxrobust.threats.rows import invalid_cells
+from jaxrobust.threats.validity import invalid_cells
 
 _ROUNDING = 1e-6
 """How far outside the box another library's clipping may leave a value, relative to its range."""

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -10,35 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import AnyArray, as_array, is_sharded, is_traced, take_rows
+from jaxrobust.arrays import AnyArray, is_sharded, is_traced, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.frames import column_names
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
+from jaxrobust.threats.batch import read_batch
 from jaxrobust.threats.linf import Linf
 from jaxrobust.threats.lp import LpThreat
 from jaxrobust.threats.per_row import ARGUMENTS
-from jaxrobust.threats.rows import Names, check_columns, check_rows, feature_name
+from jaxrobust.threats.validity import Names, check_columns, check_rows, feature_name
 
 _BLOCK_BYTES = 1 << 22
 _BOUND_TOLERANCE = 1e-5
 """How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
-_CONTEXT = (
-    "Pass the input to attack as x, and the others, such as an attention mask, as context=. The "
-    "model's function then takes the context after x."
-)
-_PADDING = (
-    "Pad every row to one length. Give the model the padding mask or the lengths as context=, and "
-    "keep the attack off the padding with mask=jrb.PerRow(...) in the threat."
-)
 
 
 def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     """Return `x` as a float batch. Values are checked where they are known, and shapes always."""
-    names, table = (
-        column_names(x),
-        threat if isinstance(threat, LpThreat) and threat.is_table else None,
-    )
-    x = _read_batch(x, any_numbers=names is not None or table is not None)
+    names = column_names(x)
+    table = threat if isinstance(threat, LpThreat) and threat.is_table else None
+    x = read_batch(x, any_numbers=names is not None or table is not None)
     if threat is not None:
         _check_shapes(threat, x.shape)
     if table is not None and not is_traced(table):
@@ -54,50 +44,6 @@ def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
         if table is not None:
             check_rows(table, x, names)
     return x
-
-
-def _read_batch(x: Any, any_numbers: bool) -> AnyArray:
-    """Integers are read only as a table, since bytes of an image are usually on the wrong scale."""
-    _check_one_array(x)
-    x = as_array(x, "x")
-    if x.ndim < 2 or 0 in x.shape:
-        raise InputError(
-            f"x must be a batch of shape (rows, *features), with at least one row: got {x.shape}. "
-            "For one example pass x[None], and for one feature x[:, None]."
-        )
-    if any_numbers and x.dtype.kind in "biu":
-        x = x.astype(jax.dtypes.canonicalize_dtype(float))
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise InputError(
-            f"x has dtype {x.dtype}, but attacks need floats. For images on the 0-255 scale pass "
-            "x / 255, and give eps on the same scale, such as 8 / 255. For tokens, attack their "
-            "embeddings. For a table, give the threat levels for each feature."
-        )
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
-def _check_one_array(x: Any) -> None:
-    """Tell several inputs of `context`, and rows of different lengths of padding."""
-    listed = isinstance(x, list | tuple) or (str(getattr(x, "dtype", "")) == "object" and x.ndim == 1)
-    shapes = [_shape(row) for row in x] if listed else []
-    # A tuple of equal vectors is a batch of rows. One of batches is more likely inputs and a mask.
-    batches = isinstance(x, tuple) and all(hasattr(v, "shape") and len(v.shape) > 1 for v in x)
-    unlike = len(set(shapes)) > 1
-    if isinstance(x, Mapping) or (batches and (unlike or len({v.dtype for v in x}) > 1)):
-        raise InputError(f"x must be one array, but is a {type(x).__name__} of several. {_CONTEXT}")
-    if unlike:
-        other = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
-        raise InputError(
-            f"The rows of x differ in shape: row 0 has {shapes[0]}, and row {other} has "
-            f"{shapes[other]}. {_PADDING}"
-            + f" If they are separate inputs: {_CONTEXT}"
-            * isinstance(x, tuple)
-        )
-
-
-def _shape(row: Any) -> tuple[int, ...]:
-    return tuple(getattr(row, "shape", (len(row),) if isinstance(row, Sized) else ()))
 
 
 class _Summary(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.errors import InputError
 from jaxrobust.threats.lp import LpThreat
+from jaxrobust.threats.per_row import ARGUMENTS
 
 Names = Sequence[Any] | None
 _MOST_NAMED = 6
@@ -33,31 +34,32 @@ def _invalid_cells(shared: LpThreat, limits: Any, x: AnyArray) -> Any:
 
 def check_columns(threat: LpThreat, shape: tuple[int, ...], names: Names) -> None:
     """Refuse levels that the bounds cannot hold, and warn if eps is too small for a step."""
-    columns = threat.columns(shape)
-    eps, lower, upper, free = (
-        np.broadcast_to(np.asarray(True if values is None else values), (1, *shape)).ravel()
-        for values in (threat.eps, threat.lower, threat.upper, threat.mask)
-    )
+    columns, rank = threat.columns(shape), len(shape) + 1
+    given = (threat.over_rows(name, rank) for name in ARGUMENTS)
+    arrays = np.broadcast_arrays(np.ones((1, *shape)), *(True if v is None else v for v in given))
+    _, eps, lower, upper, free = (values.reshape(len(values), -1) for values in arrays)
     span, levels = upper - lower, columns.levels
     for bad, need in (
         ((levels > 0) & ~np.isfinite(span), "finite bounds to spread them between"),
         ((levels == 1) & (span > 0), "equal bounds. A continuous one has 0, and a boolean 2"),
     ):
         if bad.any():
-            at = bad.argmax()
+            at = bad.any(0).argmax()
             raise InputError(
                 f"levels is {levels[at]} for {feature_name(at, names)}, which needs {need}."
             )
     stride = np.where(levels > 1, span, 0) / np.maximum(levels - 1, 1)
     step = np.where(columns.grouped, threat.switch_distance, stride if threat.order else stride > 0)
-    if (stuck := np.flatnonzero(free & (eps > 0) & (eps < step * (1 - 1e-6)))).size:
+    meant = free & (eps > 0)
+    short = meant & (eps < step * (1 - 1e-6))
+    if (stuck := np.flatnonzero(meant.any(0) & (short == meant).all(0))).size:
         listed = ", ".join(feature_name(at, names) for at in stuck[:_MOST_NAMED])
         more = f" and {len(stuck) - _MOST_NAMED} more" * (len(stuck) > _MOST_NAMED)
         warnings.warn(
             f"Under this {threat.name} threat, {listed}{more} can never change: a step or a change "
-            f"of category there needs eps of {step[stuck].max():.7g}, and it is "
-            f"{eps[stuck].min():.7g}. Raise eps (Linf takes one for each feature), or freeze them "
-            "with mask.",
+            f"of category there needs eps of {step[:, stuck].max():.7g}, and it is "
+            f"{eps[:, stuck].max():.7g}. Raise eps (Linf takes one for each feature), or freeze "
+            "them with mask.",
             stacklevel=2,
         )
 
