@@ -40,9 +40,9 @@ class Outlook:
 
     def standing(self, problem: Problem, state: Any, block: np.ndarray) -> Standing:
         """Where the run is, with the state of all rows and the indices of those being searched."""
-        watch, stage = self._watch, problem.driver.stage or "scoring the clean rows"
+        watch, stage = self._watch, problem.driver.stage or "compiling"
         figure = figure_so_far(problem, state)
-        if not (self._stages and watch.searching):
+        if not (self._stages and watch.passes):
             return Standing(stage, figure=figure)
         names = [each.name for each in self._stages]
         self._at = names.index(stage, self._at) if stage in names[self._at :] else self._at
@@ -61,7 +61,8 @@ def figure_so_far(problem: Problem, state: Any) -> str:
     """What the headline would be if the run ended now."""
     goal, valid = problem.goal, state.clean.valid
     if state.maximises and valid.any():
-        mean = np.mean(state.harm[valid]) * (1 if goal.higher_is_worse else -1)
+        with np.errstate(invalid="ignore"):
+            mean = np.mean(state.harm[valid]) * (1 if goal.higher_is_worse else -1)
         return f"{goal.metric_name} so far {mean:.4g}"
     right = state.survivors | state.clean.already_target
     return "" if state.nearest else f"accuracy so far {right.mean():.1%}"

@@ -130,7 +130,8 @@ class Keeper:
         brief = replace(state, points=None, race=None)
         examples = jax.device_get(_examples(problem.goal, problem.rows.aim, brief))
         examples, checks = replace(examples, x_adv=state.points.copy()), self.checks
-        why = f'{what} during "{problem.driver.stage or "scoring the clean rows"}".'
+        stage = problem.driver.stage
+        why = f'{what} during "{stage}".' if stage else f"{what} before the first attack."
         if confirm:
             examples, spent = confirmed(problem, problem.model, examples)
             cost += spent
@@ -174,9 +175,9 @@ class Keeper:
         search = _text(self._notes["search"])
         replayed = {attempt.name for attempt in attempts(self.session.records)}
         listed = [
-            asdict(replace(attempt, name=f"{attempt.name} ({search})"))
-            for attempt in report.attacks
-            if attempt.name not in replayed
+            asdict(a if a.name.endswith(" preset)") else replace(a, name=f"{a.name} ({search})"))
+            for a in report.attacks
+            if a.name not in replayed
         ]
         presets = {describe(name, None): preset for name, preset in PRESETS.items()}
         pairs = zip(stages, [] if report.unfinished else presets.get(search, []), strict=False)
