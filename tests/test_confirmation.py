@@ -36,7 +36,7 @@ def module(x):
 
 def test_a_translation_that_differs_on_the_rows_gives_way_to_the_module():
     report = jrb.evaluate(Model(Faulty(lambda x: module(1 - x), module)), THREAT, X, Y, **OPTIONS)
-    assert "the module itself was attacked" in report.checks["translation"].finding
+    assert "module itself was attacked" in report.checks["translation"].finding
     np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
 
 

@@ -179,15 +179,15 @@ class MeteredJob:
 def _completion(run: QueryRun) -> Check:
     short = run.examples.status == Status.CUT_SHORT
     if not short.any():
-        return Check("completion", Verdict.PASS, "No row was stopped before its search had ended.")
+        return Check("completion", Verdict.PASS, "Every input's search ran to its end.")
     unchecked = int(np.sum(short & ~run.examples.clean_correct))
     why = run.stopped or "The budget ran out before an answer came."
     return Check(
         "completion",
         Verdict.INCONCLUSIVE,
-        f"{why} {short.sum()} rows were cut short, {unchecked} of them before their clean check.",
-        "The flips so far are valid, and the ledger has each row's queries. For a rate, run again "
-        "with limits that let every row spend its budget. With the same folder it goes on, unless "
-        "the budget or the total has changed.",
+        f"{why} The search was cut short for {short.sum()} inputs, of which {unchecked} had no "
+        "answer yet for the clean input.",
+        "Run again with limits that let every input spend its budget. With the same folder= it "
+        "goes on from here, unless the budget or the total has changed.",
         {"cut_short": int(short.sum()), "unchecked": unchecked},
     )

@@ -38,7 +38,10 @@ def oracle_fidelity(
     check = check_fidelity(model, deployed, x, output=interface.output, context=context)
     if not (check.passed and (refused := int(np.concatenate(refusals)[: len(x)].sum()))):
         return check
-    finding = f"The oracle refused {refused} of {len(x)} rows, and differs on none of the rest."
+    finding = (
+        f"The deployed system refused {refused} of {len(x)} inputs, and agrees with the attacked "
+        "model on the rest."
+    )
     return replace(check, verdict=Verdict.INCONCLUSIVE, finding=finding, required=False)
 
 

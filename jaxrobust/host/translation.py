@@ -37,7 +37,8 @@ def checked_translation(
     if not require_model(model).note:
         return model, [], Cost()
     x = as_array(x, "x")
-    spread = np.arange(0, len(x), max(len(x) // _ROWS, 1))[:_ROWS]
+    stride = max(len(x) // _ROWS, 1)
+    spread = slice(0, stride * _ROWS, stride)
     x, context = read_inputs(x[spread]), take_rows(read_context(context, len(x)), spread)
     model = require_model(model, x=x, context=context)
     if (original := model.original) is None or model.on_host:
@@ -50,15 +51,15 @@ def checked_translation(
     outputs, gradients = map(_difference, ours, theirs)
     figures = {"rows": len(x), "outputs": outputs, "gradients": gradients}
     finding = (
-        f"On {len(x)} rows, the translation's outputs differ from the module's by {outputs:.1e}, "
-        f"and its gradients by {gradients:.1e}."
+        f"On {len(x)} inputs, the JAX version's outputs differ from PyTorch's by {outputs:.1e} of "
+        f"their size, and its gradients by {gradients:.1e}."
     )
     cost = Cost(*[2 * len(x) * len(keys)] * 2)
     if outputs <= _OUTPUTS and gradients <= _GRADIENTS:
-        finding = f"{model.note} {finding} Successes were confirmed on the module itself."
+        finding = f"{model.note} {finding} The examples found were scored again in PyTorch."
         return model, [Check("translation", Verdict.PASS, finding, evidence=figures)], cost
-    finding += " So the module itself was attacked, on the host."
-    fix = "Report this as a bug."
+    finding += " That is too much, so the PyTorch module itself was attacked, on the host."
+    fix = "The figure is not affected. Please report the difference as a bug in jaxrobust."
     return (
         original,
         [Check("translation", Verdict.SKIPPED, finding, fix, figures, required=False)],
