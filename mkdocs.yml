@@ -5,22 +5,34 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - evaluating.md
-  - pytorch.md
-  - recipes.md
-  - checks.md
-  - adaptive.md
-  - minimum.md
-  - queries.md
-  - attacks.md
-  - onnx.md
-  - scale.md
-  - reports.md
-  - migrating.md
-  - extending.md
-  - architecture.md
-  - benchmarks.md
-  - api.md
+  - Evaluating:
+      - evaluating.md
+      - goals.md
+      - time.md
+      - recipes.md
+  - Models and data:
+      - pytorch.md
+      - onnx.md
+      - sequences.md
+      - tables.md
+      - migrating.md
+  - Results:
+      - reports.md
+      - checks.md
+      - papers.md
+  - Other protocols:
+      - adaptive.md
+      - minimum.md
+      - queries.md
+      - attacks.md
+      - training.md
+      - scale.md
+  - Reference:
+      - glossary.md
+      - api.md
+      - benchmarks.md
+      - extending.md
+      - architecture.md
 plugins:
   - search
   - mkdocstrings:

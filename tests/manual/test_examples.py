@@ -19,7 +19,8 @@ PAGES = [
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 # The benchmark notebook always runs, as the only test of `benchmarks.accelerator`.
 SLOW = {path.stem for path in NOTEBOOKS} - {"benchmark"}
-SLOW |= {"adaptive", "migrating", "minimum", "recipes", "scale"}  # The longest pages.
+# The longest pages.
+SLOW |= {"adaptive", "migrating", "minimum", "papers", "recipes", "scale", "time", "training"}
 RUN_TESTS = "\nfor name in dir():\n    if name.startswith('test_'):\n        globals()[name]()\n"
 
 
@@ -49,7 +50,7 @@ def test_the_readme_prints_what_it_shows(tmp_path):
         return [float(number.replace(",", "")) for number in NUMBER.findall(text)]
 
     shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    printed = run_page(ROOT / "README.md", tmp_path).split("\n\n")[0]
+    printed = "\n".join(run_page(ROOT / "README.md", tmp_path).splitlines()[: shown.count("\n")])
     assert NUMBER.sub("N", printed).split() == NUMBER.sub("N", shown).split()
     # Rounding can differ between processors, and move a survivor or two.
     assert numbers(printed) == pytest.approx(numbers(shown), rel=0.03)
