@@ -97,7 +97,8 @@ def run_demo() -> None:
 
     flips = run(PGD(), repair(rounded, x), threat, x, y, key=key).success.sum()
     print(
-        f"\njrb.find_obstacles says: {find_obstacles(rounded, x)[0]}\n"
-        f"That search flipped {masked.counts.n_flipped} rows. On jrb.repair(model, x), PGD flips "
-        f"{flips}. By default, evaluate makes such a repair itself."
+        f"\nThe step to blame, from jrb.find_obstacles(model, x):\n"
+        f"  {find_obstacles(rounded, x)[0]}\n"
+        "jrb.repair(model, x) gives that step a useful gradient, and plain PGD then flips "
+        f"{flips} rows.\nWithout adapt=False, evaluate makes the repair itself."
     )

@@ -25,18 +25,32 @@ NOISY = jrb.from_function(
 )
 
 
+def masked_mean(x, context):
+    return (x.mean((2, 3)) * context["mask"]).sum(1) / context["lengths"][0]
+
+
+SEQUENCE = jrb.from_function(masked_mean)
+LENGTHS = np.int32([1, 2, 2, 1, 2, 2, 2, 1])
+CONTEXT = {"mask": np.arange(2) < LENGTHS[:, None], "lengths": (LENGTHS,)}
+RADII = np.linspace(0.01, 0.08, len(X), dtype=np.float32)
+OWN_LIMITS = jrb.Linf(jrb.PerRow(RADII), None, jrb.PerRow(CONTEXT["mask"][..., None, None]))
+VALUES = masked_mean(X, CONTEXT).astype(np.float32) + 0.1
+
+TABLE = jrb.Linf([1, 1, 1, 2], (0, [1, 1, 1, 9]), levels=[0, 0, 0, 10], one_hot=[[0, 1, 2]])
+RECORDS = np.float32(np.c_[np.eye(3)[np.arange(8) % 3], [0, 1, 2, 3, 6, 7, 8, 9]])
+SCORECARD = jrb.from_function(lambda x: x @ np.float32([0, 1, -1, 1]) - 4.5, output="binary_logit")
+
+
 def reports():
-    data, oracle = (
-        (X, Y),
-        jrb.Oracle(lambda x: affine(linear_params(3), x), output="logits", version="v1"),
-    )
+    data, quick = (X, Y), {"key": KEY, "preset": "quick"}
+    oracle = jrb.Oracle(lambda x: affine(linear_params(3), x), output="logits", version="v1")
     found = jrb.evaluate(MODEL, THREAT, *data, key=KEY)
     yield "evaluation", found
     yield (
         "withheld",
         jrb.evaluate(MODEL, THREAT, *data, key=KEY, checks=False, goal=jrb.Targeted((Y + 1) % 3)),
     )
-    yield "defended", jrb.evaluate(NOISY, THREAT, *data, key=KEY, detector=DETECTOR, preset="quick")
+    yield "defended", jrb.evaluate(NOISY, THREAT, *data, detector=DETECTOR, **quick)
     yield "minimum", jrb.minimum_perturbation(MODEL, jrb.L2(np.inf, mask=[1, 1, 0]), *data, key=KEY)
     yield "audit", jrb.audit(MODEL, THREAT, *data, found.examples.x_adv)
     yield "query", jrb.evaluate_queries(oracle, THREAT, *data, key=KEY, budget=30)
@@ -45,6 +59,14 @@ def reports():
         "sweep",
         jrb.sweep(jrb.PGD(), {"steps": [1, 9], "start": ["clean"]}, MODEL, THREAT, *data, key=KEY),
     )
+    yield "union", jrb.evaluate(MODEL, [jrb.Linf(0.012), jrb.L2(0.04)], *data, **quick)
+    yield (
+        "metric",
+        jrb.evaluate(
+            SEQUENCE, OWN_LIMITS, X, VALUES, context=CONTEXT, goal=jrb.Regression(), **quick
+        ),
+    )
+    yield "table", jrb.evaluate(SCORECARD, TABLE, RECORDS, np.arange(8) // 4, **quick)
 
 
 if __name__ == "__main__":

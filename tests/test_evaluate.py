@@ -40,17 +40,22 @@ def test_a_linear_model_gets_its_exact_robust_accuracy(classes, scale):
     np.testing.assert_array_equal(report.examples.x_adv[:7], x[:7])
 
 
-def test_the_printed_report_tells_the_whole_story():
+def test_the_printed_report_has_the_figure_and_its_details_have_every_attack():
     model, x, y = cnn()
     report = jrb.evaluate(model, jrb.Linf(0.02), x, y, key=KEY, surrogate=cnn(seed=5)[0])
     assert report.checks["transfer"].verdict == report.checks["fast_gradient"].verdict == "pass"
     text = " ".join(str(report).split())
-    assert text.startswith("Verdict REPORTABLE. Skipped: fidelity, binarization.")
+    assert report.verdict == "REPORTABLE. Skipped: fidelity, binarization."
+    assert "a transfer attack does no better" in text
+    assert report.seconds > 0
     for part in ("Linf, eps 0.02, bounds [0, 1]", "White box", "95% interval", "32 evaluated"):
         assert part in text
-    assert f"Strongest {report.strongest_attack.name}" in text
+    assert (
+        f"found {report.strongest_attack.new_flips} of the {report.counts.n_flipped} flips" in text
+    )
     assert any(attempt.new_flips == 0 for attempt in report.attacks)
-    assert all(attempt.name in text for attempt in report.attacks)
+    assert all(attempt.name in report.details() for attempt in report.attacks)
+    assert any(attempt.outside_threat for attempt in report.attacks)
 
 
 def test_a_hidden_gradient_withholds_the_number_and_every_percentage():

@@ -48,7 +48,7 @@ def test_an_attack_never_seems_to_raise_the_accuracy(eps):
 def test_the_printed_counts_add_up_to_the_headline(tmp_path):
     evaluate(NOISY, 0.02, Y).save(tmp_path)
     report = jrb.load(tmp_path)
-    text = " ".join(str(report).split())
+    text = " ".join(report.details().split())
     assert "right on most of 64 draws, and flipped means fooled on at least 40" in text
     parts = re.search(r"([\d.]+) rows' worth from the survivors, and ([\d.]+) from", text).groups()
     assert sum(map(float, parts)) == pytest.approx(32 * report.robust_accuracy, abs=0.1)

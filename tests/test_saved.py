@@ -4,7 +4,7 @@ import csv
 import json
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 
 import chex
@@ -14,6 +14,7 @@ import pytest
 import jaxrobust as jrb
 from jaxrobust.reports import saved
 from jaxrobust.reports.loading import KINDS
+from tests import make_saved
 from tests.make_saved import FOLDER, MODEL, THREAT, X, Y
 from tests.models import KEY, boundary_distance, linear
 
@@ -21,8 +22,8 @@ STORED = sorted(FOLDER.glob("*/*"))
 HOSTILE = "<script>a()</script> | *b* [c](d) \\input{e} 5% $f$ \x1b[2J\n# g"
 
 
-def stored(name):
-    return jrb.load(FOLDER / "v1" / name)
+def stored(name, version=1):
+    return jrb.load(FOLDER / f"v{version}" / name)
 
 
 def test_every_kind_is_kept_in_todays_version():
@@ -40,11 +41,69 @@ def test_a_stored_report_opens_is_saved_again_whole_and_shows_in_every_format(pa
         report.attacks,
         report.provenance,
     )
-    np.testing.assert_array_equal(again.inputs.x, X)
-    texts = str(again), again.to_markdown(), again.to_latex(), again.to_html(), again._repr_html_()
+    chex.assert_trees_all_equal(asdict(again.inputs), asdict(report.inputs))
+    assert again.threat_model == report.threat_model
+    assert again.details() == report.details()
+    texts = str(again), again.details(), again.to_markdown(), again.to_latex(), again._repr_html_()
     assert all(report.verdict.split(".")[0] in text for text in texts)
-    assert report.reportable or not any("%" in text for text in texts)
+    assert report.reportable or not any("%" in text for text in texts[:-1])
     assert len(again.to_csv().splitlines()) == 1 + len(X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_report_makes_a_page(path):
+    report = jrb.load(path)
+    page = Page(report.to_html())
+    assert all(check.finding in page.text for check in report.checks.values())
+    assert page.text.count("distance") >= len(X)
+    assert page.links
+
+
+def test_what_the_first_format_lacks_has_its_default():
+    report = stored("evaluation")
+    assert (report.seconds, report.unfinished, report.metric) == (None, "", None)
+    assert (report.inputs.context, report.inputs.limits) == (None, {})
+    assert report.examples.prediction is None
+    today = replace(report.threat_model, goal_settings={"kind": "Misclassify"})
+    assert report.differences(replace(report, threat_model=today)) == []
+    outside = {attempt.name for attempt in report.attacks if attempt.outside_threat}
+    assert outside == {"ladder: huge budget", "check: twice the radius"}
+    assert report.rebuild_goal().settings() == {"kind": "Misclassify"}
+    np.testing.assert_array_equal(stored("withheld").rebuild_goal().targets, (Y + 1) % 3)
+
+
+def test_a_context_limits_for_each_row_and_a_ready_goal_come_back():
+    report = stored("metric", 2)
+    chex.assert_trees_all_equal(report.inputs.context, make_saved.CONTEXT)
+    threat = report.rebuild_threat()
+    assert (threat.name, threat.per_row) == ("Linf", ("eps", "mask"))
+    chex.assert_trees_all_equal(threat.split()[1], make_saved.OWN_LIMITS.split()[1])
+    assert report.rebuild_goal().settings() == jrb.Regression().settings()
+    assert jrb.verify(report, make_saved.SEQUENCE)
+    with pytest.raises(jrb.InputError, match="limits="):
+        report.threat_model.rebuild(report.inputs.mask)
+
+
+def test_a_tables_levels_and_groups_come_back():
+    threat, given = stored("table", 2).rebuild_threat(), make_saved.TABLE
+    assert (threat.levels, threat.one_hot) == (given.levels, given.one_hot)
+    chex.assert_trees_all_equal(threat, given)
+
+
+def test_a_context_of_another_length_is_refused(tmp_path):
+    report = stored("metric", 2)
+    replace(report, inputs=replace(report.inputs, context=np.zeros(3))).save(tmp_path)
+    with pytest.raises(jrb.InputError, match="its context"):
+        jrb.load(tmp_path)
+
+
+def test_the_time_the_cause_of_a_stop_and_the_names_are_saved(tmp_path):
+    stopped = replace(stored("evaluation", 2), seconds=2.5, unfinished="Time ran out.")
+    stopped.with_class_names(["a", "b", "c"]).save(tmp_path)
+    again = jrb.load(tmp_path)
+    assert (again.seconds, again.unfinished) == (2.5, "Time ran out.")
+    assert (again.class_names, again.reportable) == (("a", "b", "c"), False)
 
 
 def test_the_first_formats_numbers_are_the_true_ones():
@@ -106,6 +165,7 @@ def arrays(folder):
 
 DAMAGE = {
     "edited verdict": (edit(lambda body: body["report"].update(checks={})), "edited"),
+    "missing field": (resealed(lambda body: body["report"].pop("cost")), "damaged"),
     "newer": (edit(lambda body: body.update(version=saved.VERSION + 1)), "newer"),
     "another path": (resealed(lambda body: body["arrays"].update(file="../x")), "missing"),
     "wrong type": (resealed(lambda body: body["report"].update(cost="free")), "damaged"),
@@ -118,6 +178,10 @@ DAMAGE = {
         "damaged",
     ),
     "no arrays": (lambda folder: arrays(folder).unlink(), "missing"),
+    "only a run": (
+        lambda folder: (folder / "report.json").rename(folder / "run.json"),
+        "stopped before it had a report",
+    ),
     "no report": (lambda folder: (folder / "report.json").unlink(), "not a saved report"),
 }
 

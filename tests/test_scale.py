@@ -11,7 +11,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrobust as jrb
-from jaxrobust.runtime import driver
+from jaxrobust.core.pool import run_pool
+from jaxrobust.runtime.driver import Driver
+from jaxrobust.runtime.paced import PacedDriver
 from jaxrobust.runtime.tiles import choose_tiling
 from jaxrobust.stages.round import COHORT
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
@@ -21,6 +23,7 @@ THREAT = jrb.Linf(0.02)
 
 SPREAD = """
 import sys, jax
+from dataclasses import replace
 folder, processes, number, address = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4 // processes)
@@ -31,7 +34,7 @@ if processes > 1:
     )
 from tests.test_scale import evaluate, evaluate_with_sharded_weights, jrb, Y
 first, again = (evaluate(devices=jax.devices(), folder=folder) for _ in range(2))
-assert str(first) == str(again)
+assert replace(first, seconds=None).details() == replace(again, seconds=None).details()
 if processes > 1:
     assert evaluate_with_sharded_weights().robust_accuracy == first.counts.n_survivors / len(Y)
     try:
@@ -124,14 +127,13 @@ def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeyp
         np.tile(Y, 4),
         np.arange(288) // 72 * COHORT + np.arange(288) % 72,
     )
-    whole, sizes, launch = evaluate(x, y, row_ids=ids, checks=True), set(), driver.on_each_shard
+    whole, sizes, run = evaluate(x, y, row_ids=ids, checks=True), set(), PacedDriver._run
 
-    def watched(*arguments):
-        sizes.update(len(leaf) for leaf in jax.tree.leaves(arguments[-1]))
-        return launch(*arguments)
+    def watched(driver, launch):
+        sizes.update(len(leaf) for leaf in jax.tree.leaves(launch.rows))
+        return run(driver, launch)
 
-    watched.outermost = launch.outermost
-    monkeypatch.setattr(driver, "on_each_shard", watched)
+    monkeypatch.setattr(PacedDriver, "_run", watched)
     monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
     streamed = evaluate(x, y, row_ids=ids, checks=True)
     assert sizes == {72}
@@ -160,15 +162,14 @@ def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeyp
     model, x, _ = cnn()
     narrow, wide = (choose_tiling(model, x, memory).accelerator for memory in (1 << 22, 1 << 24))
     assert wide == 4 * narrow
-    launch = driver.on_each_shard
+    require_room = Driver._require_room
 
-    def cramped(placement, captured, program, *arguments):
-        if program.__name__ == "run_pool" and placement.tile > 2:
+    def cramped(driver, launch):
+        if launch.program in (run_pool, run_pool.advance) and launch.placement.tile > 2:
             raise error
-        return launch(placement, captured, program, *arguments)
+        require_room(driver, launch)
 
-    cramped.outermost = launch.outermost
-    monkeypatch.setattr(driver, "on_each_shard", cramped)
+    monkeypatch.setattr(Driver, "_require_room", cramped)
     assert_same(evaluate(tile=16), expected)
     found = jrb.run(jrb.PGD(), MODEL, THREAT, X, Y, key=KEY, tile=8)
     assert 0 < found.success.sum() <= expected.counts.n_flipped

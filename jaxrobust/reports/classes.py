@@ -1,13 +1,15 @@
-"""An evaluation's figures for each class."""
+"""The classes of an evaluation: their names, and the figures for each."""
 
+import reprlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxrobust.core.result import AttackResult
+from jaxrobust.errors import InputError
 from jaxrobust.reports.document import Table
 from jaxrobust.reports.figures import ATTACKED, CLEAN, legend, literal
 from jaxrobust.reports.parts import Counts
@@ -32,6 +34,18 @@ class ClassFigures:
     robust_accuracy: float | None
     interval: tuple[float, float] | None
     mistaken_for: int | None
+
+
+def read_class_names(names: Any) -> tuple[str, ...]:
+    """Accept a sequence, or a mapping such as a Hugging Face model's `id2label`."""
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[label] for label in range(len(names))]
+    if isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable):
+        raise InputError(
+            "class_names must be a list with a name for each class, or a dict whose keys are "
+            f"0, 1, 2 and so on: got {reprlib.repr(names)}."
+        )
+    return tuple(map(str, names))
 
 
 def commonest_mistake(examples: AttackResult) -> int | None:

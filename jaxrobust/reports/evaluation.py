@@ -235,6 +235,11 @@ class EvaluationReport(Report):
         axes.legend()
         return axes
 
+    def _is_exact(self) -> bool:
+        examples, counts = self.examples, self.counts
+        settles = examples.metric is None and examples.failure_probability is None
+        return settles and counts.n_flipped == counts.n_eligible > 0
+
     def _surviving(self) -> float:
         return _surviving(self.examples)
 
@@ -249,7 +254,7 @@ class EvaluationReport(Report):
         return (
             f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean {clean}."
             + " It is a mean over the model's random draws." * random
-            + " A stronger attack may lower it: this is no certificate."
+            + " A stronger attack may lower it: this is no certificate." * (not self._is_exact())
         )
 
     def _fields(self) -> list[Field]:

@@ -1,14 +1,14 @@
 """How one example is shown: as images, as a sequence, or as the features that changed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrobust.attacks.query import channel_axis
-from jaxrobust.core.result import AttackResult
+from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError
 from jaxrobust.reports import figures
 from jaxrobust.reports.document import Table, counted
@@ -16,7 +16,17 @@ from jaxrobust.reports.parts import ThreatModel
 
 _SHOWN_ROWS, _SHOWN_FEATURES = 8, 8
 _SMALLEST_SIDE, _WIDEST_TABLE, _MOST_CHANNELS = 8, 256, 4
+_ENDINGS = {Status.SUCCESS: "Flipped", Status.CLEAN_ERROR: "Wrong when clean"}
 _RAISED, _LOWERED = (0.8, 0.25, 0.2), (0.23, 0.46, 0.69)
+
+
+class Row(NamedTuple):
+    """One row's id, clean input and class, with its entry of each array of the examples."""
+
+    id: int
+    x: np.ndarray
+    label: Any
+    outcome: AttackResult
 
 
 class Exhibit(NamedTuple):
@@ -42,10 +52,17 @@ def rows_to_show(examples: AttackResult, labels: np.ndarray | None) -> np.ndarra
 
 
 def exhibit(
-    caption: str, clean: Any, adversarial: Any, threat: ThreatModel, names: Sequence[str] | None
+    row: Row, threat: ThreatModel, name: Callable[[Any], Any], names: Sequence[str] | None
 ) -> Exhibit:
-    """Choose the form from the example's shape, and from what the threat says of its features."""
-    pair = np.array([clean, adversarial], np.float64)
+    """Choose the form from the example's shape, and from what the threat says of its features.
+
+    Args:
+        row: What to show.
+        threat: The threat that its example lies in.
+        name: Gives a class's name.
+        names: The features' names, which make it a table.
+    """
+    caption, pair = _caption(row, threat, name), np.array([row.x, row.outcome.x_adv], np.float64)
     size = pair[0].size
     if names is not None and len(names) != size:
         raise InputError(f"feature_names has {len(names)} names, but a row has {size} features.")
@@ -55,6 +72,22 @@ def exhibit(
     if is_table or (pair.ndim == 2 and (size <= _WIDEST_TABLE or np.ndim(threat.levels))):
         return Exhibit(caption, table=_changes(pair.reshape(2, -1), names))
     return Exhibit(caption, plot=figures.plot_as_png(partial(_plot_sequence, pair=pair), (6, 2.8)))
+
+
+def _caption(row: Row, threat: ThreatModel, name: Callable[[Any], Any]) -> str:
+    outcome, status = row.outcome, Status(int(row.outcome.status))
+    said = [f"Row {row.id}" + ("" if row.label is None else f", label {name(row.label)}")]
+    if outcome.prediction is not None:
+        clean, attacked = name(outcome.clean_prediction), name(outcome.prediction)
+        said.append(f"Predicted {clean} when clean, and {attacked} under attack")
+    if outcome.metric is not None:
+        said.append(
+            f"Its {threat.metric} went from {outcome.clean_metric:.4g} to {outcome.metric:.4g}"
+        )
+    ending = _ENDINGS.get(status, status.name.replace("_", " ").capitalize())
+    distance = f"{threat.norm} distance {outcome.distance:.4g}"
+    said.append(f"{ending}, at {distance}" if threat.has_success else distance)
+    return ". ".join(said) + "."
 
 
 def _as_images(pair: np.ndarray, threat: ThreatModel) -> np.ndarray | None:
@@ -82,7 +115,10 @@ def _panels(pair: np.ndarray) -> list[tuple[str, str]]:
     name, difference = f"difference ±{largest:.2g}", (1 + change) / 2
     if change.shape[-1] == 1:
         tint = np.where(change > 0, _RAISED, _LOWERED)
-        name, difference = f"{name}, red is +", 1 - np.abs(change) * (1 - tint)
+        name, difference = (
+            f"{name} (red\N{NO-BREAK SPACE}is\N{NO-BREAK SPACE}up)",
+            1 - np.abs(change) * (1 - tint),
+        )
     panels = {"clean": clean, "adversarial": adversarial, name: difference}
     return [(name, figures.image_as_png(image)) for name, image in panels.items()]
 

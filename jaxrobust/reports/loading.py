@@ -90,5 +90,8 @@ def _require_one_length(report: Report) -> None:
     columns = jax.tree.leaves((examples, inputs.x, inputs.y, inputs.row_ids, inputs.limits))
     if len({len(_array(np.ndarray, column)) for column in columns}) > 1 or not len(inputs.x):
         raise ValueError("its arrays do not have one row for each example")
+    context = jax.tree.leaves(inputs.context)
+    if not {len(_array(np.ndarray, column)) for column in context} <= {1, len(inputs.x)}:
+        raise ValueError("its context does not have one row for each example")
     if examples.x_adv.shape != inputs.x.shape or not np.isin(examples.status, list(Status)).all():
         raise ValueError("its examples do not fit its inputs")

@@ -9,7 +9,6 @@ from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.reports.document import counted
-from jaxrobust.statistics import mean_interval
 from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.threats.per_row import Limits
 
@@ -134,47 +133,6 @@ class ThreatModel:
         groups: dict[str, Any] = {"one_hot": self.one_hot} if self.one_hot else {}
         bounds = given["lower"], given["upper"]
         return kinds[self.norm](given["eps"], bounds, given["mask"], self.levels, **groups)
-
-
-@dataclass(frozen=True)
-class Metric:
-    """The mean of a goal's metric over the rows, before and after the attack.
-
-    Attributes:
-        name: What the goal calls it.
-        higher_is_worse: True for an error, and False for a score such as accuracy.
-        clean: The mean on the clean inputs.
-        clean_interval: Its 95% interval, by Student's t, for the sampling of rows alone.
-        worst: The mean at the worst point found for each row. A stronger search may worsen it.
-        worst_interval: Its interval.
-        n_rows: The rows in both means: all but those whose metric is NaN.
-    """
-
-    name: str
-    higher_is_worse: bool
-    clean: float
-    clean_interval: tuple[float, float]
-    worst: float
-    worst_interval: tuple[float, float]
-    n_rows: int
-
-    @classmethod
-    def of(cls, threat: ThreatModel, examples: AttackResult) -> "Metric":
-        """Average a result."""
-        both = np.array([examples.clean_metric, examples.metric], np.float64)
-        both = both[:, ~np.isnan(both).any(axis=0)]
-        with np.errstate(invalid="ignore"):
-            clean, worst = (both.sum(axis=1) / np.float64(both.shape[1])).tolist()
-        intervals = [mean_interval(values) for values in both]
-        return cls(
-            threat.metric,
-            threat.higher_is_worse,
-            clean,
-            intervals[0],
-            worst,
-            intervals[1],
-            both.shape[1],
-        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,9 +1,8 @@
 """What every report has."""
 
 import abc
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.records import Attempt, Cost
 from jaxrobust.core.result import AttackResult, Status
@@ -18,27 +18,23 @@ from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.objectives.goals import Misclassify, Rule, Targeted, rebuild_goal
 from jaxrobust.reports import gallery, markup, page, plots, saved
 from jaxrobust.reports.attempts import attack_table
-from jaxrobust.reports.document import Document, Field, Table, counted, duration, listed
+from jaxrobust.reports.classes import read_class_names
+from jaxrobust.reports.document import Document, Field, Table, duration, listed
 from jaxrobust.reports.documented import Documented
 from jaxrobust.reports.methods import paragraph
-from jaxrobust.reports.parts import Counts, Inputs, Metric, Provenance, ThreatModel, clean_rows
+from jaxrobust.reports.metric import Metric
+from jaxrobust.reports.parts import Counts, Inputs, Provenance, ThreatModel, clean_rows
 from jaxrobust.reports.screen import one_screen
-from jaxrobust.reports.trust import verdict_fields
-from jaxrobust.statistics import lower_bound
+from jaxrobust.reports.trust import (
+    doubt_about_labels,
+    endings_in_full,
+    endings_in_short,
+    verdict_fields,
+)
 from jaxrobust.threats.base import Threat
 
 WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
 _MORE = "print(report.details()) has the evidence. report.to_html(path) adds plots and examples."
-_ODD_ENDINGS = {
-    Status.ZERO_GRADIENT: "had a zero gradient at most steps",
-    Status.NON_FINITE: "met a NaN or infinite loss or gradient",
-    Status.UNVERIFIED: "seemed to flip, but held when scored again",
-    Status.INVALID_INPUT: "had an input or a label that is not valid",
-    Status.NO_START: "gave the attack no point to start from",
-    Status.CUT_SHORT: "did not get the whole search",
-}
-_CHANCE_LEVEL = 0.01
-"""How often a model that only guesses may pass for one that does better."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -153,14 +149,7 @@ class Report(Documented):
         """The same report, with a name for each class in all that it prints, draws and saves."""
         if names is None:
             return self
-        if isinstance(names, Mapping) and set(names) == set(range(len(names))):
-            names = [names[label] for label in range(len(names))]
-        if isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable):
-            raise InputError(
-                "class_names must be a list with a name for each class, or a dict whose keys are "
-                f"0, 1, 2 and so on: got {reprlib.repr(names)}."
-            )
-        listed_names, examples = tuple(map(str, names)), self.examples
+        listed_names, examples = read_class_names(names), self.examples
         seen = self._classes(), self.inputs.targets, examples.clean_prediction, examples.prediction
         highest = max((int(each.max()) for each in seen if each is not None), default=-1)
         if highest >= len(listed_names):
@@ -219,11 +208,21 @@ class Report(Documented):
             class_names: As in `with_class_names`.
             feature_names: For a table, the name of each column, such as `frame.columns`.
         """
-        report, x, x_adv = self.with_class_names(class_names), self.inputs.x, self.examples.x_adv
+        report, labels = self.with_class_names(class_names), self._classes()
         names = None if feature_names is None else list(feature_names)
         exhibits = [
-            gallery.exhibit(report._caption(row), x[row], x_adv[row], self.threat_model, names)
-            for row in gallery.rows_to_show(self.examples, self._classes())
+            gallery.exhibit(
+                gallery.Row(
+                    int(self.inputs.row_ids[row]),
+                    self.inputs.x[row],
+                    None if labels is None else labels[row],
+                    take_rows(self.examples, row),
+                ),
+                self._threat_of(row),
+                report._name,
+                names,
+            )
+            for row in gallery.rows_to_show(self.examples, labels)
         ]
         document = report.document()
         document = document._replace(title=title or document.title)
@@ -231,21 +230,14 @@ class Report(Documented):
 
     def document(self) -> Document:
         """The content that every format shows."""
-        notes = [
-            ("Note", f"{counted(count, 'row')} ended as Status.{status.name}. {status.message}")
-            for status, count in self._odd_endings().items()
-        ]
+        notes = endings_in_full(self.examples)
         fields = [*self._verdict_fields(), *self._fields(), *self._further_fields(), *notes]
         title = f"jaxrobust {self.kind.replace('_', ' ')} report"
         plots = [*self._plots(), *self._row_plots()]
         return Document(title, fields, list(self.checks.values()), self._tables(), plots)
 
     def __str__(self) -> str:
-        odd = [
-            f"{counted(count, 'row')} {_ODD_ENDINGS[status]} (Status.{status.name})."
-            for status, count in self._odd_endings().items()
-        ]
-        notes = [("Note", " ".join(odd))] * bool(odd)
+        notes = endings_in_short(self.examples)
         fields = [*self._verdict_fields(), *self._fields(), *notes, ("More", _MORE)]
         return one_screen(Document("", fields, tables=self._screen_tables()))
 
@@ -281,12 +273,12 @@ class Report(Documented):
         return [attack_table(self.attacks)] * bool(self.attacks)
 
     def _verdict_fields(self) -> list[Field]:
-        doubt = self._doubt_about_labels()
-        return verdict_fields(list(self.checks.values()), self.unfinished, doubt)
+        checks, doubt = list(self.checks.values()), self._doubt_about_labels()
+        return verdict_fields(checks, self.unfinished, doubt, is_exact=self._is_exact())
 
-    def _odd_endings(self) -> dict[Status, int]:
-        counts = {status: int(np.sum(self.examples.status == status)) for status in _ODD_ENDINGS}
-        return {status: count for status, count in counts.items() if count}
+    def _is_exact(self) -> bool:
+        """Whether no stronger search could change the figure."""
+        return False
 
     def _require_success(self, number: str) -> None:
         if not self.threat_model.has_success:
@@ -301,63 +293,23 @@ class Report(Documented):
             return [("Result", WITHHELD if self.threat_model.has_success else "Withheld.")]
         if (metric := self.metric) is None:
             return [("Result", headline())]
-
-        def shown(mean: float, ends: tuple[float, float]) -> str:
-            known = " (95% interval {:.4g} to {:.4g})".format(*ends) * bool(np.isfinite(ends).all())
-            return f"{mean:.4g}{known}"
-
         left_out = self.counts.n_evaluated - metric.n_rows
-        text = (
-            f"Worst-case {metric.name} {shown(metric.worst, metric.worst_interval)}, clean "
-            f"{shown(metric.clean, metric.clean_interval)}. Each is a mean over "
-            f"{counted(metric.n_rows, 'row')}{f', without {left_out:,} NaN' * bool(left_out)}. "
-            f"A stronger attack may {'raise' if metric.higher_is_worse else 'lower'} it further."
+        text = metric.describe() + f" It is NaN on {left_out:,} more." * bool(
+            left_out and metric.n_rows
         )
         successes = [("Successes", headline())] if self.threat_model.has_success else []
         return [("Result", text), *successes]
 
-    def _caption(self, row: int) -> str:
-        examples, labels, stated = self.examples, self._classes(), self.threat_model
-        status = Status(int(examples.status[row]))
-        said = [f"Row {self.inputs.row_ids[row]}"]
-        said[0] += "" if labels is None else f", label {self._name(labels[row])}"
-        if examples.clean_prediction is not None and examples.prediction is not None:
-            pair = self._name(examples.clean_prediction[row]), self._name(examples.prediction[row])
-            said.append("Predicted {} when clean, and {} under attack".format(*pair))
-        if examples.clean_metric is not None and examples.metric is not None:
-            said.append(
-                f"Its {stated.metric} went from {examples.clean_metric[row]:.4g} to "
-                f"{examples.metric[row]:.4g}"
-            )
-        ending = {Status.SUCCESS: "flipped", Status.CLEAN_ERROR: "wrong when clean"}.get(
-            status, status.name.lower().replace("_", " ")
-        )
-        distance = f"{stated.norm} distance {examples.distance[row]:.4g}"
-        said.append(f"{ending.capitalize()}, at {distance}" if stated.has_success else distance)
-        return ". ".join(said) + "."
+    def _threat_of(self, row: int) -> ThreatModel:
+        """The threat that a row's example lies in."""
+        return self.threat_model
 
     def _clean_rows(self) -> float:
         return clean_rows(self.examples)
 
     def _doubt_about_labels(self) -> str:
-        correct = self._clean_rows()
-        scored = self.counts.n_clean_correct + int(
-            np.sum(self.examples.status == Status.CLEAN_ERROR)
-        )
-        advice = " Check the labels, their order and the preprocessing."
-        if not correct:
-            return f"No row was correct.{advice}" * bool(scored)
-        if not (self.threat_model.classifies and scored):
-            return ""
-        classes = max(int(np.max(self.inputs.y)) + 1, 2)
-        # A few rows prove nothing either way, so accuracy that is nearer to perfect gets no remark.
-        near_perfect = 2 * correct / scored >= 1 + 1 / classes
-        if near_perfect or lower_bound(correct, scored, _CHANCE_LEVEL) > 1 / classes:
-            return ""
-        return (
-            f"Clean accuracy is at chance, as far as these rows show: {round(correct, 1):,} of "
-            f"{scored:,}, where guessing among {classes:,} classes gets {scored / classes:,.1f}."
-        ) + advice
+        classifies = self.threat_model.classifies
+        return doubt_about_labels(self.examples, self.inputs.y if classifies else None)
 
     def _already_target(self) -> str:
         apart = self.counts.n_already_target
@@ -393,7 +345,7 @@ class Report(Documented):
         return "Time", f"{duration(self.seconds)} on {self._devices()}: {passes}, counted by row."
 
     def _devices(self) -> str:
-        kinds = Counter(self.provenance.devices)
+        kinds = Counter(kind.replace("cpu (cpu)", "CPU") for kind in self.provenance.devices)
         return ", ".join(f"{count} x " * (count > 1) + kind for kind, count in kinds.items())
 
     def _classes(self) -> np.ndarray | None:

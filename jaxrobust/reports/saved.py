@@ -16,9 +16,10 @@ import safetensors.numpy
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files, tensors
 
-FORMAT, VERSION = "jaxrobust.report", 1
+FORMAT, VERSION = "jaxrobust.report", 2
 MOST_BYTES = 64 << 30
 _MANIFEST, _MOST_JSON_BYTES = "report.json", 64 << 20
+_JOURNAL = "run.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 _USERS_TREE = re.compile(r"(reports/\d+/)?inputs/(y|context)")
 _THREAT = re.compile(r"(reports/\d+/)?threat_model/(parts/\d+/)?(eps|bounds|levels)")
@@ -56,6 +57,11 @@ def write(path: str | Path, kind: str, report: Any) -> None:
 def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
     """A report's kind, and its fields as plain values and arrays."""
     manifest = Path(path) / _MANIFEST if Path(path).is_dir() else Path(path)
+    if not manifest.exists() and (Path(path) / _JOURNAL).is_file():
+        raise InputError(
+            f"{path} holds a run that stopped before it had a report. Make the same call again to "
+            "go on with it."
+        )
     if manifest.name != _MANIFEST or not manifest.is_file():
         raise InputError(f"{path} is not a saved report, which is a folder with a {_MANIFEST}.")
     _require_at_most(manifest, _MOST_JSON_BYTES, "No report's is so large.")
