@@ -212,3 +212,43 @@ class TestAMetric:
         np.testing.assert_allclose(swept.metrics[1], self.worst, rtol=1e-3)
         assert "squared error" in swept.table()
         assert "squared error" in swept.plot().get_title()
+
+
+@pytest.mark.slow
+def test_each_rows_own_bounds():
+    room = THREAT.over_rows("eps", X.ndim) * FREE
+    report = evaluate(jrb.Linf(np.inf, (jrb.PerRow(X - room), jrb.PerRow(X + room))))
+    assert report.reportable, report.verdict
+    np.testing.assert_array_equal(report.examples.success, FLIPS)
+    assert jrb.verify(report, MODEL)
+
+
+@pytest.mark.slow
+class TestATable:
+    """A category and a count, with a context. Brute force gives each row's nearest flip."""
+
+    valid = np.array([[*np.eye(3)[c], n] for c in range(3) for n in range(5)], np.float32)
+    w = np.array([1.0, -0.6, 0.1, 0.35], np.float32)
+    x, shift = np.resize(valid, (ROWS, 4)), np.linspace(-2.03, 0.52, ROWS, dtype=np.float32)
+    y = (x @ w + shift > 0).astype(int)
+    flips = (valid @ w + shift[:, None] > 0) != y[:, None]
+    nearest = np.where(flips, abs(x[:, None] - valid).sum(2), np.inf).min(1)
+    model = jrb.from_function(lambda w, x, shift: x @ w + shift, w, output="binary_logit")
+
+    def call(self, entry, eps, **options):
+        threat = jrb.L1(eps, (0, [1, 1, 1, 4]), levels=[0, 0, 0, 5], one_hot=[[0, 1, 2]])
+        return entry(self.model, threat, self.x, self.y, key=KEY, context=self.shift, **options)
+
+    def test_measure(self, tmp_path):
+        report = self.call(jrb.measure, 2, preset="quick").report(self.model)
+        assert report.reportable, report.verdict
+        np.testing.assert_array_equal(report.examples.success, self.nearest <= 2)
+        report.save(tmp_path)
+        assert jrb.verify(tmp_path, self.model)
+
+    def test_minimum_perturbation(self):
+        report = self.call(jrb.minimum_perturbation, 6, preset="quick")
+        assert report.reportable, report.verdict
+        found = np.where(report.examples.success, report.examples.distance, np.inf)
+        np.testing.assert_allclose(found, self.nearest, atol=1e-5)
+        assert (report.examples.x_adv[:, None] == self.valid).all(2).any(1).all()

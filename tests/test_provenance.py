@@ -1,0 +1,61 @@
+"""A fingerprint tells apart whatever would change a result."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxrobust as jrb
+from jaxrobust.host.provenance import fingerprint
+from jaxrobust.objectives.goals import Aim
+
+X, AIM, A, B = np.zeros((2, 4), np.float32), Aim(np.arange(2)), np.ones(2), np.arange(2.0)
+
+
+def digests(threat=jrb.Linf(1), context=None, goal=None):  # noqa: B008
+    shared, limits = threat.split()
+    return tuple(fingerprint(None, shared, X, AIM, {"goal": goal}, context, limits).values())
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("context", [None, A, B, (A, B), (B, A), {"a": A}, {"b": A}]),
+        (
+            "threat",
+            [
+                jrb.Linf(1),
+                jrb.Linf(jrb.PerRow(B)),
+                jrb.Linf(jrb.PerRow(B[::-1])),
+                jrb.Linf(1, (0, jrb.PerRow(B))),
+                jrb.Linf(1, levels=2),
+                jrb.Linf(1, levels=[2, 0, 0, 0]),
+                jrb.Linf(1, levels=[0, 2, 0, 0]),
+                jrb.Linf(1, one_hot=[[0, 1], [2, 3]]),
+                jrb.Linf(1, one_hot=[[0, 1, 2, 3]]),
+            ],
+        ),
+        (
+            "goal",
+            [
+                None,
+                jrb.TopK(2),
+                jrb.TopK(3),
+                jrb.Regression(),
+                jrb.Regression(0.5),
+                jrb.Segmentation(),
+                jrb.Segmentation(ignore_index=255),
+                jrb.Segmentation(metric="iou"),
+            ],
+        ),
+    ],
+)
+def test_each_has_its_own(name, values):
+    assert len({digests(**{name: value}) for value in values}) == len(values)
+
+
+def test_plain_data_keep_the_digest_that_the_first_release_gave_them():
+    old = jrb.load(Path(__file__).parent / "saved/v1/evaluation")
+    new = fingerprint(None, old.rebuild_threat(), old.inputs.x, Aim(old.inputs.y), {})
+    for name in "data", "threat":
+        assert new[name] == old.provenance.fingerprint[name]
