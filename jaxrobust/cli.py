@@ -226,6 +226,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_exports(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--details", action="store_true", help="print the evidence and every attack")
+    parser.add_argument(
+        "--details", action="store_true", help="print the evidence and every attack"
+    )
     for name in _EXPORTS:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {name}")

@@ -45,7 +45,8 @@ def test_the_context_goes_to_disk_too_and_survives_a_reused_buffer():
             yield X[row : row + 1], Y[row : row + 1], buffer
 
     data = read_data(batches(), None, None)
-    assert isinstance(data.x, np.memmap) and isinstance(data.context, np.memmap)
+    assert isinstance(data.x, np.memmap)
+    assert isinstance(data.context, np.memmap)
     np.testing.assert_array_equal(data.context, LENGTHS)
 
 

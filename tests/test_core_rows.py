@@ -1,4 +1,4 @@
-"""Each row keeps its own context and its own threat through the search, and a metric is maximised."""
+"""Each row keeps its own context and threat through the search, and a metric is maximised."""
 
 import jax
 import jax.numpy as jnp

@@ -6,8 +6,8 @@ import jaxrobust as jrb
 from jaxrobust import attacks
 
 PUBLIC = """
-evaluate estimate minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer load
-verify measure Measurement Estimate UnionMeasurement
+evaluate estimate minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer
+load verify measure Measurement Estimate UnionMeasurement
 from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox from_numpy Model
 from_onnx Detector Oracle QueryPolicy
 Threat Linf L2 L1 L0 PerRow

@@ -31,4 +31,6 @@ def test_the_navigation_and_the_readme_lead_to_every_page():
     "path", [README, *PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda path: path.name
 )
 def test_every_name_that_a_page_takes_from_the_library_exists(path):
-    assert [name for name in re.findall(r"\bjrb\.(\w+)", text(path)) if not hasattr(jrb, name)] == []
+    assert [
+        name for name in re.findall(r"\bjrb\.(\w+)", text(path)) if not hasattr(jrb, name)
+    ] == []

@@ -78,7 +78,8 @@ def test_every_format_gives_each_threat(report):
 def test_it_is_saved_resumed_and_verified(report, folder):
     loaded = jrb.load(folder)
     assert_is_the_union(loaded)
-    assert str(loaded) == str(report) and loaded.threats == report.threats
+    assert str(loaded) == str(report)
+    assert loaded.threats == report.threats
     assert jrb.verify(folder, MODEL)
     assert not jrb.verify(folder, jrb.from_function(padded.pooled, W[::-1]))
     unflipped = replace(loaded.examples, success=loaded.examples.success & FIRST)
@@ -154,7 +155,9 @@ def test_targets_follow_the_survivors():
 @pytest.mark.slow
 def test_a_time_limit_is_for_all_threats_and_the_run_goes_on(tmp_path):
     cut = evaluate(folder=tmp_path, time_limit=1e-3)
-    assert cut.unfinished and not cut.reportable and cut.reports[1] is None
+    assert cut.unfinished
+    assert not cut.reportable
+    assert cut.reports[1] is None
     assert "not begun" in str(jrb.load(tmp_path))
     assert_is_the_union(evaluate(folder=tmp_path, time_limit=3600))
 
@@ -173,7 +176,8 @@ def test_an_interrupted_union_is_saved(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         evaluate(folder=tmp_path, checks=[Interrupt()])
     saved = jrb.load(tmp_path)
-    assert saved.unfinished and not saved.reportable
+    assert saved.unfinished
+    assert not saved.reportable
     assert saved.reports[0].robust_accuracy == LEFT.mean()
 
 

@@ -118,7 +118,9 @@ def minimum_perturbation(
     where = Where(devices, tile, fast_gradient, _NARROWING, whole=any_is_custom(stages))
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     problem = read_problem(model, threat, x, labels, context=context, where=where, **options)
-    smooth = adapt and can_be_smoothed(problem.guide.given(problem.rows.first_context), problem.rows.x)
+    smooth = adapt and can_be_smoothed(
+        problem.guide.given(problem.rows.first_context), problem.rows.x
+    )
     problem = replace(problem, smooth=smooth, nearest=True)
     refuse_misfits(problem, stages)
     settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}

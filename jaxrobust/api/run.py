@@ -61,8 +61,8 @@ def run(
         model: From one of the `from_` functions.
         threat: Such as `Linf(8 / 255)`.
         x: A float batch.
-        y: Classes, one-hot rows or soft labels, or whatever the goal takes. A soft label's top class
-            decides whether a row is correct.
+        y: Classes, one-hot rows or soft labels, or whatever the goal takes. A soft label's top
+            class decides whether a row is correct.
         key: Decides every random draw, together with each row's id.
         context: What the model takes after `x`, such as an attention mask: any pytree of arrays
             with one entry a row. It is never perturbed.

@@ -86,7 +86,9 @@ def sweep(
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
-    problem = read_problem(model, threat, x, y, context=context, draws=draws, where=where, **options)
+    problem = read_problem(
+        model, threat, x, y, context=context, draws=draws, where=where, **options
+    )
     space = Grid(attack, grid, problem.threat)
     together = _room_for_copies(problem) if chunk is None else int(count(chunk, "chunk"))
     settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}

@@ -91,7 +91,9 @@ def tune(
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
-    problem = read_problem(model, threat, x, y, context=context, draws=draws, where=where, **options)
+    problem = read_problem(
+        model, threat, x, y, context=context, draws=draws, where=where, **options
+    )
     if attack is None:
         attack = PGD(eot_samples=8 if model.stochastic else 1)
     if grid is None:

@@ -79,7 +79,7 @@ def evaluate_union(
 
 
 def for_each_threat(threats: Sequence[Any], read: Callable[[Any], Problem]) -> list[Problem]:
-    """Check the arguments against every threat before any is attacked, and say which is at fault."""
+    """Check the arguments against every threat before any attack, and say which is at fault."""
     if not threats:
         raise InputError("threat is an empty list. Give one threat, or a list of several.")
     problems: list[Problem] = []

@@ -96,7 +96,8 @@ class DistanceReport(Report):
         """Draw the distribution of the flipped rows' distances on Matplotlib axes."""
         axes, counts, flipped = axes_or_new(axes), self.counts, self._flipped()
         axes.hist(flipped, bins=30, range=(0, flipped.max(initial=0) or 1))
-        title = f"Not shown: {counts.n_survivors} never flipped, {counts.n_clean_errors} wrong when clean"
+        left_out = f"{counts.n_survivors} never flipped, {counts.n_clean_errors} wrong when clean"
+        title = f"Not shown: {left_out}"
         axes.set(
             xlabel=f"{literal(self.threat_model.norm)} distance", ylabel="Flipped rows", title=title
         )

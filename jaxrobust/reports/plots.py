@@ -19,7 +19,9 @@ def plot_margins(axes: Any, examples: AttackResult) -> Any:
     width = (high - low) / _BINS  # Zero is an edge, so that no bar mixes right rows with wrong.
     bins = width * np.arange(np.floor(low / width), np.floor(high / width) + 2)
     axes.hist(leads[0], bins, color=CLEAN, alpha=0.6, label="clean")
-    axes.hist(leads[1], bins, color=ATTACKED, alpha=0.6, label="under attack, which may stop at the flip")
+    axes.hist(
+        leads[1], bins, color=ATTACKED, alpha=0.6, label="under attack, which may stop at the flip"
+    )
     axes.axvline(0, color="black", lw=0.8)
     axes.locator_params(axis="y", integer=True)
     axes.set(

@@ -96,7 +96,8 @@ class SweepReport(Report):
         best = self.attacks[self.best]
         outcome = f"flipped {best.flips:,} of"
         if self.metrics is not None:
-            outcome = f"gave a mean {self.threat_model.metric} of {_mean(self.metrics[self.best]):.4g} over"
+            mean = _mean(self.metrics[self.best])
+            outcome = f"gave a mean {self.threat_model.metric} of {mean:.4g} over"
         return [
             (
                 "Result",
