@@ -132,10 +132,11 @@ def evaluate(
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    arguments, watch = dict(locals()), Watch(read_time_limit(time_limit))
+    arguments: dict[str, Any] = dict(locals())
+    watch = Watch(read_time_limit(time_limit))
     if isinstance(threat, list | tuple):
-        with open_display(progress, len(threat)) as display:
-            return evaluate_union(evaluate, **arguments | {"progress": display})
+        with open_display(progress, len(threat)) as arguments["progress"]:
+            return evaluate_union(evaluate, **arguments)
     with open_display(progress) as display:
         request = Request.read(arguments)
         where = folder, display, watch, request.weaker_settings()

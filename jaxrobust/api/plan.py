@@ -44,13 +44,13 @@ class Plan(eqx.Module):
         checks: Any,
         adapt: Any,
         strict: Any,
-        eot: Any,
+        eot_samples: Any,
         surrogate: Any,
     ) -> "Plan":
         """Check the arguments of those names."""
         stages = read_stages(preset, attacks)
         flags = bool(adapt), bool(strict), preset == "thorough"
-        eot = None if eot is None else count(eot, "eot_samples")
+        eot = None if eot_samples is None else count(eot_samples, "eot_samples")
         surrogate = None if surrogate is None else require_model(surrogate, "surrogate")
         return cls(describe(preset, attacks), stages, read_checks(checks), *flags, eot, surrogate)
 

@@ -53,7 +53,7 @@ class Request(NamedTuple):
         )
         features = given["features"] and require_model(given["features"], "features")
         asked = named("preset", "attacks", "checks", "adapt", "strict", "eot_samples")
-        plan = Plan.read(*asked.values(), surrogate)
+        plan = Plan.read(**asked, surrogate=surrogate)
         model, translation, spent = checked_translation(given["model"], x, key, context)
         system, rule = guarded(model, goal, detector)
         problem = read_problem(

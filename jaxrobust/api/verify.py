@@ -121,7 +121,7 @@ def _stored_harm(report: Report) -> np.ndarray | None:
     """The metric on the clean rows and on the examples, signed so that higher is worse."""
     if report.examples.metric is None:
         return None
-    both = np.stack([report.examples.clean_metric, report.examples.metric])
+    both = np.array([report.examples.clean_metric, report.examples.metric])
     return both if report.threat_model.higher_is_worse else -both
 
 

@@ -229,6 +229,7 @@ class MaskingLadder(SanityCheck):
         self, evidence: _Evidence, name: str, rung: Rung, attack: str, advice: str
     ) -> Check:
         outcome, n = evidence.outcomes[rung], max(int(evidence.clean.valid.sum()), 1)
+        assert outcome.gain is not None
         damage = excess(evidence.searched.harm, evidence.clean.harm) * evidence.clean.valid
         added, done = float(outcome.gain.sum()) / n, float(damage.sum()) / n
         allowed = STRICT_TOLERANCE if self.strict else TOLERANCE

@@ -82,8 +82,8 @@ def _prepare(
 
 def _huge_budget(evidence: _Evidence) -> Check:
     rows, metric = evidence.sampled, evidence.goal.metric_name
-    other = np.where(evidence.other.feasible, evidence.other.harm, -np.inf)
-    possible = np.fmax(evidence.searched.harm, other)
+    searched, other = np.asarray(evidence.searched.harm), np.asarray(evidence.other.harm)
+    possible = np.fmax(searched, np.where(evidence.other.feasible, other, -np.inf))
     far, known = Comparison.of(evidence.far.harm, possible, evidence.clean.harm, rows)
     if not (far or known):
         return skipped("huge_budget", f"No input is known that makes the {metric} worse.")

@@ -1,7 +1,6 @@
 """What is attacked: a model, a threat, a goal and some rows. None of it changes in a search."""
 
 import enum
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -100,9 +99,8 @@ class Task(eqx.Module):
 
     def given(self, context: PyTree) -> Self:
         """The same with each of its models bound to a batch's context."""
-        bind = functools.partial(Model.given, context=context)
-        models = {name: bind(value) for name, value in vars(self).items() if is_model(value)}
-        return replace(self, **models)
+        models = {name: value for name, value in vars(self).items() if is_model(value)}
+        return replace(self, **{name: model.given(context) for name, model in models.items()})
 
     def functions(self) -> list[Any]:
         """The user's functions that get traced, and so may bake in what they close over."""

@@ -65,7 +65,8 @@ def read_data(
 
 def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Data, int]:
     """All their rows, and how many batches there were. Only the labels are kept in memory."""
-    labels, spools, layout = [], [], None
+    labels, spools = [], []
+    layout: Any = None
     with contextlib.ExitStack() as stack:
         for number, batch in enumerate(map(_split, batches)):
             _require_rows(batch, number)
@@ -75,7 +76,7 @@ def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Da
                     _Spool(stack.enter_context(files.scratch(folder)), name, leaf)
                     for name, leaf in _named(first)
                 ]
-            if jax.tree.structure(batch) != layout:
+            if layout != jax.tree.structure(batch):
                 raise InputError(
                     f"Batch {number} of x holds {[name for name, _ in _named(batch)]}, which the "
                     "first batch does not match. Every batch must hold the same entries."
@@ -85,7 +86,7 @@ def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Da
                 spool.write(leaf)
         if not spools or not spools[0].rows:
             raise InputError("x gave no batches. An iterator can be read only once.")
-        data = jax.tree.structure(first).unflatten(spool.mapped() for spool in spools)
+        data = jax.tree.unflatten(jax.tree.structure(first), [spool.mapped() for spool in spools])
     return data._replace(y=_join(labels, "y")), len(labels)
 
 

@@ -53,8 +53,9 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
         clean, best.x, final, goal=goal, aim=aim, stochastic=False, **counted
     )
     if goal.classifies:  # A survivor's point is not asked about again, so its margin is not known.
-        prediction = np.where(confirmed, examples.prediction, examples.clean_prediction)
-        margin = np.where(confirmed, examples.margin, np.nan)
+        found: Any = examples
+        prediction = np.where(confirmed, found.prediction, found.clean_prediction)
+        margin = np.where(confirmed, found.margin, np.nan)
         examples = replace(examples, prediction=prediction, margin=margin)
     spent: dict[str, np.ndarray] = {purpose: np.zeros(n, np.int64) for purpose in PURPOSES}
     spent |= {

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxrobust.checks.randomness import attack_one_draw
 from jaxrobust.checks.sample import FIRST_SAMPLE
@@ -50,8 +51,9 @@ def forecast(session: Session, stages: Sequence[Stage], after: Sequence[Work]) -
     order, placement = order[session.state.open[order]], problem.driver.placement
     size = max(FIRST_SAMPLE, _TILES * placement.tile * placement.shards)
     sample, others = order[:size], order[size:]
-    real = [functools.partial(session.run, stages), *after]
-    counted = [functools.partial(session.run, [*map(_never_giving_up, stages)]), *after]
+    real: list[Work] = [functools.partial(session.run, stages), *after]
+    persistent = [_never_giving_up(stage) for stage in stages]
+    counted: list[Work] = [functools.partial(session.run, persistent), *after]
 
     _count(session, counted)  # This compiles every program, so that the trial's time is its own.
     _leave_open(session, sample)
@@ -77,7 +79,7 @@ def frozen_draw_passes(session: Session) -> float:
     placement, n = session.problem.driver.placement, len(session.correct)
     rows = session.order()[: placement.tile * placement.shards]
 
-    def step(problem: Problem, state: State, flags: np.ndarray) -> tuple[State, Any]:
+    def step(problem: Problem, state: State, flags: Array) -> tuple[State, Any]:
         few = problem.rows._replace(real=problem.driver.put(flags))
         return attack_one_draw(replace(problem, rows=few), state)
 
@@ -124,7 +126,7 @@ def _never_giving_up(stage: Stage) -> Stage:
 def _leave_open(session: Session, rows: np.ndarray) -> None:
     """Have every stage and check pass over the other rows."""
 
-    def step(problem: Problem, state: State, flags: np.ndarray) -> tuple[State, None]:
+    def step(problem: Problem, state: State, flags: Array) -> tuple[State, None]:
         return replace(state, clean=state.clean._replace(valid=problem.driver.put(flags))), None
 
     session.map(step, session.flags(rows))

@@ -33,6 +33,12 @@ from jaxrobust.stages.stage import Stage
 from jaxrobust.storage import files, tensors
 
 _NOTES = "run.notes"
+_NOT_ADAPTED: dict[str, Any] = {
+    "obstacles": (),
+    "adaptations": (),
+    "randomness": None,
+    "detection": None,
+}
 _SAVE_SECONDS, _SAVE_SHARE = 10, 0.02
 """A running evaluation is saved at most so often, and spends at most that share of its time so."""
 _MORE_TIME = "Run it again with more time. Given the same folder=, it goes on from here."
@@ -53,8 +59,7 @@ class Keeper:
 
     def __init__(self, session: Session, search: str, **fields: Any) -> None:
         self.session, self.search, self.checks = session, search, list[Check]()
-        self.fields = {"obstacles": (), "adaptations": (), "randomness": None, "detection": None}
-        self.fields |= fields
+        self.fields = {**_NOT_ADAPTED, **fields}
         self._notes, self._earlier = _read_notes(session.folder), tuple[Attempt, ...]()
         self._before, self._due = float(self._notes.get("seconds", 0)), 0.0
         # Until its points are taken over, a weaker preset's report is the better of the two.
@@ -143,8 +148,9 @@ class Keeper:
         checks = [*checks, *not_run("The run stopped before the checks had ended.", _MORE_TIME)]
         records, budget = session.records_so_far(), f"part of {self.search}"
         shared = report_fields(problem, examples, checks, records, budget)
-        made = {"cost": cost, "provenance": session.made, "unfinished": why}
-        return self._completed(EvaluationReport(**shared, **made, **self.fields))
+        fields = shared | self.fields
+        report = EvaluationReport(**fields, cost=cost, provenance=session.made, unfinished=why)
+        return self._completed(report)
 
     def _completed(self, report: EvaluationReport) -> EvaluationReport:
         seconds = self._before + self.session.watch.elapsed

@@ -240,8 +240,8 @@ class Session:
         examples, spent = confirmed(problem, problem.model, examples)
         self.charge(spent)
         shared = report_fields(problem, examples, checks, self.records, budget, rule)
-        made = {"cost": self.cost, "provenance": self.made, "seconds": self.watch.elapsed}
-        return kind(**shared, **made, **fields)
+        seconds = self.watch.elapsed
+        return kind(**shared, **fields, cost=self.cost, provenance=self.made, seconds=seconds)
 
     def _visit(self, index: np.ndarray, step: Step[T]) -> T:
         """Apply a step to a block, and keep what it finds on the way in case it is stopped."""

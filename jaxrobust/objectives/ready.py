@@ -27,7 +27,7 @@ class ReadyGoal(Rule):
 
     def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
         """Its own loss, unless the attack has one of the user's."""
-        if requested in BUILT_IN.values():
+        if requested is not None and requested in BUILT_IN.values():
             raise InputError(
                 f"The attack has loss={loss_name(requested)}, which is about a row's top class, "
                 f"and does not suit {type(self).__name__}. Leave loss out, for the goal's own."

@@ -140,8 +140,8 @@ def _judge_scores(
     losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
     seen: dict[str, Any] = {"loss": losses, "correct": correct, "met": met, "failure": failure}
     seen |= {"refused": refused, "metric": goal.measure(mean, aim)}
-    if goal.classifies:
-        seen["prediction"] = jnp.where(refused, -1, goal.predict(mean))
+    if (prediction := goal.predict(mean)) is not None:
+        seen["prediction"] = jnp.where(refused, -1, prediction)
         if interface.top_k is None:  # Otherwise one of the two logits may be a guess.
             seen["margin"] = margin(goal.logits(mean), aim.y)
     return Assessment.blank(len(mean))._replace(**seen), TIE_MARGIN * magnitude(mean)

@@ -79,7 +79,7 @@ def class_table(classes: Mapping[int, ClassFigures], name: Callable[[int], Any])
     if _has_accuracies(classes):
         columns["clean accuracy"] = [f"{each.clean_accuracy:.1%}" for each in shown.values()]
         columns["robust accuracy (95% interval)"] = [
-            "{:.1%} ({:.1%} to {:.1%})".format(each.robust_accuracy, *each.interval or ())
+            f"{each.robust_accuracy:.1%} " + "({:.1%} to {:.1%})".format(*each.interval or ())
             for each in shown.values()
         ]
     mistakes = [each.mistaken_for for each in shown.values()]

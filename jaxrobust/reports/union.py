@@ -73,7 +73,7 @@ class UnionReport(EvaluationReport):
     @property
     def in_full(self) -> tuple[bool, ...]:
         """Whether each threat was given every row, and so has a figure of its own."""
-        return tuple(self.attacked.all(axis=1).tolist())
+        return tuple(bool(rows.all()) for rows in self.attacked)
 
     def differences(self, other: Report) -> list[str]:
         """How two reports' threat models differ. Their numbers compare only if this is empty."""
@@ -198,7 +198,7 @@ def worst_cases(
     examples, source = jax.tree.map(np.array, first.examples), np.zeros(attacked.shape[1], int)
     for index, report in later:
         rows = np.flatnonzero(attacked[index])
-        kept = take_rows(replace(examples, x_adv=None), rows)  # type: ignore[arg-type]
+        kept = take_rows(replace(examples, x_adv=None), rows)
         worse = is_worse(report.examples, kept, first.threat_model.higher_is_worse)
         for ours, theirs in zip(*map(jax.tree.leaves, (examples, report.examples)), strict=True):
             ours[rows[worse]] = theirs[worse]
@@ -268,7 +268,7 @@ def _stated(threat: Threat, first: EvaluationReport) -> ThreatModel:
 
 def _any_of(threats: Sequence[ThreatModel], first: EvaluationReport) -> AnyOf:
     """The goal and the attacker are the same under every threat."""
-    room = dict.fromkeys(_ROOM) | {
+    room: dict[str, Any] = dict.fromkeys(_ROOM) | {
         "one_hot": (),
         "per_row": {},
         "norm": " or ".join(threat.norm for threat in threats),

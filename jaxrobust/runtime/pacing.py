@@ -93,14 +93,14 @@ def numbered(tree: Any) -> Arrays:
 def rebuilt(like: T, arrays: Arrays) -> T | None:
     """Undo `numbered`, or give `None` if the arrays were made for other devices or tiles."""
     leaves, structure = jax.tree.flatten(like)
-    stored = [arrays.get(str(number)) for number in range(len(leaves))]
-    pairs = list(zip(leaves, stored, strict=True))
+    pairs: list[Any] = [(leaf, arrays.get(str(number))) for number, leaf in enumerate(leaves)]
     if any(b is None or a.shape != b.shape[: -1 if _is_key(a) else None] for a, b in pairs):
         return None
-    return structure.unflatten(
+    stored = [
         jax.random.wrap_key_data(b, impl=jax.random.key_impl(a)) if _is_key(a) else b
         for a, b in pairs
-    )
+    ]
+    return jax.tree.unflatten(structure, stored)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -53,12 +53,12 @@ class Columns:
             return jnp.zeros(values.shape, bool)
         place = jnp.argmax(values[self.members], axis=1, keepdims=True)
         winners = jnp.take_along_axis(self.members, place, axis=1)[:, 0]
-        return self.grouped & (winners[self.group] == np.arange(len(values)))
+        return (winners[self.group] == np.arange(len(values))) & self.grouped
 
     def in_broken_group(self, values: Array) -> Bool[Array, " features"]:
         """Marks the features of each group that is not one 1 among zeros."""
         one_hot = (self.group_total(values != 0) == 1) & (self.group_total(values) == 1)
-        return self.grouped & ~one_hot
+        return ~one_hot & self.grouped
 
 
 columns_of = functools.lru_cache(64)(Columns)

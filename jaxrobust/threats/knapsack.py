@@ -62,7 +62,7 @@ def best_sizes(
         return jnp.where(room > 0, jnp.minimum(wanted, room), 0)
 
     dearest = jnp.asarray(1e30, slope.dtype)
-    prices = _PRICES * smallest_where(lambda p: total(bought(p) ** order) <= budget, dearest)
+    prices = smallest_where(lambda p: total(bought(p) ** order) <= budget, dearest) * _PRICES
     sizes = jax.vmap(bought)(prices)
     profits = slope * sizes - prices[:, None] * sizes**order
     fill = jax.vmap(lambda room, left: _fill(slope, room, left, order), (None, 0))

@@ -105,7 +105,7 @@ class HostModule(BatchFunction):
         arrays, structure = jax.tree.flatten(context)
         if structure not in self._runs:
             self._runs[structure] = TorchRun(
-                lambda x, *tensors: [self._classifier(x, structure.unflatten(tensors))],
+                lambda x, *tensors: [self._classifier(x, jax.tree.unflatten(structure, tensors))],
                 self._classifier.module,
                 [True] + [False] * len(arrays),
             )

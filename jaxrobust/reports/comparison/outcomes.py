@@ -165,5 +165,6 @@ def why_missing(report: Report) -> str:
 def _metric(report: Report, when: str, values: np.ndarray, missing: str) -> Outcome:
     stated, examples = report.threat_model, report.examples
     measure = f"{when} {stated.metric}"
-    rows = ~np.isnan(np.array([examples.clean_metric, examples.metric], np.float64)).any(axis=0)
+    clean, worst = np.array([examples.clean_metric, examples.metric], np.float64)
+    rows = ~np.isnan(clean) & ~np.isnan(worst)
     return Outcome(measure, Summary.MEAN, values, rows, stated.higher_is_worse, missing)

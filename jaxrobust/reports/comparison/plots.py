@@ -152,7 +152,7 @@ def _of_sweep(reports: Sequence[Any]) -> Curve:
         worst = np.fmax if report.threat_model.higher_is_worse else np.fmin
         eps = np.array([setting["eps"] for setting in report.settings])
         means = [np.nanmean(worst.reduce(report.metrics[eps <= radius])) for radius in radii]
-        return Curve([0, *radii], [np.nanmean(report.examples.clean_metric), *means])
+        return Curve([0, *radii], np.array([np.nanmean(report.examples.clean_metric), *means]))
     flipped = np.logical_or.accumulate([report.worst_case(eps=eps) for eps in radii])
     return Curve([0, *radii], report.counts.n_eligible - np.array([0, *flipped.sum(1)]))
 

@@ -170,7 +170,10 @@ class Comparison(Documented):
             if (difference := rows[one][name].minus(rows[other][name]))
         }
         corrected = holm([difference.p_value for difference in found.values()])
-        tests = (PairedTest(*k, *found[k], p) for k, p in zip(found, corrected, strict=True))
+        tests = (
+            PairedTest(*names, **difference._asdict(), p_holm=p_holm)
+            for (names, difference), p_holm in zip(found.items(), corrected, strict=True)
+        )
         are_shares = attacked[0][1].summary is Summary.SHARE
         one_scale = outcomes.has_clean_counterpart(self._lineup.first)
         return Figures(tuple(cells), tuple(tests), are_shares, one_scale, self._lineup.named)
