@@ -136,7 +136,7 @@ def test_a_stronger_preset_goes_on_from_a_weaker_ones_flips(searched, tmp_path, 
     np.testing.assert_array_equal(report.examples.success, FLIPS)
     assert sum(attack.new_flips for attack in report.attacks) == FLIPS.sum()
     own = next(attack for attack in report.attacks if "quick" not in attack.name)
-    assert own.name == ("untargeted" if first.unfinished else "targets")
+    assert own.name == ("untargeted" if first.unfinished else "each likely class")
     assert own.rows == len(X) - first.counts.n_flipped
     assert_same(evaluate(preset="standard", folder=tmp_path), report)
     with pytest.raises(jrb.InputError, match="another run"):
@@ -193,7 +193,15 @@ def test_an_estimate_refuses_what_evaluate_would():
         jrb.estimate(MODEL, jrb.Linf(EPS), X, Y, key=KEY, presets="quick")
 
 
-def test_ctrl_c_ends_a_long_program_on_a_slow_pytorch_model(tmp_path, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs ignore the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_ends_a_long_program_on_a_slow_pytorch_model(ctrl_c, tmp_path, monkeypatch):
     torch = peer("torch")
     w, b = map(torch.from_numpy, linear_params(3))
     late = []
@@ -203,12 +211,12 @@ def test_ctrl_c_ends_a_long_program_on_a_slow_pytorch_model(tmp_path, monkeypatc
             if (tmp_path / "report.json").exists():
                 late.append(len(x))
                 if len(late) == 3:
-                    os.kill(os.getpid(), signal.SIGINT)
+                    ctrl_c()
                 time.sleep(0.1)
             return x @ w + b
 
     model = jrb.from_torch(Slow().eval(), compile=False)
-    options = {"key": KEY, "attacks": jrb.PGD(10_000), "checks": False, "folder": tmp_path}
+    options = {"key": KEY, "attacks": jrb.PGD(1000), "checks": False, "folder": tmp_path}
     monkeypatch.setattr(watch.Watch, "amount", lambda self, kind: 1e9)
     with pytest.raises(KeyboardInterrupt):
         jrb.evaluate(model, jrb.Linf(1e-4), X[:4], Y[:4], **options)
