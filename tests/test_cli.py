@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_evaluate_show_and_verify(command, tmp_path):
     status, printed = command("evaluate @sound bytes.npz --divide 255 --eps 8/255 --folder out")
     expected = jrb.evaluate(MODEL, jrb.Linf(8 / 255), np.float32(BYTES / 255), Y, key=KEY)
+    expected = replace(expected, seconds=jrb.load("out").seconds)
     assert (status, printed) == (0, f"{expected}\n")
     assert command("show out --markdown a.md --csv a.csv") == (0, printed)
     assert (tmp_path / "a.md").read_text() == expected.to_markdown()

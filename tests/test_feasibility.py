@@ -19,6 +19,7 @@ CASES = [
     (jrb.DDN(10), jrb.L2),
     (jrb.SigmaZero(10), jrb.L0),
     (jrb.RadiusSearch(jrb.APGD(4), 3), jrb.L1),
+    (jrb.TableSearch(4), jrb.L0),
     (jrb.Square(20), jrb.L2),
     (jrb.NES(20, samples=2), jrb.L0),
     (jrb.SPSA(20, samples=2), jrb.Linf),

@@ -1,6 +1,7 @@
 """Programs are compiled ahead, once each, and that changes no result."""
 
 import threading
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -41,7 +42,7 @@ def test_compiling_ahead_adds_no_program_and_changes_nothing(compilers, monkeypa
     assert len(compilers) == programs
     assert set(compilers) - {threading.current_thread()}
     assert not any(t.is_alive() for t in set(compilers) - {threading.current_thread()})
-    assert str(ahead) == str(plain)
+    assert replace(ahead, seconds=None).details() == replace(plain, seconds=None).details()
     np.testing.assert_array_equal(ahead.examples.x_adv, plain.examples.x_adv)
 
     compilers.clear()

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import stat
 import subprocess
 import sys
 import time
@@ -43,7 +44,8 @@ def failing_sync(monkeypatch, calls, error):
     left = itertools.count(calls, -1)
 
     def sync(descriptor):
-        if next(left) == 0:
+        # A folder's sync may fail, as some systems have none.
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and next(left) == 0:
             raise error
 
     monkeypatch.setattr(os, "fsync", sync)

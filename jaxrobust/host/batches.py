@@ -137,12 +137,12 @@ def _split_mapping(batch: Mapping[str, Any]) -> Data:
         tokens = (
             " Token ids cannot be perturbed: embed them, and give 'inputs_embeds' in their place."
         )
+        hint = tokens if "input_ids" in batch and not inputs else ""
         raise InputError(
             f"A batch is a mapping of {list(batch)}. It needs exactly one of the keys {X_KEYS} for "
             f"what is attacked, and at most one of {Y_KEYS} for the labels. All other entries are "
-            "the context. Rename its keys, or give (x, y, context) tuples."
-            + tokens
-            * ("input_ids" in batch and not inputs)
+            "the context. Rename its keys, or pass the array to attack as x, and the rest as "
+            f"context=.{hint}"
         )
     context = {key: value for key, value in batch.items() if key not in inputs + labels}
     return Data(batch[inputs[0]], batch[labels[0]] if labels else None, context or None)

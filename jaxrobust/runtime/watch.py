@@ -47,7 +47,6 @@ class Watch:
         self.ran_out = False
         self.tick: Callable[[], object] = lambda: None
         self._rates: dict[Hashable, float] = {}
-        self._worker = futures.ThreadPoolExecutor(1, "jaxrobust")
 
     @property
     def elapsed(self) -> float:
@@ -90,12 +89,14 @@ class Watch:
         abandon: Callable[[futures.Future[T]], None] = lambda future: None,
     ) -> T:
         """Have another thread do what Python cannot interrupt, and leave it to end on a stop."""
-        future = self._worker.submit(work)
+        worker = futures.ThreadPoolExecutor(1, "jaxrobust")
+        future = worker.submit(work)
         try:
             while not futures.wait([future], _TICK_SECONDS).done:
                 self.check(_GRACE_SECONDS)
         except STOPS:
-            self._worker = futures.ThreadPoolExecutor(1, "jaxrobust")
             abandon(future)
             raise
+        finally:
+            worker.shutdown(wait=future.done())
         return future.result()
