@@ -37,6 +37,23 @@ def test_the_best_row_for_a_gradient_is_that_of_brute_force(kind):
         np.testing.assert_allclose(np.sum(rows * DIRECTIONS, 1), truth, atol=1e-4)
 
 
+@pytest.mark.parametrize("levels", [None, 5])
+@pytest.mark.parametrize(
+    ("kind", "eps", "best"),
+    [
+        (jrb.Linf, 0.25, [0.75, 0.25]),
+        (jrb.L2, 0.25 * 2**0.5, [0.75, 0.25]),
+        (jrb.L1, 0.75, [1, 0.25]),
+        (jrb.L0, 1, [1, 0.5]),
+    ],
+)
+def test_a_threat_that_is_no_table_has_a_best_row_too(kind, eps, best, levels):
+    threat, x = kind(eps, levels=levels), np.float32([[0.5, 0.5]])
+    rows, inside = best_rows(threat, np.float32([[1, -0.999]]), x)
+    assert inside.all()
+    np.testing.assert_allclose(rows, [best], atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", [jrb.L1, jrb.L2])
 def test_a_knapsack_of_unequal_steps_is_solved(kind):
     rng = np.random.default_rng(2)

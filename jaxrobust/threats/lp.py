@@ -61,7 +61,7 @@ class LpThreat(Threat):
 
     def level(self, origin: Point) -> Point:
         """The distance between neighbouring values: 0 if continuous, and 1 in a one-hot group."""
-        if not self.is_table:
+        if self.is_discrete and not self.is_table:
             return super().level(origin)
         columns = self.columns(origin.shape)
         span = fit(self.upper - self.lower, origin).astype(origin.dtype).ravel()
