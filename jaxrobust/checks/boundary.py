@@ -146,10 +146,11 @@ class Boundary(SanityCheck):
             "rough": int(np.sum(against < 0)),
         }
         finding = (
-            f"At the decision boundary near {counts['crossings']} inputs, a step along the "
-            f"gradient crosses it on {counts['uphill']}, as it should, and a step against it on "
-            f"{counts['downhill']}. For {counts['misled']} surviving inputs the gradient is shown "
-            f"not to point straight across it. Attacks started there broke {counts['flips']}."
+            f"The decision boundary was found near {counts['crossings']} inputs. A step along the "
+            f"gradient crosses it on {counts['uphill']}, as it should, and a step against the "
+            f"gradient on {counts['downhill']}. The gradient points well off the shortest way "
+            f"across on {counts['misled']} surviving inputs. Attacks that started at the boundary "
+            f"broke {counts['flips']}."
         )
         # A boundary that is made of steps has flat pieces, which a surrogate is not meant to fit.
         allowed = max(1, NEGLIGIBLE * counts["rows"], evidence.approximate * counts["rough"])

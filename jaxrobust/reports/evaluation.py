@@ -294,7 +294,7 @@ class EvaluationReport(Report):
         if not (inside := [attempt for attempt in self.attacks if not attempt.outside_threat]):
             return []
         kinds = joined(dict.fromkeys(map(method, inside)))
-        text = f"{counted(len(inside), 'run')} of {kinds}."
+        text = f"{kinds[0].upper()}{kinds[1:]}, in {counted(len(inside), 'run')}."
         if (best := self.strongest_attack) is not None:
             flips = counted(self.counts.n_flipped, "flip")
             text += f" {in_words(best)} found {best.new_flips:,} of the {flips}."

@@ -77,7 +77,7 @@ def markdown(document: Document) -> str:
     """For an issue, a README or a paper's repository."""
     blocks = [f"# {markdown_text(document.title)}"]
     blocks += [f"**{label}.** {markdown_text(text)}" for label, text in document.fields]
-    for table in _flat_tables(document):
+    for table in map(_with_notes_as_a_column, _all_tables(document)):
         rule = ["---:" if right else "---" for right in table.numeric()]
         header, *rows = ([markdown_text(c) for c in row] for row in (table.header, *table.cells()))
         lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
@@ -87,17 +87,8 @@ def markdown(document: Document) -> str:
 
 def latex(document: Document) -> str:
     """For a paper's appendix."""
-    blocks = []
-    for table in (Table(document.title, ["", ""], document.fields), *_flat_tables(document)):
-        cells = table.cells()
-        long = [max(map(len, column)) > 30 for column in zip(table.header, *cells, strict=True)]
-        paragraph = f"p{{{(0.85 - 0.09 * long.count(False)) / max(sum(long), 1):.2f}\\linewidth}}"
-        kinds = (paragraph if w else "lr"[r] for w, r in zip(long, table.numeric(), strict=True))
-        header = [_latex_row(table.header), r"\hline"] * any(table.header)
-        lines = [rf"\paragraph{{{latex_text(table.title)}}}\mbox{{}}\par\noindent"]
-        lines += [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\hline", *header]
-        blocks.append("\n".join([*lines, *map(_latex_row, cells), r"\hline", r"\end{tabular}"]))
-    return "\n\n".join(blocks) + "\n"
+    tables = Table(document.title, ["", ""], document.fields), *_all_tables(document)
+    return "\n\n".join(map(_latex_table, tables)) + "\n"
 
 
 def comma_separated(columns: Mapping[str, Iterable[Any]]) -> str:
@@ -121,18 +112,20 @@ def _wrapped(text: str, first: str, others: str) -> str:
     )
 
 
-def _flat_tables(document: Document) -> list[Table]:
-    """The checks as a table, and the other tables with their notes in a last column."""
+def _all_tables(document: Document) -> list[Table]:
+    """The checks as a table, and then the others."""
     rows = [(c.name, str(c.verdict), f"{c.finding} {c.next_step}".strip()) for c in document.checks]
-    tables = [Table("Checks", ["check", "verdict", "finding"], rows)] * bool(rows)
-    for title, header, cells, notes in document.tables:
-        if notes:
-            header, cells = (
-                [*header, "details"],
-                [[*r, n] for r, n in zip(cells, notes, strict=True)],
-            )
-        tables.append(Table(title, header, cells))
-    return tables
+    return [
+        *[Table("Checks", ["check", "verdict", "finding"], rows)] * bool(rows),
+        *document.tables,
+    ]
+
+
+def _with_notes_as_a_column(table: Table) -> Table:
+    if not table.notes:
+        return table
+    rows = [[*row, note] for row, note in zip(table.rows, table.notes, strict=True)]
+    return Table(table.title, [*table.header, "details"], rows)
 
 
 def markdown_text(text: str) -> str:
@@ -149,5 +142,27 @@ def latex_text(text: str) -> str:
     return _LIGATURE.sub(r"\1{}", escaped)
 
 
-def _latex_row(cells: Sequence[str]) -> str:
-    return " & ".join(map(latex_text, cells)) + r" \\"
+def _latex_table(table: Table) -> str:
+    """As wide as the text. Each row is a `tabular` of its own, so that pages can end anywhere."""
+    widths = "".join(rf"p{{\dimexpr{share:.3f}\linewidth-2\tabcolsep}}" for share in _shares(table))
+    sides = [r"\raggedleft " if right else r"\raggedright " for right in table.numeric()]
+
+    def line(cells: Sequence[str]) -> str:
+        row = " & ".join(side + latex_text(cell) for side, cell in zip(sides, cells, strict=True))
+        return rf"\noindent\begin{{tabular}}[t]{{{widths}}}{row}\tabularnewline\end{{tabular}}\par"
+
+    lines = [rf"\subsubsection*{{{latex_text(table.title)}}}", r"{\footnotesize\tabcolsep=3pt"]
+    lines += [line(table.header) + r"\nobreak\smallskip\hrule\smallskip"] * any(table.header)
+    for row, note in zip(table.cells(), table.notes or [""] * len(table.rows), strict=True):
+        small = rf"\nobreak{{\scriptsize\raggedright\leftskip=2em {latex_text(note)}\par}}"
+        lines.append(line(row) + small * bool(note) + r"\smallskip")
+    return "\n".join([*lines, "}"])
+
+
+def _shares(table: Table) -> list[float]:
+    """Each column's share of a line: room for its longest word, and more for long sentences."""
+    needs = []
+    for column in zip(table.header, *table.cells(), strict=True):
+        word = max(map(len, " ".join(column).split()), default=0)
+        needs.append(3 + word + max(map(len, column)) // 10)
+    return [0.995 * need / sum(needs) for need in needs]

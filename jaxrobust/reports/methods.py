@@ -154,8 +154,8 @@ def _tested(check: Check) -> str:
 def _versions(report: Report) -> Iterator[str]:
     made = report.provenance
     versions = _series(f"{name} {version}" for name, version in made.versions.items())
-    devices = _series(f"{made.devices.count(d)} x {d}" for d in dict.fromkeys(made.devices))
-    yield f"We used {versions}{f', on {devices}' * bool(devices)}, with the key {list(made.key)}."
+    devices = f", on {made.hardware}" * bool(made.devices)
+    yield f"We used {versions}{devices}, with the key {list(made.key)}."
 
 
 def _series(items: Iterable[str]) -> str:

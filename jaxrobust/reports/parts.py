@@ -1,5 +1,6 @@
 """The plain records that every report is made of."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -223,6 +224,12 @@ class Provenance:
     versions: dict[str, str]
     devices: tuple[str, ...]
     fingerprint: dict[str, str]
+
+    @property
+    def hardware(self) -> str:
+        """The devices, in words."""
+        kinds = Counter(kind.replace("cpu (cpu)", "CPU") for kind in self.devices)
+        return ", ".join(f"{count} x " * (count > 1) + kind for kind, count in kinds.items())
 
 
 @dataclass(frozen=True)

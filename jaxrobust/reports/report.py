@@ -1,7 +1,6 @@
 """What every report has."""
 
 import abc
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
@@ -342,11 +341,8 @@ class Report(Documented):
         passes = f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes"
         if self.seconds is None:
             return "Cost", f"{passes}, counted by row."
-        return "Time", f"{duration(self.seconds)} on {self._devices()}: {passes}, counted by row."
-
-    def _devices(self) -> str:
-        kinds = Counter(kind.replace("cpu (cpu)", "CPU") for kind in self.provenance.devices)
-        return ", ".join(f"{count} x " * (count > 1) + kind for kind, count in kinds.items())
+        taken = f"{duration(self.seconds)} on {self.provenance.hardware}"
+        return "Time", f"{taken}: {passes}, counted by row."
 
     def _classes(self) -> np.ndarray | None:
         """`y`, if it is one class for each row."""
@@ -370,7 +366,7 @@ class Report(Documented):
         made = self.provenance
         return [
             ("Versions", ", ".join(f"{name} {version}" for name, version in made.versions.items())),
-            ("Devices", f"{self._devices()}; matmul precision {made.matmul_precision}"),
+            ("Devices", f"{made.hardware}; matmul precision {made.matmul_precision}"),
             ("Key", f"{made.key_type} {list(made.key)}"),
             ("Fingerprint", listed((name, sha[:12]) for name, sha in made.fingerprint.items())),
         ]

@@ -28,6 +28,7 @@ _OPTIONAL = {
     "fidelity": "a comparison with the deployed system",
     "transfer": "a transfer attack",
     "binarization": "the binarization test",
+    "boundary": "a test at the decision boundary",
 }
 
 _ODD_ENDINGS = {
