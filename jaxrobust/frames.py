@@ -19,6 +19,12 @@ def column_names(value: Any) -> list[Any] | None:
     return list(value.columns) if is_pandas(value) and value.ndim == 2 else None
 
 
+def labels_of(**values: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    """The name and the index of each series among some values."""
+    series = ((name, v) for name, v in values.items() if is_pandas(v) and v.ndim == 1)
+    return tuple((name, tuple(value.index)) for name, value in series)
+
+
 def to_numpy(table: Any, name: str) -> np.ndarray:
     """One array of a dtype that holds every column. A missing value becomes NaN."""
     if table.ndim == 1:

@@ -1,5 +1,7 @@
 """What a batch may be, and what is said of one that cannot be read."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,19 @@ def test_what_is_ambiguous_or_ragged_is_refused(batches, message):
 def test_a_context_is_given_once():
     with pytest.raises(jrb.InputError, match="leave context out"):
         read_data([(X, Y, MASK)], None, MASK)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"),
+    [
+        ("context", {"context": LENGTHS}),
+        ("PerRow", {"threat": [jrb.L2(1), jrb.Linf(jrb.PerRow(LENGTHS))]}),
+        ("targets", {"goal": jrb.Targeted(1 - Y)}),
+    ],
+)
+def test_a_loader_that_shuffles_is_refused_beside_what_goes_by_position(name, beside):
+    loader = functools.partial(peer("torch").utils.data.DataLoader, list(zip(X, Y, strict=True)), 3)
+    with pytest.raises(jrb.InputError, match=f"shuffles.*{name}"):
+        read_data(loader(shuffle=True), None, **beside)
+    np.testing.assert_array_equal(read_data(loader(), None, **beside).x, X)
+    assert len(read_data(loader(shuffle=True), None, None, jrb.L2(1), jrb.Targeted(1)).x) == len(X)

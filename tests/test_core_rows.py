@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrobust as jrb
 from jaxrobust.core.problem import read_problem
 from jaxrobust.core.search import attack_rows, begin, finish
+from jaxrobust.models.context import read_context
 from jaxrobust.threats import PerRow
 from jaxrobust.transforms.precision import at_highest_precision
 from jaxrobust.transforms.survey import survey
@@ -73,6 +75,7 @@ def test_wrappers_hand_the_context_on():
         ({"mask": np.ones((3, 5))}, r"context\['mask'\] has shape \(3, 5\).*12 rows"),
         (0.5, r"context has shape \(\).*params"),
         ({"id": np.full(12, 2**40)}, r"context\['id'\].*do not fit in int32"),
+        ({"key": jax.random.split(KEY, 12)}, r"context\['key'\] holds random keys"),
         ({"name": ["a"] * 12}, r"context\['name'\] must hold numbers"),
     ],
 )
@@ -86,3 +89,42 @@ def test_a_model_that_is_bound_to_one_batch_is_refused():
     model = jrb.from_function(own_slopes).given({"slopes": SLOPES})
     with pytest.raises(jrb.InputError, match="would not follow the rows"):
         read_problem(model, jrb.Linf(0.1), X, np.zeros(len(X), int), key=KEY)
+
+
+def test_a_frame_is_a_context_of_columns_that_keep_their_dtypes():
+    frame = pd.DataFrame({"id": 2**24 + np.arange(12), "weight": EPS})
+    read = read_context(frame, len(X))
+    np.testing.assert_equal(read, {"id": 2**24 + np.arange(12), "weight": EPS})
+
+
+@pytest.mark.parametrize(
+    ("function", "context", "call"),
+    [(lambda x: x, EPS, r"\(x\) .* \(x, context\)"), (own_slopes, None, r"own_slopes.* \(x\)")],
+)
+def test_a_function_that_takes_other_arguments_is_told_of_context(function, context, call):
+    model, y = jrb.from_function(function), np.zeros(len(X), int)
+    with pytest.raises(jrb.InputError, match=f"{call}.*context="):
+        jrb.run(jrb.PGD(1), model, jrb.Linf(0.1), X, y, key=KEY, context=context)
+
+
+def test_a_bad_radius_is_named_by_its_row():
+    with pytest.raises(jrb.InputError, match="got nan in row 2"):
+        jrb.Linf(PerRow([0.1, 0.1, np.nan]))
+
+
+@pytest.mark.parametrize("entry", ["search", "queries"])
+def test_a_worse_metric_does_not_displace_a_success(entry):
+    """The rule holds on the way up, and no longer where the metric is worst."""
+    level = lambda outputs, y: outputs  # noqa: E731
+    goal = jrb.Goal(level, lambda outputs, y: abs(outputs - 0.55) < 0.03, metric=level)
+    data, options = (np.full((4, 1), 0.5, np.float32), np.zeros(4)), {"goal": goal, "key": KEY}
+    if entry == "search":
+        model = jrb.from_function(lambda x: x[:, 0])
+        options |= {"attacks": [jrb.PGD(8, step_size=0.25, start="clean"), jrb.FGSM()]}
+        report = jrb.evaluate(model, jrb.Linf(0.1), *data, checks=False, **options)
+    else:
+        oracle = jrb.Oracle(lambda x: x[:, 0], output="logits")
+        options |= {"attack": jrb.CoordinateDifferences(60, step_size=0.25), "budget": 62}
+        report = jrb.evaluate_queries(oracle, jrb.Linf(0.1), *data, **options)
+    assert report.examples.success.all()
+    assert (report.examples.metric > 0.55).all()

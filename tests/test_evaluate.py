@@ -76,6 +76,8 @@ def test_a_declared_bpda_stage_is_reportable():
     model = jrb.from_function(lambda w, x: affine(w, stage(x)), linear_params())
     report = jrb.evaluate(model, jrb.Linf(0.1), x, y, key=KEY)
     assert "by design" in report.checks["gradient"].finding
+    assert "BPDA" in report.methods()
+    assert "BPDA surrogate's outputs" in report.verdict
     assert report.robust_accuracy <= np.mean(boundary_distance(plain, x, y, "Linf") > 0.1 - 1 / 64)
 
 

@@ -121,3 +121,12 @@ def test_label_accuracy_flips_every_label_in_reach(tmp_path):
     model, goal = jrb.from_function(pixelwise, CHANNELS[:, None]), {"metric": "label_accuracy"}
     report = evaluated(model, jrb.Linf(0.05), IMAGES, SCORES > 0, jrb.MultiLabel(**goal), tmp_path)
     assert report.examples.metric == pytest.approx(STANDING.mean((1, 2)))
+
+
+@pytest.mark.slow
+def test_a_tolerance_that_no_input_reaches_does_not_withhold_the_metric():
+    x = np.random.default_rng(0).uniform(0.3, 0.7, (8, 2)).astype(np.float32)
+    model, options = jrb.from_function(lambda x: x.sum(1)), {"key": KEY, "preset": "quick"}
+    report = jrb.evaluate(model, jrb.Linf(0.1), x, x.sum(1), goal=jrb.Regression(5), **options)
+    assert report.robust_accuracy == 1
+    assert report.metric.worst == pytest.approx(0.04, rel=1e-3)

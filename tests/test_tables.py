@@ -203,3 +203,13 @@ def test_several_inputs_are_told_of_context_and_ragged_rows_of_padding(x, messag
 def test_a_bad_layout_is_refused_by_name(options, message):
     with pytest.raises(jrb.InputError, match=message):
         read_inputs(X, jrb.L0(1, **options))
+
+
+@pytest.mark.parametrize("name", ["eps", "mask", "levels"])
+def test_a_series_in_another_order_than_the_columns_is_refused(name):
+    x, series = pd.DataFrame({"a": [0.0, 1], "b": [1.0, 0]}), pd.Series({"b": 0, "a": 2})
+    series = series > 0 if name == "mask" else series
+    with pytest.raises(jrb.InputError, match=rf"{name} is a series in the order \['b', 'a'\]"):
+        read_inputs(x, jrb.Linf(**{"eps": 1, name: series}))
+    threat = jrb.Linf(**{"eps": 1, name: series[x.columns]})
+    np.testing.assert_array_equal(read_inputs(x, threat), x)

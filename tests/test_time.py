@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -14,7 +15,7 @@ from jaxrobust.cli import main
 from jaxrobust.host.progress import Standing, open_display
 from jaxrobust.runtime import watch
 from jaxrobust.runtime.paced import PacedDriver
-from tests.models import KEY, boundary_distance, linear, linear_params, peer, splitting_eps
+from tests.models import KEY, affine, boundary_distance, linear, linear_params, peer, splitting_eps
 
 MODEL, X, Y = linear(classes=3, rows=160)
 DISTANCES = boundary_distance(MODEL, X, Y, "Linf")
@@ -71,6 +72,41 @@ def test_a_time_limit_gives_verified_flips_and_no_figure(searched):
     assert np.abs(report.examples.x_adv - X).max() <= EPS + 1e-6
     assert (report.examples.status[~found] == jrb.Status.CUT_SHORT).all()
     assert [(a.name, a.new_flips) for a in report.attacks] == [("untargeted", found.sum())]
+
+
+def test_under_a_limit_the_attacks_come_before_the_gradient_check(whole):
+    assert_same(evaluate(time_limit=1e6), whole)
+    exact = evaluate(jrb.Linf(1.0), time_limit=1e6)
+    assert exact.robust_accuracy == 0
+    assert exact.checks["gradient"].verdict == jrb.Verdict.SKIPPED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapt", [True, False])
+def test_a_gradient_that_is_checked_late_still_fails_or_is_repaired(adapt):
+    @jax.custom_jvp
+    def blocked(x):
+        return x
+
+    blocked.defjvp(lambda primals, tangents: (primals[0], 0 * tangents[0]))
+    model = jrb.from_function(lambda x: affine(linear_params(3), blocked(x)))
+    options = {"key": KEY, "preset": "quick", "adapt": adapt}
+    late, early = (
+        jrb.evaluate(model, jrb.Linf(EPS), X, Y, time_limit=limit, **options)
+        for limit in (1e6, None)
+    )
+    assert late.checks["gradient"].verdict == early.checks["gradient"].verdict
+    assert late.reportable == early.reportable
+    assert adapt or not late.reportable
+    assert not late.reportable or late.counts == early.counts
+
+
+def test_work_that_cannot_be_paused_is_not_begun_too_late():
+    clock = watch.Watch(1000)
+    clock.passes, clock.searching = 10, 20
+    clock.require(400)
+    with pytest.raises(watch.OutOfTimeError):
+        clock.require(500)
 
 
 def test_with_no_time_the_clean_rows_are_still_scored():

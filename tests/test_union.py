@@ -219,3 +219,20 @@ def test_measure_under_jit(each_in_full):
     np.testing.assert_array_equal(measured.examples.x_adv, report.examples.x_adv)
     np.testing.assert_array_equal(measured.worst_threat, report.worst_threat)
     assert jrb.verify(report, MODEL)
+
+
+def test_a_finished_union_outlasts_a_refused_call_and_a_short_one(report, folder):
+    with pytest.raises(jrb.InputError, match="another run"):
+        evaluate([THREATS[0], padded.threat("L2", FIRST)], folder=folder)
+    assert_is_the_union(jrb.load(folder))
+    assert_is_the_union(evaluate(folder=folder, time_limit=0))
+
+
+@pytest.mark.slow
+def test_a_threat_gets_every_row_if_the_survivors_are_all_of_one_class():
+    x = np.float32([[0.5, 0.49], *[[0.5, 0.9]] * 7])
+    model = jrb.from_function(lambda x: (x - 0.5) @ np.float32([0.2, 1]), output="binary_logit")
+    threats = [jrb.Linf(0.05), jrb.Linf(1, mask=[True, False])]
+    report = jrb.evaluate(model, threats, x, x[:, 1] > 0.5, key=KEY, preset="quick")
+    assert report.in_full == (True, True)
+    assert report.robust_accuracy == 7 / 8

@@ -111,7 +111,8 @@ def estimate(
     bound.apply_defaults()
     given = bound.arguments
     read_time_limit(given["time_limit"])
-    data = read_data(x, y, given["context"], needs_labels=given["goal"] is None)
+    goal = given["goal"]
+    data = read_data(x, y, given["context"], threat, goal)
     given |= data._asdict() | {"folder": None, "time_limit": None}
     threats = threat if isinstance(threat, list | tuple) else [threat]
     if threats is threat:
@@ -120,6 +121,7 @@ def estimate(
     with open_display(given["progress"]) as display:
         tick = functools.partial(display.update, Standing("making a trial"))
         costs = [_settled_cost(given | {"threat": each}, tick) for each in threats]
+    in_full = given["each_in_full"] or model.stochastic or (goal is not None and goal.has_metric)
     passes, seconds, rows = 0.0, 0.0, costs[0].rows
     for cost in costs:
         if not rows:
@@ -128,7 +130,7 @@ def estimate(
         passes, seconds = passes + share * cost.passes, seconds + share * cost.running
         # Fewer rows have other shapes, for which the trial has compiled nothing.
         seconds += cost.overhead + cost.compiling * (bucket(rows) != bucket(cost.rows))
-        rows = rows if given["each_in_full"] else min(rows, cost.standing)
+        rows = rows if in_full else min(rows, cost.standing)
     return Estimate(
         (seconds / _SPREAD, seconds * _SPREAD),
         (math.ceil(passes / _SPREAD), math.floor(passes * _SPREAD)),

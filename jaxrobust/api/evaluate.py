@@ -177,6 +177,7 @@ def _search(
         nonlocal noise
         noise, stages = settle(session, plan, evasion), plan.stages
         if keeper is not None:
+            keeper.gradient_checks = adapter.checks
             keeper.fields |= {"obstacles": adapter.obstacles}
             keeper.fields |= {"adaptations": tuple(adapter.adaptations)}
             stages = stages if session.suffix else list(keeper.take_over(stages))

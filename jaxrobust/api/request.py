@@ -46,8 +46,7 @@ class Request(NamedTuple):
             return {name: given[name] for name in names}
 
         goal, detector, key = given["goal"], given["detector"], given["key"]
-        data = named("x", "y", "context", "folder")
-        x, y, context = read_data(**data, needs_labels=goal is None)
+        x, y, context = read_data(**named("x", "y", "context", "threat", "goal", "folder"))
         surrogate, search_model = (
             m and guarded(m, goal, detector)[0] for m in (given["surrogate"], given["search_model"])
         )

@@ -89,7 +89,7 @@ def tune(
         progress: As in `evaluate`.
     """
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
-    x, y, context = read_data(x, y, context, needs_labels=goal is None, folder=folder)
+    x, y, context = read_data(x, y, context, threat, goal, folder=folder)
     where = Where(devices, tile, fast_gradient, _NARROWING)
     problem = read_problem(
         model, threat, x, y, context=context, draws=draws, where=where, **options

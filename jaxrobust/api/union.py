@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
+from jaxrobust.checks.check import Verdict
 from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.errors import InputError
 from jaxrobust.host.batches import read_data
@@ -46,30 +47,38 @@ def evaluate_union(
     Each threat has a folder within `folder`, whose own report is the union so far.
     """
     began = time.monotonic()
-    x, y, context = read_data(x, y, context, needs_labels=options["goal"] is None, folder=folder)
+    goal = options["goal"]
+    x, y, context = read_data(x, y, context, threat, goal, folder=folder)
     options |= {"x": x, "y": y, "context": context}
     problems = for_each_threat(threat, lambda each: _fitting_problem(each, **options))
     union = _Union(problems, folder)
     placement = problems[0].driver.placement
+
+    def left() -> float | None:
+        return time_limit and max(time_limit - (time.monotonic() - began), 0)
+
+    def attack(index: int, rows: np.ndarray) -> EvaluationReport:
+        call = {"threat": threat[index], "folder": union.folder_for(rows), "time_limit": left()}
+        if not rows.all():
+            call |= _only(np.flatnonzero(rows), problems[index], goal, folder)
+        try:
+            return evaluate(**options | call)
+        except KeyboardInterrupt:
+            union.keep_interrupted(rows)
+            raise
+
     with shared_journal(folder, {"settings (protocol)": digest("union")}, placement) as journal:
-        for index, (each, problem) in enumerate(zip(threat, problems, strict=True)):
+        for index in range(len(threat)):
             rows = union.next_rows(journal, each_in_full)
             if not rows.any():
                 union.add(None, rows)
                 continue
-            call = options | {"threat": each, "folder": union.folder_for(rows)}
-            if time_limit is not None:
-                left = time_limit - (time.monotonic() - began) if index else time_limit
-                if index and left <= 0:
-                    return union.report(f"The time limit of {time_limit:g} s ran out.")
-                call["time_limit"] = left
-            if not rows.all():
-                call |= _only(np.flatnonzero(rows), problem, options["goal"], folder)
-            try:
-                report = evaluate(**call)
-            except KeyboardInterrupt:
-                union.keep_interrupted(rows)
-                raise
+            if index and left() == 0 and not union.has_begun(rows):
+                return union.report(f"The time limit of {time_limit:g} s ran out.")
+            report = attack(index, rows)
+            if not rows.all() and _lacks_evidence(report):
+                rows = np.ones_like(rows)
+                report = attack(index, rows)
             union.add(report, rows)
             if report.unfinished:
                 return union.report(f"Threat {index + 1} of {len(threat)}: {report.unfinished}")
@@ -97,6 +106,12 @@ def for_each_threat(threats: Sequence[Any], read: Callable[[Any], Problem]) -> l
     return problems
 
 
+def _lacks_evidence(report: EvaluationReport) -> bool:
+    """Survivors alone may be too few for the checks, or all of one class."""
+    objections = {check.verdict for check in report.checks.values() if check.withholds}
+    return not report.unfinished and objections - {Verdict.SKIPPED} == {Verdict.INCONCLUSIVE}
+
+
 def _fitting_problem(threat: Threat, *, model: Any, x: Any, y: Any, **options: Any) -> Problem:
     shared = {name: options[name] for name in ("key", "context", "goal", "row_ids")}
     problem = on_host(read_problem(model, threat, x, y, where=Where(options["devices"]), **shared))
@@ -118,6 +133,13 @@ def _only(index: np.ndarray, problem: Problem, goal: Any, folder: Any) -> dict[s
         "context": rows.context,
         "row_ids": rows.ids,
     }
+
+
+def _holds_finished(folder: Path) -> bool:
+    try:
+        return not load(folder).unfinished
+    except InputError:
+        return False
 
 
 class _Union:
@@ -144,6 +166,10 @@ class _Union:
         name = f"threat-{len(self.reports) + 1}" + "-survivors" * (not rows.all())
         return None if self.folder is None else self.folder / name
 
+    def has_begun(self, rows: np.ndarray) -> bool:
+        """Whether an earlier call got as far as the next threat."""
+        return (folder := self.folder_for(rows)) is not None and folder.exists()
+
     def add(self, report: EvaluationReport | None, rows: np.ndarray) -> None:
         """Take the next threat's report."""
         if report is not None and not rows.all():
@@ -162,9 +188,9 @@ class _Union:
                 self.report(f"It was interrupted in threat {len(self.reports)}.")
 
     def report(self, unfinished: str = "") -> UnionReport:
-        """The union so far, which is saved too."""
+        """The union so far. It is saved too, but an unfinished one never over a finished one."""
         report = replace(self._merged(), unfinished=unfinished)
-        if self.saves and self.folder:
+        if self.saves and self.folder and not (unfinished and _holds_finished(self.folder)):
             report.save(self.folder)
         return report
 

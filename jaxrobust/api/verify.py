@@ -55,8 +55,8 @@ def verify(
         goal: The report's goal, if that was a `Goal` of your own.
         detector: The report's detector, if it had one.
         threat: The report's threat, if that was of a class of your own. For a union, the list.
-        context: The report's context, if that was in a container of your own. Only dicts, lists and
-            tuples are saved as they are.
+        context: The report's context, if that was in a container of your own. Only lists, tuples
+            and dicts with text keys are saved as they are.
     """
     report = load(report) if isinstance(report, str | Path) else report
     if not isinstance(report, Report):

@@ -166,7 +166,8 @@ class Boundary(SanityCheck):
             "the perturbation, so the gradient could not be tested there."
         )
         todo = "Add inputs that the model puts in other classes, or that otherwise meet the goal."
-        return Check("boundary", Verdict.INCONCLUSIVE, finding, todo, counts)
+        required = not evidence.by_metric  # A metric has checks of its own, which need no boundary.
+        return Check("boundary", Verdict.INCONCLUSIVE, finding, todo, counts, required=required)
 
 
 def _is_approximate(problem: Problem) -> bool:

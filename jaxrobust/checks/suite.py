@@ -108,7 +108,7 @@ def not_run(why: str, next_step: str = "") -> list[Check]:
 
 def switched_off() -> list[Check]:
     """The required checks, under `checks=False`."""
-    why = "The checks were switched off (checks=False), so nothing shows that the attacks worked."
+    why = "The checks were switched off (checks=False), and no figure is given without them."
     return not_run(why, "Evaluate again without checks=False.")
 
 

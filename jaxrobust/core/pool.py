@@ -190,7 +190,7 @@ class _Pool:
 
     def is_hit(self, best: Best) -> Array:
         """Whether a success has ended the search."""
-        return (best.rank.failure > 0) & (not self.attack.minimises)
+        return (best.rank.failure == 1) & (not self.attack.minimises)
 
     def empty_slots(self, width: int) -> _Slots:
         """Slots with no job."""
@@ -308,7 +308,10 @@ class _Pool:
             if attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
                 allowed &= slots.step >= attack.steps * 3 // 4
         value = loss if scores.harm is None or attack.minimises else scores.harm.astype(loss.dtype)
-        rank = Rank.of(won.astype(jnp.float32), won, value, distance, attack.minimises)
+        failure = won.astype(jnp.float32)
+        if scores.harm is not None and not (attack.minimises or self.task.model.stochastic):
+            failure = (met & allowed).astype(jnp.float32) / 2  # It still outranks any miss.
+        rank = Rank.of(failure, won, value, distance, attack.minimises)
         # A later point wins a tie, so the search still moves where the loss has saturated.
         better = ~best.rank.beats(rank) & (won | (allowed & (value > -jnp.inf)))
         x, rank = where_rows(better, (points, rank), (best.x, best.rank))

@@ -145,7 +145,12 @@ class Problem(Task):
     def source_of_gradients(self) -> str:
         """What reports call the guide."""
         source = "the model" if self.search_model is None else "a search model"
-        return source + ", repaired" * (self.repaired is not None)
+        if self.repaired is not None:
+            return f"{source}, repaired where a step hides them"
+        declared = survey(self.guide.given(self.rows.first_context), self.rows.x).bpda_stages
+        return source + ", through the surrogate derivatives that it declares (BPDA)" * bool(
+            declared
+        )
 
     def survey(self) -> Survey:
         """What a trace shows of the model."""

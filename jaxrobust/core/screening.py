@@ -40,7 +40,8 @@ class Screening(NamedTuple):
         if self.unsteady.any():
             return (
                 "The model gave two different answers for the same batch. Turn Dropout off, or if "
-                "the randomness is part of the defence, take a key and pass stochastic=True."
+                "the randomness is part of the defence, wrap the model with stochastic=True. A JAX "
+                "function then takes a key as its last argument."
             )
         return bool(self.coupled.any()) * (
             "A row's outputs changed when the other rows of its batch did. The usual cause is "

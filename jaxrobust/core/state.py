@@ -178,7 +178,8 @@ class State(eqx.Module):
 
     def _rank(self, judged: Judgement) -> Rank:
         if self.maximises and judged.harm is not None:
-            return Rank(jnp.where(judged.feasible & ~jnp.isnan(judged.harm), 0, -1), judged.harm)
+            counts = judged.feasible & ~jnp.isnan(judged.harm)
+            return Rank(jnp.where(counts, judged.met, -1), judged.harm)
         settled = judged.met & (not self.stochastic)
         failure = jnp.where(judged.feasible & ~jnp.isnan(judged.loss), judged.failure, -1)
         return Rank.of(failure, settled, judged.loss, judged.distance, self.nearest)

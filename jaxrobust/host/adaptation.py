@@ -74,11 +74,22 @@ class Adapter:
         """What hides the gradient."""
         return tuple(dict.fromkeys(o for found in self._found for o in found.obstacles))
 
+    @property
+    def is_suspect(self) -> bool:
+        """Whether repairs are to be tried even if the gradient passes its check."""
+        purifies = any(found.loop for found in self._found)
+        return self._has_tail or purifies or any(o.kind != "random" for o in self.obstacles)
+
+    @property
+    def checks(self) -> list[Check]:
+        """Those of the chosen gradient, if it has been checked."""
+        return self._checked.get(self._chosen.name, [])
+
     def prepare(self) -> list[Check]:
         """Choose a gradient before the search, and give the checks of the one chosen."""
         checks = self._checked[self._given.name] = self._check_as_given()
         failed = [check for check in checks if check.withholds]
-        if not self._found or not (failed or self._has_tail or self._suspect()):
+        if not self._found or not (failed or self.is_suspect):
             return checks
         rough = any(check.verdict == Verdict.INCONCLUSIVE for check in failed)
         rough |= any(obstacle.kind in _ROUGH_KINDS for obstacle in self.obstacles)
@@ -116,10 +127,6 @@ class Adapter:
     @functools.cached_property
     def _trials(self) -> Trials:
         return Trials(self.session, self.attack)
-
-    def _suspect(self) -> bool:
-        purifies = any(found.loop for found in self._found)
-        return purifies or any(obstacle.kind != "random" for obstacle in self.obstacles)
 
     def _check_as_given(self) -> list[Check]:
         try:
@@ -209,6 +216,7 @@ class Adapter:
             self.session.change(logit_model=None)
         problem = self.session.problem
         action = f"The attacks used {chosen.name}. In a trial, that {_in_words(trial, problem)}"
+        action = "No repair did better. " * (chosen is self._given) + action
         if (given := self._trials.of(self._given)) and chosen is not self._given:
             action += f", against {_size(given)} with {self._given.name}"
         faults = [(check.name, check.finding) for check in failed]
@@ -222,7 +230,8 @@ def _in_words(trial: Trial, problem: Problem) -> str:
     """What a trial did."""
     if trial.by_metric:
         return f"made the mean {problem.goal.metric_name} worse by {_size(trial)}"
-    return f"broke {_size(trial)} of {len(trial.effect)} inputs"
+    broke = f"broke {_size(trial)} of {len(trial.effect)} inputs"
+    return broke + " on the average draw" * problem.model.stochastic
 
 
 def _size(trial: Trial) -> str:

@@ -38,13 +38,19 @@ def read_data(
     x: Any,
     y: Any,
     context: Any = None,
+    threat: Any = None,
+    goal: Any = None,
     *,
     needs_labels: bool = True,
     folder: str | Path | None = None,
 ) -> Data:
-    """Write batches to scratch files as they come, and map those. Arrays are left as they are."""
+    """Write batches to scratch files as they come, and map those. Arrays are left as they are.
+
+    The threat and the goal may have entries for each row too, and a goal may need no labels.
+    """
     batches = [x] if isinstance(x, Mapping) else x
     if _is_batches(batches, y):
+        _require_fixed_order(batches, y, context, threat, goal)
         carried, count = _read_batches(batches, folder)
         if carried.y is not None and y is not None:
             raise InputError("x gives (x, y) batches, so leave y out.")
@@ -55,12 +61,31 @@ def read_data(
         x = carried.x
         y = carried.y if y is None else y
         context = carried.context if context is None else context
-    if y is None and needs_labels:
+    if y is None and goal is None and needs_labels:
         raise InputError(
             "y is missing. Pass the labels, or let x give (x, y) batches, or mappings that hold "
             f"them under one of {Y_KEYS}."
         )
     return Data(x, y, context)
+
+
+def _require_fixed_order(batches: Any, y: Any, context: Any, threat: Any, goal: Any) -> None:
+    """Refuse a shuffling `DataLoader` beside anything that goes with its rows by position."""
+    sampler = getattr(batches, "sampler", None)
+    if not ("Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False)):
+        return
+    threats = threat if isinstance(threat, list | tuple) else [threat]
+    by_position = {
+        "y": y is not None,
+        "context": context is not None,
+        "the threat's PerRow": any(getattr(each, "per_row", ()) for each in threats),
+        "the goal's targets": np.ndim(getattr(goal, "targets", 0)) > 0,
+    }
+    if names := [name for name, given in by_position.items() if given]:
+        raise InputError(
+            f"x shuffles its rows, which would part them from {' and '.join(names)}. Make the "
+            "DataLoader with shuffle=False."
+        )
 
 
 def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Data, int]:

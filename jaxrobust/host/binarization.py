@@ -17,6 +17,7 @@ from jaxrobust.arrays import take_rows, widen
 from jaxrobust.attacks.noise import RandomNoise
 from jaxrobust.checks.challenge import judged
 from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.room import has_room
 from jaxrobust.core.problem import row_keys
 from jaxrobust.core.records import Cost
 from jaxrobust.host.session import Session
@@ -39,7 +40,11 @@ def check_binarization(
     """Run the unchanged search against planted examples, with random noise beside it."""
     if features.stochastic:
         return skipped("binarization", "The features are random, so no example can be planted.")
-    problem, chosen = session.problem, session.sample()[:_ROWS]
+    problem, chosen = session.problem, session.sample()
+    if problem.threat.per_row:  # Nothing can be planted near a row that may not move.
+        room = np.asarray(has_room(problem.threat, problem.rows))[chosen]
+        chosen = chosen[room] if room.any() else chosen
+    chosen = chosen[:_ROWS]
     rows, forward = take_rows(problem.rows, chosen), jax.jit(lambda model, x: widen(model(x)))
 
     def head_for(index: int, key: Array) -> tuple[np.ndarray, np.ndarray] | None:

@@ -74,7 +74,7 @@ class MeteredJob:
         if not isinstance(policy := policy or QueryPolicy(), QueryPolicy):
             raise InputError(f"policy must be a jrb.QueryPolicy: got {policy!r}.")
         oracle.check_threat(require_threat(threat))
-        x, y, context = read_data(x, y, context, needs_labels=goal is None)
+        x, y, context = read_data(x, y, context, threat, goal)
         rule, inputs = read_goal(goal), read_inputs(x, threat)
         if oracle.interface.output == "labels" and not rule.classifies:
             kind = f"A goal with a metric ({rule.metric_name})" if rule.has_metric else "This goal"

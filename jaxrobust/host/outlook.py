@@ -51,6 +51,7 @@ class Outlook:
         if self.checked:
             rows = int(state.open[block].sum())
             checks = min(rows, _CHECKED_ROWS) * _CHALLENGES + rows * _CROSSING
+            checks *= int(problem.eot_samples) if problem.model.stochastic else 1
             left += max(checks - max(watch.passes - self._searched, 0), checks / 10)
         left += watch.ahead
         seconds = min(left * watch.searching / watch.passes, max(watch.left, 0))

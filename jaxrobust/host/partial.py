@@ -41,7 +41,6 @@ _NOT_ADAPTED: dict[str, Any] = {
 }
 _SAVE_SECONDS, _SAVE_SHARE = 10, 0.02
 """A running evaluation is saved at most so often, and spends at most that share of its time so."""
-_MORE_TIME = "Run it again with more time. Given the same folder=, it goes on from here."
 _UNCONFIRMED = " Its successes hold on the translation, and are not yet tried on the module."
 
 
@@ -54,11 +53,13 @@ class Keeper:
 
     Attributes:
         checks: Those that have ended, for an unfinished report.
+        gradient_checks: Likewise, those of the gradient that the search follows.
         fields: Likewise, the fields of an `EvaluationReport` that are its own.
     """
 
     def __init__(self, session: Session, search: str, **fields: Any) -> None:
         self.session, self.search, self.checks = session, search, list[Check]()
+        self.gradient_checks: list[Check] = []
         self.fields = {**_NOT_ADAPTED, **fields}
         self._notes, self._earlier = _read_notes(session.folder), tuple[Attempt, ...]()
         self._before, self._due = float(self._notes.get("seconds", 0)), 0.0
@@ -145,7 +146,8 @@ class Keeper:
             checks = [check for check in checks if check.name != "translation"]
         status = np.where(examples.status == Status.SURVIVED, Status.CUT_SHORT, examples.status)
         examples = replace(examples, status=status.astype(np.int32))
-        checks = [*checks, *not_run("The run stopped before the checks had ended.", _MORE_TIME)]
+        pending = not_run("The run stopped before this check.")
+        checks = [*checks, *pending, *self.gradient_checks]
         records, budget = session.records_so_far(), f"part of {self.search}"
         shared = report_fields(problem, examples, checks, records, budget)
         fields = shared | self.fields

@@ -26,7 +26,9 @@ def report_fields(
 ) -> dict[str, Any]:
     """All of a `Report` but its cost and provenance, from a `Problem` or a `Measurement`."""
     rows, rule = problem.rows, rule or problem.goal.describe()
-    if problem.draws > 1:
+    if problem.draws > 1 and not problem.goal.has_success:
+        rule += f", in the mean over {problem.draws} fresh draws"
+    elif problem.draws > 1:
         rule += f", shown to hold on most of {problem.draws} fresh draws"
     knowledge = f"White box, with the gradients of {problem.source_of_gradients}"
     stated = ThreatModel.of(

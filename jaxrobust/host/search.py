@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.attacks.base import Attack
+from jaxrobust.checks.challenge import NO_SURVIVOR
 from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.gradient.measurement import MOST_PASSES
 from jaxrobust.checks.model import FastGradient, Gradient, check_model
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import (
@@ -56,18 +58,28 @@ def checked_search(
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
     guided = has_gradient(session.problem.guide)
+
+    def search_again() -> None:
+        session.suffix = ", adapted"
+        search(adapter)
+
     with prepared(session, stages, checks, adapt=adapt, trial=trial) as (adapter, gradient):
         search(adapter)
         if checks is None:
             return switched_off(), adapter
+        if gradient is None and is_exact(session.state):
+            gradient = [skipped("gradient", NO_SURVIVOR)]
+        elif gradient is None:
+            gradient = adapter.prepare()
+            if adapter.adaptations:
+                search_again()
         later = session.check(checks, around) if guided else without_gradient()
     later = excused(later, is_exact(session.state))
     masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
     if masked and (again := adapter.escalate(masked)) is not None:
-        session.suffix = ", adapted"
-        search(adapter)
-        gradient, later, session.suffix = again, session.check(checks, around), ""
-    exact = is_exact(session.state)
+        search_again()
+        gradient, later = again, session.check(checks, around)
+    session.suffix, exact = "", is_exact(session.state)
     fast = session.check([FastGradient()]) if model.passed and guided and not exact else []
     return [model, *excused([*gradient, *fast, *later], exact)], adapter
 
@@ -80,8 +92,12 @@ def prepared(
     *,
     adapt: bool,
     trial: Attack,
-) -> Iterator[tuple[Adapter, list[Check]]]:
-    """Choose a gradient and give its checks, while the programs to come are being compiled."""
+) -> Iterator[tuple[Adapter, list[Check] | None]]:
+    """Choose a gradient and give its checks, while the programs to come are being compiled.
+
+    Under a time limit, a gradient with no obstacles is checked after the search, and so has no
+    checks yet. On a large model they would take all the time that there is for a first answer.
+    """
     guided = has_gradient(session.problem.guide)
     session.outlook.checked = bool(checks and guided)
     gradient_checks = partial(_gradient_checks, session, stages) if checks and guided else None
@@ -91,11 +107,14 @@ def prepared(
     ahead = [*checks, FastGradient()] if checks and guided and unlimited else []
     driver = session.problem.driver
     assert isinstance(driver, PacedDriver)
+    # A run that goes on keeps the order of its journal, whatever its own limit.
+    hurries = np.asarray(gradient_checks is not None and not (unlimited or adapter.is_suspect))
+    hurries = driver.journal.remember("order", lambda: {"hurries": hurries})["hurries"]
     with contextlib.closing(Rehearsal(driver)) as rehearsal:
         if not adapter.obstacles:  # The gradient will most likely be taken as it is.
             with contextlib.suppress(NotDifferentiableError):
                 session.rehearse(rehearsal, stages, ahead)
-        gradient = adapter.prepare()
+        gradient = None if hurries else adapter.prepare()
         if session.state.open.any():
             session.rehearse(rehearsal, stages, ahead)
         yield adapter, gradient
@@ -108,4 +127,6 @@ def _gradient_checks(session: Session, stages: Sequence[Stage], guide: Model) ->
     # Differences of a softmax's loss cannot resolve logits that are all nearly equal.
     tiny = problem.goal.classifies and np.abs(outputs).max() < _TINY_LOGITS
     check = Gradient((margin,)) if tiny else gradient_check(problem, stages)
+    if not problem.driver.journal.is_replaying:
+        session.watch.require(MOST_PASSES * len(check.losses))
     return session.check([check], lambda step: lambda p, s: step(replace(p, repaired=guide), s))

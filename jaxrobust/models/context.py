@@ -9,12 +9,14 @@ from jaxtyping import PyTree
 
 from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
+from jaxrobust.frames import column_names
 
 
 def read_context(context: Any, rows: int) -> PyTree:
     """The same pytree, of arrays that have `rows` entries and a dtype that JAX keeps."""
-    if isinstance(context, Mapping):  # A tokenizer's output is a mapping, but no pytree.
-        context = dict(context)
+    # A tokenizer's output and a frame map names to columns, but are no pytrees.
+    if isinstance(context, Mapping) or column_names(context):
+        context = dict(context.items())
     return jax.tree.map_with_path(
         lambda path, leaf: _read_array(leaf, f"context{jax.tree_util.keystr(path)}", rows),
         context,
@@ -42,6 +44,8 @@ def _read_array(value: Any, name: str, rows: int) -> AnyArray:
             "x. Put what all rows share in the model's params. Pad rows of different lengths to "
             "one array, and pass their lengths or a padding mask in context."
         )
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise InputError(f"{name} holds random keys. Pass their jax.random.key_data.")
     if array.dtype == (dtype := jax.dtypes.canonicalize_dtype(array.dtype)):
         return array
     narrow = array.astype(dtype)

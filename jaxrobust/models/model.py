@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -137,7 +138,13 @@ class Model(eqx.Module):
         elif self.context is not None:
             arguments.append(_for_rows(self.context, len(x)))
         params = [] if model.settings is None else [model._params()]
-        return model.function.value(*params, *arguments, *([key] if self.stochastic else []))
+        function, keys = model.function.value, [key] * self.stochastic
+        try:
+            return function(*params, *arguments, *keys)
+        except TypeError:
+            names = ["params"] * len(params) + ["x", "context"][: len(arguments)]
+            _require_signature(function, names + ["key"] * len(keys))
+            raise
 
     def current(self, x: Any = None) -> "Model":
         """The model with the weights that a wrapped PyTorch module has now, or else itself.
@@ -277,6 +284,20 @@ def require_model(model: Any, name: str = "model", x: Any = None, context: PyTre
             "model as it was before `given`, and the context as context=."
         )
     return model.given(context).current(x).given(None)
+
+
+def _require_signature(function: Any, names: list[str]) -> None:
+    """Explain a call that failed, if its arguments were the cause."""
+    if not inspect.isfunction(function):
+        return
+    try:
+        (signature := inspect.signature(function)).bind(*names)
+    except TypeError:
+        raise InputError(
+            f"The model {function.__name__}{signature} cannot be called with ({', '.join(names)}). "
+            "It gets params if it was given some, a key if it is stochastic, and a context if "
+            "context= or the batches give one. So does any detector, surrogate or features."
+        ) from None
 
 
 def _for_rows(context: PyTree, rows: int) -> PyTree:

@@ -135,7 +135,8 @@ class Driver:
         allowed = proposer.feasible[rows] & ~seen.refused
         if self.maximises:
             rise = seen.metric - self.kept.metric[rows]
-            better = gained = allowed & (rise > 0 if self.assess.goal.higher_is_worse else rise < 0)
+            worse, met = rise > 0 if self.assess.goal.higher_is_worse else rise < 0, seen.met
+            better = gained = allowed & np.where(met == self.kept.met[rows], worse, met)
         else:
             better, gained = allowed & (seen.met | (seen.loss >= self.kept.loss[rows])), seen.met
         self.meter.reject(rows[seen.refused | (proposer.candidates & ~gained)])

@@ -10,7 +10,9 @@ _EFFORT = {"steps": "step", "restarts": "restart"}
 
 def method(attempt: Attempt) -> str:
     """The attack's name. A check that searches in a way of its own has only its stage's."""
-    return attempt.attack.replace("check: ", "a check's search ")
+    return attempt.attack.replace(
+        "check: from the boundary", "a search along the decision boundary"
+    )
 
 
 def in_words(attempt: Attempt) -> str:
@@ -35,7 +37,7 @@ def attack_table(attempts: Sequence[Attempt]) -> Table:
     notes = [
         "A test of the attack, with more room than the threat allows. Its flips do not count. "
         * each.outside_threat
-        + f"{each.attack}({listed(each.settings.items())})"
+        + f"{method(each)}{' ' * (method(each) != each.attack)}({listed(each.settings.items())})"
         for each in attempts
     ]
     return Table("Attacks, in the order in which they ran", header, rows, notes)

@@ -298,7 +298,7 @@ class EvaluationReport(Report):
         if (best := self.strongest_attack) is not None:
             flips = counted(self.counts.n_flipped, "flip")
             text += f" {in_words(best)} found {best.new_flips:,} of the {flips}."
-        elif self.threat_model.has_success:
+        elif self.threat_model.has_success and not self.counts.n_flipped:
             text += " None flipped a row."
         return [("Attacks", text)]
 

@@ -115,10 +115,8 @@ def _wrapped(text: str, first: str, others: str) -> str:
 def _all_tables(document: Document) -> list[Table]:
     """The checks as a table, and then the others."""
     rows = [(c.name, str(c.verdict), f"{c.finding} {c.next_step}".strip()) for c in document.checks]
-    return [
-        *[Table("Checks", ["check", "verdict", "finding"], rows)] * bool(rows),
-        *document.tables,
-    ]
+    checks = [Table("Checks", ["check", "verdict", "finding"], rows)] * bool(rows)
+    return [*checks, *document.tables]
 
 
 def _with_notes_as_a_column(table: Table) -> Table:

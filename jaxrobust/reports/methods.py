@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ _FORMS: dict[str, Callable[[str], str]] = {
     "markdown": markup.markdown_text,
     "latex": markup.latex_text,
 }
+_PRESET, _NAMED_PRESET = re.compile(r"the (\w+) preset"), r"jaxrobust's \1 preset"
 _VERBS = {
     "minimum_perturbation": "searched for the smallest adversarial perturbation of",
     "audit": "verified given adversarial examples for",
@@ -83,7 +85,8 @@ def _search(report: Report) -> Iterator[str]:
         if attempt.rows and not attempt.outside_threat:
             by_attack.setdefault(method(attempt), []).append(attempt)
     if by_attack:
-        yield f"The budget was {stated.budget}."
+        budget = stated.budget.replace("survivor", "unbroken example")
+        yield f"The budget was {_PRESET.sub(_NAMED_PRESET, budget)}."
         attacks = _series(name + _budgets(attempts) for name, attempts in by_attack.items())
         yield f"The search and its checks together ran {attacks}."
         if any(a.rows < report.counts.n_eligible for own in by_attack.values() for a in own):
@@ -108,7 +111,9 @@ def _budgets(attempts: Sequence[Attempt]) -> str:
     if losses := dict.fromkeys(str(loss).replace("_", "-") for loss in values("loss")):
         said.append(f"{_series(losses)} loss{'es' * (len(losses) > 1)}")
     if smoothed := sum(map(bool, values("smoothing"))):
-        said.append("gradients smoothed" + f" in {smoothed}" * (smoothed < len(attempts)))
+        said.append(
+            "smoothed gradients" + f" in {smoothed} of the runs" * (smoothed < len(attempts))
+        )
     return f" ({', '.join(said)})" * bool(said)
 
 
@@ -155,7 +160,7 @@ def _versions(report: Report) -> Iterator[str]:
     made = report.provenance
     versions = _series(f"{name} {version}" for name, version in made.versions.items())
     devices = f", on {made.hardware}" * bool(made.devices)
-    yield f"We used {versions}{devices}, with the key {list(made.key)}."
+    yield f"We used {versions}{devices}, with the random key {list(made.key)}."
 
 
 def _series(items: Iterable[str]) -> str:

@@ -32,7 +32,7 @@ from jaxrobust.reports.trust import (
 )
 from jaxrobust.threats.base import Threat
 
-WITHHELD = "Withheld. The counts below describe this search, and are no measure of the model."
+WITHHELD = "Withheld. Each flip below is verified, but a sound, whole search may find many more."
 _MORE = "print(report.details()) has the evidence. report.to_html(path) adds plots and examples."
 
 

@@ -47,7 +47,7 @@ _EXACT = (
     "REPORTABLE. Every correct row was flipped, and each example was verified on the model as "
     "given, so no stronger attack could change the figure."
 )
-_GO_ON = "Run it again with more time. Given the same folder=, it goes on from where it stopped."
+_GO_ON = "Run it again with more time. With folder=, each call goes on from where the last stopped."
 
 
 def verdict_fields(
@@ -125,6 +125,10 @@ def _support(checks: Sequence[Check]) -> str:
     unsure, left_out = kinds(Verdict.INCONCLUSIVE), kinds(Verdict.SKIPPED)
     passed = set(kinds(Verdict.PASS)) - {*unsure, *left_out}
     reasons = [words for words, names in _REASONS.items() if passed.issuperset(names)]
+    if any(check.evidence.get("bpda_stages") for check in checks):
+        reasons = [
+            words.replace("model's outputs", "BPDA surrogate's outputs") for words in reasons
+        ]
     named = [_OPTIONAL[name] for name in left_out if name in _OPTIONAL]
     if others := [name for name in left_out if name not in _OPTIONAL]:
         named.append(f"the {_checks_named(others)}")

@@ -74,6 +74,10 @@ class Watch:
             self.ran_out = True
             raise OutOfTimeError
 
+    def require(self, passes: int) -> None:
+        """Stop before work that cannot be paused, if at the pace so far it would end too late."""
+        self.check(-passes * self.searching / max(self.passes, 1))
+
     def amount(self, kind: Hashable) -> float:
         """How much of a kind of work the next launch should do. The first does the least it can."""
         return max(self._rates.get(kind, 0) * min(SLICE_SECONDS, self.left), 1)

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxrobust.arrays import AnyArray, as_array, count, float_leaf, is_traced, widen
 from jaxrobust.errors import InputError
+from jaxrobust.frames import labels_of
 from jaxrobust.threats.per_row import (
     ARGUMENTS,
     Limits,
@@ -59,6 +60,7 @@ class Threat(eqx.Module):
     levels: Any = eqx.field(static=True)
     one_hot: tuple[tuple[int, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
     per_row: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
+    labels: tuple[Any, ...] = eqx.field(static=True, default=(), kw_only=True)
     _limits: Limits | None = eqx.field(default=None, kw_only=True)
     _largest_eps: AnyArray | None = eqx.field(default=None, kw_only=True)
 
@@ -73,6 +75,7 @@ class Threat(eqx.Module):
     ) -> None:
         given = dict(zip(ARGUMENTS, (eps, *_read_bounds(bounds), mask), strict=True))
         self.per_row = tuple(name for name, value in given.items() if isinstance(value, PerRow))
+        self.labels = labels_of(**given)
         read = {name: self._read(name, value) for name, value in given.items()}
         limits = {name: read[name] for name in self.per_row}
         require_same_rows(limits)
@@ -334,8 +337,10 @@ def _check_values(threat: Threat) -> None:
         return
     rank = 1 + max(threat.eps.ndim, threat.lower.ndim, threat.upper.ndim)
     eps, low, high = (np.asarray(threat.over_rows(n, rank)) for n in ("eps", "lower", "upper"))
-    if not (eps >= 0).all():
-        raise InputError(f"eps must be zero or more: got {eps.squeeze()}.")
+    given = np.asarray((threat._limits or {}).get("eps", eps))
+    if (wrong := ~(given >= 0)).any():
+        row = f" in row {np.argwhere(wrong)[0, 0]}" * ("eps" in threat.per_row)
+        raise InputError(f"eps must be zero or more: got {given[wrong][0]:g}{row}.")
     if not (low <= high).all():
         raise InputError(
             f"bounds must be (lower, upper), in that order: got {low.squeeze()}, {high.squeeze()}."

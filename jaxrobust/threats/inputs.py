@@ -31,6 +31,7 @@ def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     x = read_batch(x, any_numbers=names is not None or table is not None)
     if threat is not None:
         _check_shapes(threat, x.shape)
+        _check_labels(threat, names)
     if table is not None and not is_traced(table):
         check_columns(table, x.shape[1:], names)
     if not is_traced((x, threat)):
@@ -109,6 +110,16 @@ def _tolerant_bounds(lower: Any, upper: Any, xp: Any) -> tuple[Any, Any]:
     finite = [xp.where(xp.isfinite(bound), abs(bound), 0) for bound in (lower, upper)]
     slack = _BOUND_TOLERANCE * xp.maximum(*finite)
     return lower - slack, upper + slack
+
+
+def _check_labels(threat: Threat, columns: Names) -> None:
+    """A pandas series is read by position, so its labels must be in the order of the columns."""
+    for name, labels in threat.labels:
+        if columns and set(labels) == set(columns) and list(labels) != list(columns):
+            raise InputError(
+                f"{ARGUMENTS.get(name, name)} is a series in the order {list(labels)}, but the "
+                f"columns of x are {list(columns)}. Put it in their order, with [x.columns]."
+            )
 
 
 def _check_shapes(threat: Threat, batch: tuple[int, ...]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxrobust.arrays import total
+from jaxrobust.frames import labels_of
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, add_without_growth, fit
 from jaxrobust.threats.columns import Columns, columns_of, read_groups, read_levels
 from jaxrobust.threats.knapsack import allowance, best_sizes
@@ -54,6 +55,7 @@ class LpThreat(Threat):
         super().__init__(eps, bounds, mask, shared)
         self.levels = read_levels(levels) if np.iterable(levels) else self.levels
         self.one_hot = read_groups(one_hot)
+        self.labels += labels_of(levels=levels)
 
     def columns(self, shape: tuple[int, ...]) -> Columns:
         """The layout of examples of that shape."""

@@ -18,6 +18,9 @@ from jaxrobust.objectives.goals import Aim, Rule
 from jaxrobust.objectives.losses import BUILT_IN, Loss, loss_name
 from jaxrobust.transforms.precision import in_float32, uses_half_precision
 
+MOST_PASSES = 416
+"""What a measurement costs by default."""
+
 
 class GradientEvidence(eqx.Module):
     """What `measure_gradient` saw, for `gradient_verdict` to read."""

@@ -53,8 +53,8 @@ def _screen(evidence: GradientEvidence) -> Check | None:
             return failure("zero", finding, fix, zero_rows=rows, reason="saturated")
         finding += "because a step of the model is flat or detached. PGD cannot move on it."
         fix = (
-            "Find the step (rounding, a comparison, an integer cast, stop_gradient, detach or "
-            "no_grad) and wrap it in jrb.bpda."
+            "Find the step (rounding, a comparison, an integer cast, stop_gradient, detach, "
+            "no_grad, or a trip through NumPy or Pillow) and wrap it in jrb.bpda."
         )
         return failure("zero", finding, fix, zero_rows=rows, reason="detached")
     on_repeat, among_others = evidence.change > _CHANGED

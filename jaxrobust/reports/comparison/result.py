@@ -217,8 +217,8 @@ class Comparison(Documented):
             for gap in self.gaps
             if gap.interval is not None
         ]
-        measure = "Survival (%)" if self._figures.are_shares else "Distance"
-        title = f"{measure} of the rows that every model gets right, with 95% intervals"
+        measure = "survival (%)" if self._figures.are_shares else "distance"
+        title = f"Gaps in {measure} on the rows that every model gets right, with 95% intervals"
         return Table(title, ("first", "second", "threat", "first minus second"), rows)
 
 

@@ -164,7 +164,9 @@ class Figures:
         lines += [r"\bottomrule", r"\end{tabular}"]
         if caption is None and label is None:
             return "\n".join([f"% {latex_text(self._caption())}", *lines, ""])
-        words = latex_text(f"{caption or ''} {self._caption()}".strip())
+        own = (caption or "").strip()
+        own += "." * own[-1:].isalnum()
+        words = latex_text(f"{own} {self._caption()}".strip())
         head = [r"\begin{table}", r"\centering", rf"\caption{{{words}}}"]
         head += [rf"\label{{{label}}}"] * (label is not None)
         return "\n".join([*head, r"\smallskip", *lines, r"\end{table}", ""])
