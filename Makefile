@@ -5,16 +5,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+MARKS ?= not slow and not integration
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-slow test-newest lint docs peers benchmark
+.PHONY: demo test test-integration test-slow test-newest lint docs peers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxrobust demo
 
 # The tests against PyTorch, ART and Foolbox are skipped until `make peers` has run.
 test: $(VENV)/.test
-	$(PYTEST) -m "not slow" --dist loadfile --ignore tests/manual $(TESTS)
+	$(PYTEST) -m "$(MARKS)" --dist loadfile --ignore tests/manual $(TESTS)
+
+# Whole evaluations: defences, misleading models, meshes and the recipes.
+test-integration:
+	$(MAKE) test MARKS="integration and not slow"
 
 # The longest evaluations, pages and notebooks, which the other targets leave out.
 test-slow: peers $(VENV)/.test $(VENV)/.docs
@@ -23,7 +28,8 @@ test-slow: peers $(VENV)/.test $(VENV)/.docs
 # The tests that depend most on JAX's version, on the newest packages that pyproject.toml allows.
 CORE := models fast_gradient smoothing repairs transformations oracles
 test-newest:
-	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) TESTS="$(CORE:%=tests/test_%.py)"
+	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) MARKS="not slow" \
+		TESTS="$(CORE:%=tests/test_%.py)"
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

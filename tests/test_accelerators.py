@@ -16,6 +16,8 @@ from jaxrobust.runtime.tiles import choose_tiling
 from jaxrobust.transforms.precision import at_highest_precision, emulate_matmuls
 from tests.models import KEY, affine, cnn, linear, linear_params, noisy_affine
 
+pytestmark = pytest.mark.integration
+
 PRECISIONS = pytest.mark.parametrize("precision", ["tensorfloat32", "bfloat16"])
 
 

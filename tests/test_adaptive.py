@@ -9,6 +9,8 @@ from scipy import stats
 import jaxrobust as jrb
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 PLAIN, X, Y = linear(rows=72)
 PARAMS = linear_params()
 DISTANCE = boundary_distance(PLAIN, X, Y, "Linf")

@@ -12,6 +12,8 @@ from benchmarks.calibration.truth import can_reach
 from benchmarks.calibration.wrappers import MISLEADING, SOUND
 from tests.models import KEY, peer
 
+pytestmark = pytest.mark.integration
+
 MASKED = Setting("Linf", "any class", True, 48, 32, 3)
 
 

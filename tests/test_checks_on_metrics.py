@@ -122,8 +122,8 @@ def test_a_loss_that_leads_away_from_the_metric_is_caught():
 
     goal = jrb.Goal(lambda outputs, y: -error(outputs, y), metric=error, metric_name="{error}")
     report = evaluate(goal=goal, y=(X - 0.5) @ W)
-    assert "huge_budget" in failed(report)
-    assert "{error}" in report.checks["huge_budget"].finding
+    assert "more_steps" in failed(report)
+    assert "{error}" in report.checks["more_steps"].finding
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ def test_a_second_process_compiles_nothing(command, tmp_path):
             [sys.executable, *line.split()], env=os.environ | settings, capture_output=True
         )
         assert (done.returncode, done.stderr) == (0, b"")
-        return done.stdout, set(tmp_path.rglob("*-cache"))
+        return done.stdout.split(b"\nTime")[0], set(tmp_path.rglob("*-cache"))
 
     first = stored()
     assert first[1]

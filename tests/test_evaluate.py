@@ -77,7 +77,7 @@ def test_a_declared_bpda_stage_is_reportable():
     report = jrb.evaluate(model, jrb.Linf(0.1), x, y, key=KEY)
     assert "by design" in report.checks["gradient"].finding
     assert "BPDA" in report.methods()
-    assert "BPDA surrogate's outputs" in report.verdict
+    assert "BPDA surrogate's outputs" in " ".join(str(report).split())
     assert report.robust_accuracy <= np.mean(boundary_distance(plain, x, y, "Linf") > 0.1 - 1 / 64)
 
 

@@ -9,6 +9,8 @@ import jaxrobust as jrb
 from jaxrobust import attacks
 from tests.models import affine, linear_params
 
+pytestmark = pytest.mark.integration
+
 ORDERS = {jrb.Linf: np.inf, jrb.L2: 2, jrb.L1: 1, jrb.L0: 0}
 CASES = [
     (jrb.FGSM(), jrb.L1),

@@ -12,6 +12,8 @@ from jaxrobust.checks.challenge import too_many
 from jaxrobust.checks.crossing import _bisect
 from tests.models import KEY, affine, boundary_distance, linear, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 X = np.full((72, 16), 0.5, np.float32) + np.linspace(0, 1e-3, 72, dtype=np.float32)[:, None]
 X[64:] -= 0.3  # These cannot be flipped, so that the figure is not exact.
 Y = np.zeros(72, int)

@@ -26,6 +26,8 @@ from tests.models import (
     splitting_eps,
 )
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=3, shape=(3, 7), rows=72)
 DISTANCE = boundary_distance(MODEL, X, Y, "Linf")
 THREAT = jrb.Linf(splitting_eps(DISTANCE))

@@ -21,6 +21,8 @@ from tests.models import (
     splitting_eps,
 )
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear()
 PARAMS = linear_params()
 SLOPE = np.diff(PARAMS[0]).ravel()

@@ -13,6 +13,8 @@ from jaxrobust.core.problem import read_problem
 from jaxrobust.stages.round import COHORT, guided
 from tests.models import KEY, affine, boundary_distance, cnn, linear, linear_params, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 
 def test_apgd_halves_its_step_at_the_papers_checkpoints_unless_the_loss_keeps_rising():
     attack, threat, origin = jrb.APGD(100), jrb.Linf(0.1), jnp.full(3, 0.5)

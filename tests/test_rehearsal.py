@@ -12,6 +12,8 @@ from jaxrobust.host.session import Session
 from jaxrobust.runtime.tiles import bucket
 from tests.models import KEY, linear
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def compilers():

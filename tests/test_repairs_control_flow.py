@@ -9,6 +9,8 @@ from jax import lax
 import jaxrobust as jrb
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 PLAIN, X, Y = linear(classes=3)
 PARAMS = linear_params(3)
 SLOPE = np.broadcast_to(PARAMS[0][:, 0] - PARAMS[0][:, 1], X.shape)

@@ -18,6 +18,8 @@ from jaxrobust.runtime.tiles import choose_tiling
 from jaxrobust.stages.round import COHORT
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=3, rows=72)
 THREAT = jrb.Linf(0.02)
 

@@ -10,6 +10,8 @@ from jaxrobust.attacks import TableSearch
 from tests.models import KEY
 from tests.tables import RADII, assert_valid, reachable, threat_of, valid_rows
 
+pytestmark = pytest.mark.integration
+
 slow = pytest.mark.slow
 X = valid_rows(96)
 CENTRE = X.mean(0)
@@ -86,7 +88,6 @@ def test_every_kind_of_attack_finds_only_valid_rows(attack, kind):
     assert result.success.sum() >= truth.sum() / 2
 
 
-@slow
 def test_the_survey_recipe_flips_every_row_that_one_changed_answer_flips():
     frame, y = tabular.load()
     model = tabular.train(frame[: tabular.TRAINING_ROWS], y[: tabular.TRAINING_ROWS])

@@ -11,6 +11,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxrobust as jrb
 from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine
 
+pytestmark = pytest.mark.integration
+
 WEAK = jrb.PGD(2, 6, step_size=0.3, history=True)
 THREAT = jrb.Linf(0.06)
 

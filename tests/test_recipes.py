@@ -1,11 +1,11 @@
-"""The recipes for padded rows, on small stand-ins that need no download."""
+"""The recipes for padded rows and segmentation, on small stand-ins that need no download."""
 
 import numpy as np
 import pytest
 
 from tests.torch_models import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 def assert_sound(report, x, free, predict, y):
@@ -51,3 +51,11 @@ def test_padded_utterances():
     network = padded_speech.trained(data, steps=30)
     report = padded_speech.evaluate(network, data, 0.3, "quick")
     assert_sound(report, x, padded_speech.spoken(x, lengths), lambda x: network(x, lengths), y)
+
+
+def test_segmentation_is_no_weaker_than_pgd_or_segpgd():
+    from examples import segmentation
+
+    report, means = segmentation.main(["--scenes=8", "--training-steps=300", "--preset=quick"])
+    assert report.metric.worst == pytest.approx(means["evaluate"], abs=1e-3)
+    assert means["evaluate"] <= min(means["PGD"], means["SegPGD"]) < means["clean"]
