@@ -52,6 +52,16 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
     ]
 
 
+def _any_direction(restarts: int) -> Stage:
+    """An error over several outputs has many local maxima, and each target leads to only one."""
+
+    def applies(problem: Problem) -> bool:
+        return problem.goal.has_metric and problem.goal.steerable
+
+    attack = smooth(10, restarts, start="boundary")
+    return Round("restarts in any direction", attack, targets=0, each=1, when=applies)
+
+
 def _has_given_targets(problem: Problem) -> bool:
     return problem.goal.classifies and not problem.goal.steerable
 
@@ -89,6 +99,7 @@ PRESETS: dict[str, list[Stage]] = {
         *_special_cases(100),
         *_tables(50, targets=9, restarts=4),
         *_black_box(500, 0.1),
+        _any_direction(32),
     ],
     "thorough": [
         Round("untargeted", smooth(30), targets=0, each=1),
@@ -104,6 +115,7 @@ PRESETS: dict[str, list[Stage]] = {
         *_special_cases(300),
         *_tables(100, targets=19, restarts=16),
         *_black_box(5000, 0.5),
+        _any_direction(128),
     ],
 }
 
