@@ -99,6 +99,7 @@ def measure(name: str, arguments: argparse.Namespace) -> list[str]:
     over = time.perf_counter() - start - limit
     return [
         f"{name}, {len(problem[2])}",
+        f"{report.counts.n_survivors}",
         f"{took:.0f} s",
         f"{soonest:.1f} to {latest:.1f} s",
         f"{seconds:.1f} s" + " (outside)" * (not within[0]),
@@ -119,7 +120,7 @@ def main() -> None:
     jrb.use_cpu_cores()
     common.print_hardware()
     titles = "The trial", "Estimate", "`evaluate`", "Estimated passes", "Passes", "Overshoot"
-    common.print_header("Case, rows", *titles)
+    common.print_header("Case, rows", "Survivors", *titles)
     fresh = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
         for row in pool.map(partial(measure, arguments=arguments), arguments.only):

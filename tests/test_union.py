@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.checks import SanityCheck
 from tests import padded
 from tests.models import KEY
 from tests.padded import CONTEXT, CORRECT, FREE, MODEL, ROWS, W, X, Y
@@ -164,7 +165,7 @@ def test_a_time_limit_is_for_all_threats_and_the_run_goes_on(tmp_path):
 
 @pytest.mark.slow
 def test_an_interrupted_union_is_saved(tmp_path):
-    class Interrupt(jrb.SanityCheck):
+    class Interrupt(SanityCheck):
         def measure(self, problem, state, key):
             if problem.threat.name == "L2" and len(problem.rows.x) < ROWS:
                 raise KeyboardInterrupt

@@ -25,7 +25,7 @@ from jaxrobust.stages.stage import Stage, attacks_in
 TRIAL_SECONDS = 10
 _TILES = 4
 """The sample fills each device's slots so many times, or else idle ones would set its pace."""
-_SPENT = 0.75
+_SPENT = 0.55
 """A count takes no row to fall later and no target to be given up. About this share is spent."""
 
 Work = Callable[[], object]
@@ -61,6 +61,7 @@ def forecast(session: Session, stages: Sequence[Stage], after: Sequence[Work]) -
     done = _try(session, real[:1] if others.size else real)
     spent, state = session.cost.passes - before, session.state
     left, fallen = sample[state.open[sample]], sample[~state.open[sample]]
+    all_fell = not left.size
     if others.size:
         # A sample in which nothing stands does not show that nothing will.
         share, done = (len(left) + 0.5) / (len(sample) + 1), 0
@@ -71,6 +72,8 @@ def forecast(session: Session, stages: Sequence[Stage], after: Sequence[Work]) -
     begun = session.watch.elapsed
     counts = _count(session, counted)
     passes = spent + _SPENT * sum(counts[done:])
+    if all_fell and others.size:  # All the others may fall as soon, so aim between the two.
+        passes = math.sqrt(spent * passes)
     return Forecast(passes, session.watch.elapsed - begun, len(left))
 
 
