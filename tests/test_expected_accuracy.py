@@ -10,6 +10,8 @@ import pytest
 import jaxrobust as jrb
 from tests.models import KEY, linear, noisy_affine
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=4)
 NOISY = jrb.from_function(noisy_affine, MODEL.weights, stochastic=True)
 

@@ -9,6 +9,8 @@ import pytest
 import jaxrobust as jrb
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=4)
 
 

@@ -23,6 +23,8 @@ from jaxrobust.storage.journal import open_journal
 from jaxrobust.storage.tensors import digest
 from tests.models import KEY, affine, linear, linear_params
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=3, rows=72)
 OPTIONS = {"model": MODEL, "threat": jrb.Linf(0.02), "x": X, "y": Y, "key": KEY}
 

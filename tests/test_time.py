@@ -17,6 +17,8 @@ from jaxrobust.runtime import watch
 from jaxrobust.runtime.paced import PacedDriver
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, peer, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=3, rows=160)
 DISTANCES = boundary_distance(MODEL, X, Y, "Linf")
 EPS = splitting_eps(DISTANCES)
