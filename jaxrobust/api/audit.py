@@ -61,7 +61,7 @@ def audit(
         tile: As in `run`.
         context: As in `run`.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, x_adv = np.array([[0.55], [0.9], [0.2]]), np.array([[0.48], [0.4], [0.2]])

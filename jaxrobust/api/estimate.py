@@ -98,7 +98,7 @@ def estimate(
         **options: Any other arguments of `evaluate`. The estimate is of a whole run from its start,
             so `folder` and `time_limit` have no effect, and `deployed` is never called.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.55], [0.9], [0.8], [0.2]]), np.array([1, 1, 1, 1])

@@ -124,7 +124,7 @@ def evaluate(
         time_limit: The seconds after which to return what has been found. Such a report is
             `unfinished`, and not `reportable`. The clean rows are always scored.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.55], [0.9], [0.8], [0.2]]), np.array([1, 1, 1, 1])

@@ -64,7 +64,7 @@ def measure(
     as a row outside the bounds, fails the report's `model` check. With a list of threats,
     `examples` is each row's worst case, and `report()` gives a `UnionReport`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = jnp.array([[0.55], [0.9], [0.8], [0.2]]), jnp.array([1, 1, 1, 1])

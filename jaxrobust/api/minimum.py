@@ -88,7 +88,7 @@ def minimum_perturbation(
         fast_gradient: As in `run`.
         progress: As in `evaluate`.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = np.array([[0.6], [0.7], [0.9], [0.2]]), np.array([1, 1, 1, 1])

@@ -65,7 +65,7 @@ def evaluate_queries(
         progress: Whether to show a bar. By default, only on a terminal or in a notebook.
         context: As in `run`. The oracle gets the entries of the rows in each call.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> oracle = jrb.Oracle(lambda x: x.sum(1) > 1, output="labels")
         >>> x, y = np.array([[0.5, 0.6], [0.9, 0.9], [0.1, 0.1]]), [1, 1, 1]

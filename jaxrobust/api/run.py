@@ -82,7 +82,7 @@ def run(
         tile: The rows that a device takes through the model at once.
         fast_gradient: Whether to rewrite convolutions and pooling into faster forms on a CPU.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y = jnp.array([[0.55], [0.9], [0.2]]), jnp.array([1, 1, 1])

@@ -75,7 +75,7 @@ def sweep(
         fast_gradient: As in `run`.
         progress: As in `evaluate`.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
         >>> x, y, key = np.array([[0.55], [0.65], [0.9]]), [1, 1, 1], jax.random.key(0)

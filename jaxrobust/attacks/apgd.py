@@ -99,7 +99,7 @@ class APGD(GradientAttack):
         smoothing: As in `PGD`.
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.APGD(20), jrb.Linf(0.2)

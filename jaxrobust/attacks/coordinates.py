@@ -30,7 +30,7 @@ class CoordinateDifferences(Estimator):
         step_size: The first step, as a fraction of eps.
         loss: A per-example loss. The default is the goal's own, or else the margin.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.CoordinateDifferences(20), jrb.Linf(0.2)

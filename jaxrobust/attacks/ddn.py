@@ -41,7 +41,7 @@ class DDN(GradientAttack):
         loss: A per-example loss. The default, `log_odds`, points as cross-entropy does.
         smoothing: As in `PGD`.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.DDN(200), jrb.L2(1.0)

@@ -30,7 +30,7 @@ class FGSM(GradientAttack):
         loss: A per-example loss. The default is the goal's own, or else cross-entropy.
         eot_samples: The draws that the gradient is averaged over, if the model is stochastic.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.FGSM(), jrb.Linf(0.2)

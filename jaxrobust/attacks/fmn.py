@@ -46,7 +46,7 @@ class FMN(GradientAttack):
         loss: A per-example loss that is zero on the boundary. The default is the margin.
         smoothing: As in `PGD`.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.FMN(100), jrb.L2(1.0)

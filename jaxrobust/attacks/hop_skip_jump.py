@@ -70,7 +70,7 @@ class HopSkipJump(QueryAttack):
         queries: The points to try.
         probes: Round t estimates the normal from `probes * sqrt(t)` queries. The paper uses 100.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.HopSkipJump(500), jrb.L2(0.2)

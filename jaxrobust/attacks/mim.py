@@ -36,7 +36,7 @@ class MIM(GradientAttack):
         loss: A per-example loss. The default is the goal's own, or else cross-entropy.
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.MIM(10), jrb.Linf(0.2)

@@ -29,7 +29,7 @@ class NES(Estimator):
         momentum: The share of the last estimate that is kept.
         loss: A per-example loss. The default is the goal's own, or else the margin.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.NES(200), jrb.Linf(0.2)

@@ -29,7 +29,7 @@ class RandomNoise(QueryAttack):
     Args:
         queries: The points to try.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.RandomNoise(100), jrb.Linf(0.2)

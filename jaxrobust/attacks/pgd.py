@@ -56,7 +56,7 @@ class PGD(GradientAttack):
         history: Keep the loss of every point, in `AttackResult.history`. Its shape depends on
             `steps` and `restarts`, so other values then compile again.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.PGD(steps=10, step_size=0.25), jrb.Linf(0.2)

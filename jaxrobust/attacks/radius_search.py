@@ -56,7 +56,7 @@ class RadiusSearch(Attack):
         attack: Any fixed-radius attack, such as `PGD(30)` or `Square(500)`.
         runs: The budget, in whole runs.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.RadiusSearch(jrb.PGD(10), 20), jrb.L2(1.0)

@@ -52,7 +52,7 @@ class RayS(QueryAttack):
     Args:
         queries: The points to try.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.RayS(100), jrb.Linf(0.2)

@@ -44,7 +44,7 @@ class SigmaZero(GradientAttack):
         loss: A per-example loss. The default is the margin.
         smoothing: As in `PGD`.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.SigmaZero(100), jrb.L0(2)

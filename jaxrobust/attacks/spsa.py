@@ -31,7 +31,7 @@ class SPSA(Estimator):
         step_size: Adam's first rate, as a fraction of eps.
         loss: A per-example loss. The default is the goal's own, or else the margin.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.SPSA(200), jrb.Linf(0.2)

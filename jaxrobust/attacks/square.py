@@ -50,7 +50,7 @@ class Square(QueryAttack):
             0.05 on undefended ImageNet ones.
         loss: A per-example loss. The default is the goal's own, or else the margin.
 
-    Example:
+    Examples:
         >>> import jax, jaxrobust as jrb
         >>> model, x = jrb.from_function(lambda x: x), [[0.5, 0.25]]  # The logits are the input.
         >>> attack, threat = jrb.Square(100), jrb.Linf(0.2)

@@ -45,7 +45,7 @@ class TableSearch(GradientAttack):
         smoothing: As in `PGD`.
         eot_samples: The draws that each gradient is averaged over, if the model is stochastic.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: x @ jnp.array([[2.0, 0], [1, 0], [0, 3]]))
         >>> threat, x = jrb.L0(1, one_hot=[[0, 1, 2]]), jnp.array([[1.0, 0, 0]])

@@ -61,7 +61,7 @@ def check_fidelity(
         batch: The rows in each call.
         context: As in `run`.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> x = np.random.default_rng(0).random((8, 3))
         >>> check_fidelity(jrb.from_function(lambda x: x), lambda x: x.round(1), x).verdict

@@ -20,7 +20,7 @@ def bpda(fn: Callable[..., Any], surrogate: Callable[..., Any] | None = None) ->
         surrogate: A smooth function with the same arguments and output shape. The default is the
             identity on the first argument.
 
-    Example:
+    Examples:
         >>> import jax
         >>> rounded = bpda(jax.numpy.round)
         >>> float(rounded(0.75)), float(jax.grad(rounded)(0.75))

@@ -113,7 +113,7 @@ def average_pool(
 def pad(x: Array, padding: Pads, mode: PadMode = "constant", value: Any = 0) -> Array:
     """Pad the last axes. A negative amount crops.
 
-    Example:
+    Examples:
         >>> pad(jnp.arange(4), [(2, -1)], "reflect").tolist()
         [2, 1, 0, 1, 2]
     """

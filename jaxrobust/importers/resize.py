@@ -43,7 +43,7 @@ def interpolate(
         stretch: Widens the kernel. To antialias, give the factor by which the axis shrinks.
         exclude_outside: Whether taps beyond the ends are dropped, or else read the last pixel.
 
-    Example:
+    Examples:
         >>> interpolate(jnp.array([0.0, 4.0]), 0, np.array([-1, 0.25]), "linear").tolist()
         [0.0, 1.0]
     """

@@ -258,7 +258,7 @@ def from_function(
         output: `"logits"`, `"probabilities"`, or `"binary_logit"` for one score a row that is
             positive for class 1.
 
-    Example:
+    Examples:
         >>> model = from_function(lambda w, x: x @ w, jnp.ones(3), output="binary_logit")
         >>> model(jnp.ones((1, 3))).tolist()
         [[0.0, 3.0]]

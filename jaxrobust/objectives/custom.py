@@ -28,7 +28,7 @@ class Goal(Rule):
         higher_is_worse: True for an error, and False for a score such as accuracy.
         metric_name: What reports call the metric. By default, the function's name.
 
-    Example:
+    Examples:
         >>> error = lambda outputs, y: jnp.abs(outputs - y)
         >>> goal = Goal(loss=error, success=lambda outputs, y: error(outputs, y) > 0.5)
         >>> goal = Goal(error, metric=error, metric_name="absolute error")

@@ -24,7 +24,7 @@ Loss = Callable[..., Losses]
 def margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     """The best other logit, or the target's, minus the true one. It never saturates.
 
-    Example:
+    Examples:
         >>> margin(jnp.array([[3.0, 1.0, 2.0]]), jnp.array([0])).tolist()
         [-1.0]
     """
@@ -48,7 +48,7 @@ def cross_entropy(logits: Logits, y: Labels, target: Labels | None = None) -> Lo
     For soft labels it is the mean of that over their classes. Its gradient underflows in float32
     once the true logit leads by about 87.
 
-    Example:
+    Examples:
         >>> round(float(cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))[0]), 4)
         0.6931
     """

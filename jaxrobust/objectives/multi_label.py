@@ -28,7 +28,7 @@ class MultiLabel(ReadyGoal):
             `"label_accuracy"` no row flips, and the share of right labels is made as low as
             possible.
 
-    Example:
+    Examples:
         >>> MultiLabel().describe()
         'some label is wrong, where a score above 0 means present'
     """

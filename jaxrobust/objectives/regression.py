@@ -27,7 +27,7 @@ class Regression(ReadyGoal):
         tolerance: With it a row can also flip, when the root of its mean squared error exceeds
             this. For one output that is the absolute error.
 
-    Example:
+    Examples:
         >>> Regression(tolerance=0.5).describe()
         'the root mean squared error exceeds 0.5'
     """

@@ -35,7 +35,7 @@ class Segmentation(ReadyGoal):
             classes that the row's labels or predictions have.
         threshold: With it a row can also flip, when its metric falls below this.
 
-    Example:
+    Examples:
         >>> Segmentation(class_axis=1, ignore_index=255, threshold=0.5).describe()
         'the pixel accuracy, ignoring label 255, falls below 0.5'
     """

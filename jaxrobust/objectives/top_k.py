@@ -23,7 +23,7 @@ class TopK(ReadyGoal):
     Args:
         k: How many other classes must beat the label.
 
-    Example:
+    Examples:
         >>> TopK(5).describe()
         'the true label is not among the top 5 classes'
     """

@@ -66,7 +66,7 @@ class Oracle:
             The default is the mean, except for labels.
         version: The target's version, for the report.
 
-    Example:
+    Examples:
         >>> Oracle(lambda x: x.argmax(1), output="labels", version="v2").interface.describe()
         'labels only'
     """

@@ -18,7 +18,7 @@ class L0(LpThreat):
 
     See `Threat` for the arguments. `SigmaZero` is the attack of choice for it.
 
-    Example:
+    Examples:
         >>> threat = L0(1, bounds=(0.0, 1.0))
         >>> threat.project(jnp.array([3.0, 1.0]), origin=jnp.array([1.0, 0.25])).tolist()
         [1.0, 1.0]

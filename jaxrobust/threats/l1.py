@@ -16,7 +16,7 @@ class L1(LpThreat):
 
     See `Threat` for the arguments. `APGD` is the attack of choice for it.
 
-    Example:
+    Examples:
         >>> threat = L1(0.5, bounds=(0.0, 1.0))
         >>> threat.project(jnp.array([3.0, 1.0]), origin=jnp.array([0.875, 0.25])).tolist()
         [1.0, 0.625]

@@ -19,7 +19,7 @@ class L2(LpThreat):
 
     See `Threat` for the arguments.
 
-    Example:
+    Examples:
         >>> threat = L2(2.5, bounds=None)
         >>> threat.project(jnp.array([3.0, 4.0]), origin=jnp.zeros(2)).tolist()
         [1.5, 2.0]

@@ -17,7 +17,7 @@ class Linf(LpThreat):
 
     See `Threat` for the arguments.
 
-    Example:
+    Examples:
         >>> threat = Linf(0.25, bounds=(0.0, 1.0))
         >>> threat.project(jnp.array([2.0, -1.0]), origin=jnp.array([0.5, 0.125])).tolist()
         [0.75, 0.0]

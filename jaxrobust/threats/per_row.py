@@ -24,7 +24,7 @@ class PerRow(eqx.Module):
         values: An array whose first axis runs over the rows. Each entry is what the threat would
             take for that row alone: a number, or an array that broadcasts over one example.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> lengths = np.array([2, 3])
         >>> threat = jrb.Linf(0.1, mask=PerRow(np.arange(4) < lengths[:, None]))

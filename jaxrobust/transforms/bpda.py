@@ -30,7 +30,7 @@ def bpda(
         surrogate: A smooth function with the same arguments and output shape. The default is the
             identity on the first argument.
 
-    Example:
+    Examples:
         >>> rounded = bpda(jnp.round)
         >>> float(rounded(0.75)), float(jax.grad(rounded)(0.75))
         (1.0, 1.0)

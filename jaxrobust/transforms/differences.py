@@ -34,7 +34,7 @@ def central_differences(
         step: h: a number, or an array that broadcasts to (rows, probes).
         chunk: About how many rows go through `f` at once.
 
-    Example:
+    Examples:
         >>> f = lambda x: jnp.sum(x**2, axis=1)
         >>> central_differences(f, jnp.array([[1.0, 2.0]]), jnp.array([[0, 1]]), 0.5).tolist()
         [[2.0, 4.0]]

@@ -19,7 +19,7 @@ def eot(loss_fn: RandomLoss, samples: int, *, chunk: int = 8) -> RandomLoss:
     `jax.grad` too. The price is a second forward pass for each draw of a gradient that needs
     several chunks. Draw i uses `fold_in(key, i)`, whatever the chunk.
 
-    Example:
+    Examples:
         >>> noisy = lambda x, key: (x + jax.random.normal(key)) ** 2
         >>> round(float(jax.grad(eot(noisy, 10_000))(3.0, jax.random.key(0))))
         6

@@ -41,7 +41,7 @@ def emulate_matmuls(fn: F, precision: Literal["tensorfloat32", "bfloat16"]) -> F
         fn: A model, or a function of arrays.
         precision: `"tensorfloat32"` for an NVIDIA card, or `"bfloat16"` for a TPU.
 
-    Example:
+    Examples:
         >>> float(emulate_matmuls(jnp.dot, "bfloat16")(jnp.array([1.001]), jnp.ones(1)))
         1.0
     """
@@ -101,7 +101,7 @@ def in_bfloat16(fn: F) -> F:
     Args:
         fn: A model, or a function that closes over its weights. Its arguments count as the input.
 
-    Example:
+    Examples:
         >>> layer = in_bfloat16(lambda x: x @ jnp.ones(1) + 0.001)
         >>> round(float(layer(jnp.array([1.001]))), 4)
         1.001

@@ -73,7 +73,7 @@ def check_gradient(
         A check whose `cause`, on a failure, is `"zero"`, `"non_finite"`, `"shape"`, `"layout"`,
         `"sign"`, `"batch_mean"`, `"scale"`, `"row_coupling"` or `"mismatch"`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxrobust as jrb
         >>> w = jax.random.normal(jax.random.key(0), (5, 3))

@@ -39,7 +39,7 @@ def from_onnx(
     Raises:
         InputError: If the file is damaged, or uses an operator that is not supported.
 
-    Example:
+    Examples:
         >>> import onnx.parser
         >>> proto = onnx.parser.parse_model('''
         ...     <ir_version: 8, opset_import: ["": 13]>

@@ -95,7 +95,7 @@ def find_obstacles(
         context: That of `x`, if the model takes one.
         key: Fixes a stochastic model's draws.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> model = jrb.from_function(lambda x: jnp.round(8 * x))
         >>> [obstacle.kind for obstacle in find_obstacles(model, np.eye(3))]

@@ -76,7 +76,7 @@ def repair(
             a loss that is shattered.
         key: Fixes a stochastic model's draws while it is read.
 
-    Example:
+    Examples:
         >>> import jaxrobust as jrb
         >>> mended = repair(jrb.from_function(lambda x: jnp.round(8 * x)), np.eye(2))
         >>> jax.grad(lambda x: mended(x).sum())(jnp.ones((1, 2))).tolist()
