@@ -135,7 +135,8 @@ def evaluate(
     arguments: dict[str, Any] = dict(locals())
     watch = Watch(read_time_limit(time_limit))
     if isinstance(threat, list | tuple):
-        with open_display(progress, len(threat)) as arguments["progress"]:
+        with open_display(progress, len(threat)) as display:
+            arguments["progress"] = display
             return evaluate_union(evaluate, **arguments)
     with open_display(progress) as display:
         request = Request.read(arguments)

@@ -79,7 +79,8 @@ def checked_search(
     if masked and (again := adapter.escalate(masked)) is not None:
         search_again()
         gradient, later = again, session.check(checks, around)
-    session.suffix, exact = "", is_exact(session.state)
+    session.suffix = ""
+    exact = is_exact(session.state)
     fast = session.check([FastGradient()]) if model.passed and guided and not exact else []
     return [model, *excused([*gradient, *fast, *later], exact)], adapter
 

@@ -135,8 +135,8 @@ class Driver:
         allowed = proposer.feasible[rows] & ~seen.refused
         if self.maximises:
             rise = seen.metric - self.kept.metric[rows]
-            worse, met = rise > 0 if self.assess.goal.higher_is_worse else rise < 0, seen.met
-            better = gained = allowed & np.where(met == self.kept.met[rows], worse, met)
+            worse = rise > 0 if self.assess.goal.higher_is_worse else rise < 0
+            better = gained = allowed & np.where(seen.met == self.kept.met[rows], worse, seen.met)
         else:
             better, gained = allowed & (seen.met | (seen.loss >= self.kept.loss[rows])), seen.met
         self.meter.reject(rows[seen.refused | (proposer.candidates & ~gained)])

@@ -20,7 +20,7 @@ from jaxrobust.reports.classes import (
 )
 from jaxrobust.reports.document import Field, Table, counted, joined, percent
 from jaxrobust.reports.figures import axes_or_new, legend, literal
-from jaxrobust.reports.parts import Adaptation, Counts, clean_rows
+from jaxrobust.reports.parts import Adaptation, Counts, clean_rows, flips_are_final
 from jaxrobust.reports.plots import plot_metric
 from jaxrobust.reports.report import (
     Report,
@@ -236,9 +236,8 @@ class EvaluationReport(Report):
         return axes
 
     def _is_exact(self) -> bool:
-        examples, counts = self.examples, self.counts
-        settles = examples.metric is None and examples.failure_probability is None
-        return settles and counts.n_flipped == counts.n_eligible > 0
+        counts = self.counts
+        return flips_are_final(self.examples) and counts.n_flipped == counts.n_eligible > 0
 
     def _surviving(self) -> float:
         return _surviving(self.examples)

@@ -247,6 +247,11 @@ class Adaptation:
     action: str
 
 
+def flips_are_final(examples: AttackResult) -> bool:
+    """Whether a flipped row can get no worse, as a metric or a chance of failure always can."""
+    return examples.metric is None and examples.failure_probability is None
+
+
 def clean_rows(examples: AttackResult) -> float:
     """How many rows are right when clean: for a stochastic model, on average."""
     if (shares := examples.clean_accuracy) is None:

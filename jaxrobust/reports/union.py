@@ -15,7 +15,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.reports.document import Field, Table, counted, percent
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.figures import axes_or_new, legend, literal
-from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.reports.parts import ThreatModel, flips_are_final
 from jaxrobust.reports.report import Report
 from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
@@ -174,7 +174,7 @@ def needs_another_threat(examples: AttackResult) -> Any:
 
     A metric or a chance of failure can always get worse, so with those it is all rows too.
     """
-    settles = examples.metric is None and examples.failure_probability is None
+    settles = flips_are_final(examples)
     return (examples.eligible & ~examples.success) | ~(examples.success.any() & settles)
 
 
