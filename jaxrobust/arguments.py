@@ -15,7 +15,7 @@ import numpy as np
 from jaxrobust.errors import InputError
 from jaxrobust.importers.hub import load_pretrained
 from jaxrobust.importers.onnx.inputs import Shape, fits
-from jaxrobust.importers.onnx.model import OnnxNetwork, from_onnx
+from jaxrobust.importers.onnx.model import declared_shape, from_onnx
 from jaxrobust.importers.wrappers import from_torch
 from jaxrobust.models.model import Model, Output, require_model
 
@@ -58,8 +58,7 @@ def model(name: str, output: Output | None = None) -> Loaded:
     path = Path(name)
     if path.suffix.lower() == ".onnx" and ":" not in path.name:
         translated = from_onnx(path, output=output or "logits")
-        network: OnnxNetwork = translated.function.value
-        return Loaded(translated, network.shape)
+        return Loaded(translated, declared_shape(translated))
     if output is not None:
         raise InputError(f"--output is only for an .onnx file, and {name} is not one.")
     is_file = path.is_file() or path.suffix in _CHECKPOINT_SUFFIXES

@@ -177,7 +177,7 @@ def test_an_onnx_graph_takes_its_other_inputs_by_name(batch):
         (None, r"inputs \['mask', 'x'\].*context="),
         ({"masks": MASK}, r"context gives \['masks'\]"),
         ({"mask": MASK[:, :3]}, r"context\['mask'\] has shape \(3,\)"),
-        (MASK, "'mask' holds int32"),
+        (MASK, "'mask' holds int64"),
     ],
 )
 def test_a_context_that_does_not_fit_the_graph_is_named(context, message):

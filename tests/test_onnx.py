@@ -134,7 +134,8 @@ def quantised(kind, folder):
     if kind == "dynamic":
         quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QUInt8)
     else:
-        quantization.quantize_static(*paths, Calibration(), per_channel=True)
+        # With the whole range, onnxruntime's int8 kernels saturate on some processors.
+        quantization.quantize_static(*paths, Calibration(), per_channel=True, reduce_range=True)
     return onnx.load(paths[1])
 
 

@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxrobust.arrays import widen
+
 Sizes = Sequence[int]
 Pads = Sequence[tuple[int, int]]
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -95,19 +97,22 @@ def average_pool(
 ) -> Array:
     """The mean of each window. What overhangs the padding in `ceil_mode` is never counted."""
     extended = _with_overhang(x.shape, sizes, strides, padding, dilation) if ceil_mode else padding
+    wide = widen(x)  # A sum overflows in half precision where its mean does not.
     if any(step != 1 for step in dilation):
-        total = functools.reduce(jnp.add, window_taps(pad(x, extended), sizes, strides, dilation))
+        taps = window_taps(pad(wide, extended), sizes, strides, dilation)
+        total = functools.reduce(jnp.add, taps)
     else:
-        total = _reduce_window(x, 0, lax.add, sizes, strides, extended)
+        total = _reduce_window(wide, 0, lax.add, sizes, strides, extended)
     if divisor is not None:
-        return total / divisor
+        return (total / divisor).astype(x.dtype)
     counts = np.ones(())
     for axis, (low, high) in enumerate(padding):
         length, windows = x.shape[axis - len(sizes)], total.shape[axis - len(sizes)]
         at = np.arange(windows)[:, None] * strides[axis] + np.arange(sizes[axis]) * dilation[axis]
         first, end = (0, low + length + high) if count_padding else (low, low + length)
         counts = counts[..., None] * ((first <= at) & (at < end)).sum(axis=1)
-    return total / lax.broadcast_to_rank(jnp.asarray(counts, total.dtype), total.ndim)
+    mean = total / lax.broadcast_to_rank(jnp.asarray(counts, total.dtype), total.ndim)
+    return mean.astype(x.dtype)
 
 
 def pad(x: Array, padding: Pads, mode: PadMode = "constant", value: Any = 0) -> Array:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxrobust.errors import InputError
+from jaxrobust.importers.onnx.dtypes import keeping
 from jaxrobust.importers.onnx.operators import Operator
 
 _MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -56,8 +57,10 @@ class Node:
             name: value.array() if isinstance(value, Constant) else value
             for name, value in self.attributes
         }
+        operands = [v for position, v in enumerate(inputs) if position not in self.operator.static]
         try:
-            results = self.operator.function(*arguments, **attributes)
+            with keeping(_dtypes([*operands, *attributes.values()])):
+                results = self.operator.function(*arguments, **attributes)
         except InputError as error:
             raise InputError(f"{self.label} cannot be translated: {error}.") from error
         except _MISFITS as error:
@@ -72,6 +75,12 @@ class Node:
         return results
 
 
+def _dtypes(values: Sequence[Any]) -> list[np.dtype]:
+    """Those of the arrays among the values, and those that are dtypes themselves."""
+    dtypes = [value for value in values if isinstance(value, np.dtype)]
+    return dtypes + [value.dtype for value in values if hasattr(value, "dtype")]
+
+
 @dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
@@ -79,7 +88,7 @@ class Graph:
     Attributes:
         nodes: Those that the outputs depend on.
         outputs: The names of the results.
-        constants: The tensors that are not weights: shapes, axes and the like.
+        constants: The tensors that are not weights: shapes, axes and other 64-bit integers.
         static: The names of the values that decide a shape, and so are computed while tracing.
     """
 

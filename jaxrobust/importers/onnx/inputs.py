@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrobust.errors import InputError
-from jaxrobust.importers.onnx.dtypes import dtype_of
+from jaxrobust.importers.onnx.dtypes import dtype_of, keeping
 from jaxrobust.models.calls import as_arguments
 
 if TYPE_CHECKING:
@@ -56,11 +57,22 @@ class Input:
             f"has shape {self.shape}. {advice}"
         )
 
+    @property
+    def narrow_dtype(self) -> np.dtype:
+        """What its values are held in outside the graph."""
+        return jax.dtypes.canonicalize_dtype(self.dtype)
+
     def converted(self, x: Array) -> Array:
         """Attacks move floats, so a graph that takes bytes gets the nearest ones."""
-        if jnp.issubdtype(self.dtype, jnp.integer) and jnp.issubdtype(x.dtype, jnp.floating):
-            x = jnp.rint(jnp.clip(x, np.iinfo(self.dtype).min, np.iinfo(self.dtype).max))
-        return x.astype(self.dtype)
+        dtype = self.narrow_dtype
+        if jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(x.dtype, jnp.floating):
+            x = jnp.rint(jnp.clip(x, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)))
+        return x.astype(dtype)
+
+    def widened(self, x: Array) -> Array:
+        """From `narrow_dtype` to the graph's own."""
+        with keeping([self.dtype]):
+            return x.astype(self.dtype)
 
 
 def attackable(inputs: Sequence[Input]) -> Input:

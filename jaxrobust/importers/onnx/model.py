@@ -1,20 +1,22 @@
-"""`from_onnx`: a graph as a model of any number of rows."""
+"""`from_onnx`: a translation that guides the search, and onnxruntime to check it against."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxrobust.arrays import is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.importers.onnx.files import load_proto
-from jaxrobust.importers.onnx.graph import Graph
-from jaxrobust.importers.onnx.inputs import Input, Shape, assigned, attackable
+from jaxrobust.importers.onnx.inputs import Input, Shape, attackable
+from jaxrobust.importers.onnx.network import OnnxNetwork, Tensors
 from jaxrobust.importers.onnx.reader import read_graph, true_inputs
-from jaxrobust.models.model import Model, Output
+from jaxrobust.importers.onnx.runtime import Runtime, UnsupportedByRuntimeError
+from jaxrobust.models.model import Model, Output, Translation
 
 if TYPE_CHECKING:
     import onnx
@@ -25,8 +27,8 @@ def from_onnx(
 ) -> Model:
     """Translate an ONNX model into a pure JAX one, which takes any number of rows.
 
-    Inputs keep the file's own layout and scale. The weights become the model's leaves. The file is
-    only read: nothing in it is executed.
+    Inputs keep the file's own layout and scale. The weights become the model's leaves. The model's
+    `original` runs the file in onnxruntime, which has the last word in an evaluation.
 
     If the graph has several inputs, a dict in `context=` gives all but one by name, and `x` is the
     one that is left.
@@ -51,68 +53,83 @@ def from_onnx(
     proto = load_proto(path_or_proto)
     inputs = tuple(map(Input.of, true_inputs(proto)))
     attackable(inputs)
-    graph, weights = read_graph(proto, [_only_scores(proto)])
+    scores = _only_scores(proto)
+    graph, weights = read_graph(proto, [scores])
     network = OnnxNetwork(graph, inputs)
     specs = {
-        each.name: jax.ShapeDtypeStruct((each.shape[0] or 1, *each.shape[1:]), each.dtype)
+        each.name: jax.ShapeDtypeStruct((each.shape[0] or 1, *each.shape[1:]), each.narrow_dtype)
         for each in inputs
         if each.shape and None not in each.shape[1:]
     }
     if len(specs) == len(inputs):  # Refuse now what would fail when called.
         jax.eval_shape(network.run, weights, specs)
     with jax.ensure_compile_time_eval():
-        return Model(network, jax.device_put(weights), output=output)
+        weights = jax.device_put(weights)
+    try:
+        runtime = Runtime(proto, scores)
+    except UnsupportedByRuntimeError as error:
+        note = f"The ONNX model was translated into JAX, and onnxruntime cannot load it: {error}"
+        return Model(replace(network, note=note), weights, output=output)
+    original = Model(_InRuntime(network, runtime), weights, output=output, on_host=True)
+    return Model(TranslatedFile(network, original), weights, output=output)
+
+
+def declared_shape(model: Model) -> Shape | None:
+    """The shape of the batch that a model from `from_onnx` takes, if its file says."""
+    function = model.function.value
+    network = function.network if isinstance(function, TranslatedFile) else function
+    return attackable(network.inputs).shape
 
 
 @dataclass(frozen=True)
-class OnnxNetwork:
-    """A graph, vmapped over batches of the size that it was exported with.
+class TranslatedFile(Translation):
+    """The function of a translated file. Those of one architecture are equal."""
 
-    Exporters write that size into reshapes and masks, even when they declare it free, and dynamic
-    quantisation takes its range over a batch. So a graph whose batch is free gets one row at a time
-    too, and XLA joins the rows again.
-    """
+    network: OnnxNetwork
+    in_runtime: Model = field(compare=False, repr=False)
+    note = "The ONNX model was translated into JAX."
 
-    graph: Graph
-    inputs: tuple[Input, ...]
-
-    @property
-    def shape(self) -> Shape | None:
-        """The declared shape of the first input that can be attacked."""
-        return attackable(self.inputs).shape
-
-    def __call__(self, weights: Mapping[str, Array], x: Array, context: PyTree = None) -> Array:
+    def __call__(self, *arguments: Any) -> Array:
         """The scores of each row."""
-        (attacked, _), *others = given = assigned(self.inputs, x, context).items()
-        shapes = {attacked: attacked.batch_shape(x.shape[1:], "x")}
-        shapes |= {e: e.batch_shape(a.shape[1:], f"context[{e.name!r}]") for e, a in others}
-        sizes = {e.name: shapes[e][0] if len(shapes[e]) == a.ndim else 1 for e, a in given}
-        if len(set(sizes.values())) > 1:
-            raise InputError(f"The ONNX model's inputs take batches of different sizes: {sizes}.")
-        size = sizes[attacked.name]
-        batches = {e.name: e.converted(_in_batches(a, size, shapes[e])) for e, a in given}
-        y = jax.vmap(self.run, (None, 0))(weights, batches)
-        return y.reshape(len(y) * size, *_score_shape(y.shape[1:], size))[: len(x)]
+        return self.network(*arguments)
 
-    def run(self, weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> Array:
-        """The graph's output, for inputs just as the file declares them."""
-        return self.graph.run({**weights, **inputs})[0]
+    def current(self, model: Model, x: Any) -> Model:
+        """With weights other than the file's, it is a JAX model, and the file has no say."""
+        stored = self.in_runtime.weights
+        if any(_differs(model.weights[name], stored[name]) for name in stored):
+            return Model(self.network, model.weights, output=model.output)
+        return model
+
+    def original(self) -> Model:
+        """The model that calls onnxruntime."""
+        return self.in_runtime
 
 
-def _in_batches(array: Array, size: int, shape: tuple[int, ...]) -> Array:
-    """Batches of `size` rows, the last of them filled with copies of the last row."""
-    if len(array) % size:
-        array = jnp.pad(array, [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1), "edge")
-    return jnp.reshape(array, (len(array) // size, *shape))
+@dataclass(frozen=True, eq=False)
+class _InRuntime:
+    """A function with onnxruntime's outputs, and the translation's derivative."""
+
+    network: OnnxNetwork
+    runtime: Runtime
+    note = "The ONNX model is called on the host, in onnxruntime."
+
+    def __call__(self, weights: Tensors, x: Array, context: PyTree = None) -> Array:
+        @jax.custom_jvp
+        def run(weights: Tensors, inputs: Tensors) -> Array:
+            return self.runtime(inputs, jax.eval_shape(self.network.run, weights, inputs))
+
+        @run.defjvp
+        def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+            return run(*primals), jax.jvp(self.network.run, primals, tangents)[1]
+
+        return self.network.over_rows(run, weights, x, context)
 
 
-def _score_shape(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """One row's part of an output, without the 1 x 1 image that a last convolution leaves."""
-    if shape[:1] == (rows,):
-        shape = shape[1:]
-    elif rows > 1:
-        raise InputError(f"The ONNX model gives shape {shape} for its batch of {rows}.")
-    return shape[:1] if set(shape[1:]) == {1} else shape
+def _differs(weight: Any, stored: Array) -> bool:
+    """Whether a weight is known to be another. A tracer or a placeholder has no values to tell."""
+    if weight is stored or is_traced(weight) or not eqx.is_array(weight):
+        return False
+    return not np.array_equal(weight, stored, equal_nan=True)
 
 
 def _only_scores(proto: "onnx.ModelProto") -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrobust.errors import InputError
-from jaxrobust.importers.onnx.dtypes import dtype_of, narrowed
+from jaxrobust.importers.onnx.dtypes import dtype_of, is_long
 from jaxrobust.importers.onnx.graph import Constant, Graph, Node
 from jaxrobust.importers.onnx.operators import look_up
 
@@ -42,6 +42,7 @@ def read_graph(
     static = _static_values(nodes, [node.op_type for node in needed], inputs)
     tensors = {name: _array(stored[name]) for name in stored if name in used} | literals
     fixed = static | {name for name, value in literals.items() if value.size == 1}
+    fixed |= {name for name, value in tensors.items() if is_long(value.dtype)}
     constants = tuple((name, Constant.of(tensors[name])) for name in tensors if name in fixed)
     weights = {name: value for name, value in tensors.items() if name not in fixed}
     return Graph(nodes, tuple(outputs), constants, frozenset(static)), weights
@@ -97,10 +98,19 @@ def _node(node: "onnx.NodeProto", opset: int, used: set[str]) -> Node:
         attributes.setdefault("num_outputs", len(node.output))
     if node.op_type == "BatchNormalization" and any(node.output[1:]):  # Likewise before opset 14.
         attributes["training_mode"] = 1
+    if node.op_type == "Cast":
+        attributes["to"] = _target(attributes.get("to", 0), node)
     operator = look_up(node.op_type, opset)
     assert operator is not None
     outputs = tuple(name if name and name in used else "" for name in node.output)
     return Node(_label(node), operator, tuple(node.input), outputs, tuple(attributes.items()))
+
+
+def _target(code: int, node: "onnx.NodeProto") -> np.dtype:
+    try:
+        return dtype_of(code)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{_label(node)} cannot be translated: {error}.") from error
 
 
 def _static_values(nodes: Sequence[Node], names: Sequence[str], inputs: set[str]) -> set[str]:
@@ -142,15 +152,13 @@ def _attribute(attribute: "onnx.AttributeProto", node: "onnx.NodeProto") -> Any:
 
 def _literal(node: "onnx.NodeProto") -> np.ndarray:
     """What a `Constant` node holds."""
-    from onnx import TensorProto
-
     match [(attribute.name, _attribute(attribute, node)) for attribute in node.attribute]:
         case [("value", Constant() as constant)]:
             return constant.array()
         case [("value_float" | "value_floats", float() | tuple() as value)]:
             return np.array(value, np.float32)
         case [("value_int" | "value_ints", int() | tuple() as value)]:
-            return narrowed(value, dtype_of(TensorProto.INT64))
+            return np.array(value, np.int64)
     raise InputError(f"{_label(node)} cannot be translated: it must hold one tensor of numbers.")
 
 
@@ -164,7 +172,8 @@ def _array(tensor: "onnx.TensorProto") -> np.ndarray:
         )
     try:
         dtype = dtype_of(tensor.data_type)
-        return narrowed(numpy_helper.to_array(tensor), dtype)
+        with np.errstate(over="ignore"):  # Exporters write "no limit" as the largest double.
+            return np.asarray(numpy_helper.to_array(tensor), dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"The tensor {tensor.name!r} cannot be read: {error}.") from error
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
+from jaxrobust.importers.onnx.dtypes import in_float32
 from jaxrobust.importers.onnx.operators.table import choose, operator
 
 
@@ -49,6 +50,7 @@ def _selu(x: Array, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Arr
 
 
 @operator("Gelu")
+@in_float32
 def _gelu(x: Array, *, approximate: str = "none") -> Array:
     return jax.nn.gelu(x, choose({"none": False, "tanh": True}, approximate, "approximate"))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxrobust.importers.onnx.dtypes import dtype_of
+from jaxrobust.importers.onnx.dtypes import in_float32
 from jaxrobust.importers.onnx.operators.table import operator
 
 _UNARY: dict[str, Callable[[Array], Array]] = {
@@ -46,7 +46,6 @@ _BINARY: dict[str, Callable[[Array, Array], Array]] = {
 _VARIADIC: dict[str, Callable[[Array, Array], Array]] = {
     "Max": jnp.maximum,
     "Min": jnp.minimum,
-    "Sum": jnp.add,
 }
 
 
@@ -70,9 +69,16 @@ for _name in _VARIADIC:
     operator(_name)(functools.partial(_variadic, _VARIADIC[_name]))
 
 
+@operator("Sum")
+@in_float32
+def _sum(*terms: Array) -> Array:
+    return _variadic(jnp.add, *terms)
+
+
 @operator("Mean")
+@in_float32
 def _mean(*terms: Array) -> Array:
-    return _variadic(jnp.add, *terms) / len(terms)
+    return _sum(*terms) / len(terms)
 
 
 @operator("Div")
@@ -107,9 +113,9 @@ def _where(condition: Array, x: Array, y: Array) -> Array:
 
 
 @operator("Cast")
-def _cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
+def _cast(x: Array, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> Array:
     """`saturate` and `round_mode` concern only the 8-bit floats, which are refused."""
-    return jnp.asarray(x).astype(dtype_of(to))
+    return jnp.asarray(x).astype(to)
 
 
 @operator("CastLike")

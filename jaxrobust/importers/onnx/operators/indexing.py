@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxrobust.importers.onnx.dtypes import in_float32
 from jaxrobust.importers.onnx.operators.table import choose, operator
 
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
@@ -46,6 +47,7 @@ def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 
 @operator("ScatterElements")
+@in_float32
 def _scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
 ) -> Array:
@@ -53,6 +55,7 @@ def _scatter_elements(
 
 
 @operator("ScatterND")
+@in_float32
 def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     return _updated(x, jnp.unstack(indices, axis=-1), updates, reduction)
 
@@ -60,9 +63,9 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "n
 @operator("OneHot", static=("depth",))
 def _one_hot(indices: Array, depth: float | list[float], values: Array, *, axis: int = -1) -> Array:
     classes = int(np.reshape(depth, ()))
-    indices = indices.astype(jnp.int32)
-    hot = jax.nn.one_hot(jnp.where(indices < 0, indices + classes, indices), classes, axis=axis)
-    return (values[0] + hot * (values[1] - values[0])).astype(values.dtype)
+    indices = indices.astype(int)
+    indices = jnp.where(indices < 0, indices + classes, indices)
+    return jnp.where(jax.nn.one_hot(indices, classes, dtype=bool, axis=axis), values[1], values[0])
 
 
 @operator("Trilu")

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import widen
 from jaxrobust.errors import InputError
+from jaxrobust.importers.onnx.dtypes import in_float32
 from jaxrobust.importers.onnx.operators.table import operator
 
 
@@ -17,6 +18,7 @@ def _matmul(a: Array, b: Array) -> Array:
 
 
 @operator("Gemm")
+@in_float32
 def _gemm(
     a: Array,
     b: Array,
@@ -31,10 +33,11 @@ def _gemm(
     product = product if alpha == 1 else alpha * product
     if c is not None and beta:
         product = product + (c if beta == 1 else beta * c)
-    return product.astype(a.dtype)
+    return product
 
 
 @operator("Einsum")
+@in_float32
 def _einsum(*operands: Array, equation: str) -> Array:
     return jnp.einsum(equation, *operands)
 
@@ -64,14 +67,14 @@ def _batch_normalization(
     """Weight standardisation, as in an NFNet, is exported in training mode even for inference."""
     if training_mode:
         axes = (0, *range(2, x.ndim)) if spatial else (0,)
-        own = jnp.mean(x, axes), jnp.var(x, axes)
+        own = jnp.mean(widen(x), axes), jnp.var(widen(x), axes)
         return (
             _batch_normalization(x, scale, bias, *own, epsilon=epsilon)[0],
-            momentum * mean + (1 - momentum) * own[0],
-            momentum * variance + (1 - momentum) * own[1],
+            (momentum * mean + (1 - momentum) * own[0]).astype(mean.dtype),
+            (momentum * variance + (1 - momentum) * own[1]).astype(variance.dtype),
         )
-    gain = scale * lax.rsqrt(variance + epsilon)
-    centred = x - per_channel(mean, x)
+    gain = scale * lax.rsqrt(widen(variance) + epsilon)
+    centred = widen(x) - per_channel(mean, x)
     return ((centred * per_channel(gain, x) + per_channel(bias, x)).astype(x.dtype),)
 
 

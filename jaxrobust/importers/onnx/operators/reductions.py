@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
+from jaxrobust.importers.onnx.dtypes import in_float32
 from jaxrobust.importers.onnx.operators.table import operator
 
 
@@ -29,9 +30,15 @@ def _min(x: Array, **options: Any) -> Array:
     return jnp.min(x, **options, initial=None if x.size else _extremes(x.dtype)[1])
 
 
+def _l2(x: Array, **options: Any) -> Array:
+    """Its derivative at zero is zero, where that of a square root would make it NaN."""
+    squares = jnp.sum(x * x, **options)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "ReduceL1": lambda x, **options: jnp.sum(jnp.abs(x), **options),
-    "ReduceL2": lambda x, **options: jnp.sqrt(jnp.sum(x * x, **options)),
+    "ReduceL2": _l2,
     "ReduceLogSumExp": lambda x, **options: jax.nn.logsumexp(widen(x), **options),
     "ReduceMax": _max,
     "ReduceMean": jnp.mean,
@@ -52,7 +59,7 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Array:
     axis = tuple(axes or (() if noop_with_empty_axes else range(x.ndim)))
-    return function(x, axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
+    return function(x, axis=axis, keepdims=bool(keepdims))
 
 
 def _position(
@@ -70,7 +77,7 @@ def _position(
 
 
 for _name, _function in _REDUCTIONS.items():
-    operator(_name, static=("axes",))(functools.partial(_reduce, _function))
+    operator(_name, static=("axes",))(in_float32(functools.partial(_reduce, _function)))
 operator("ArgMax")(functools.partial(_position, jnp.argmax))
 operator("ArgMin")(functools.partial(_position, jnp.argmin))
 
@@ -88,6 +95,7 @@ def _top_k(
 
 
 @operator("CumSum", static=("axis",))
+@in_float32
 def _cumsum(x: Array, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Array:
     axis = np.asarray(axis).item() % x.ndim
     if exclusive:

@@ -13,12 +13,12 @@ from jaxrobust.importers.onnx.operators.table import choose, operator
 
 @operator("Shape")
 def _shape(x: Array, *, start: int = 0, end: int | None = None) -> np.ndarray:
-    return np.array(x.shape[start:end], jnp.result_type(int))
+    return np.array(x.shape[start:end], np.int64)
 
 
 @operator("Size")
 def _size(x: Array) -> np.ndarray:
-    return np.array(x.size, jnp.result_type(int))
+    return np.array(x.size, np.int64)
 
 
 @operator("ConstantOfShape", static=("shape",))
