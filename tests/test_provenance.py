@@ -1,7 +1,9 @@
 """A fingerprint tells apart whatever would change a result."""
 
+import functools
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -59,3 +61,31 @@ def test_plain_data_keep_the_digest_that_the_first_release_gave_them():
     new = fingerprint(None, old.rebuild_threat(), old.inputs.x, Aim(old.inputs.y), {})
     for name in "data", "threat":
         assert new[name] == old.provenance.fingerprint[name]
+
+
+def above(outputs, y, limit):
+    return outputs[:, 0] - limit
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda limit: lambda outputs, y: above(outputs, y, limit),
+        lambda limit: lambda outputs, y: above(outputs, y, np.full(2, limit)),
+        lambda limit: jax.jit(functools.partial(above, limit=limit)),
+    ],
+)
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda loss: {"goal": jrb.Goal(loss, metric=jrb.margin)},
+        lambda loss: {"goal": jrb.Goal(jrb.margin, lambda outputs, y: loss(outputs, y) > 0)},
+        lambda loss: {"stages": [jrb.PGD(loss=loss)]},
+    ],
+)
+def test_a_users_function_is_known_by_what_it_computes(loss, holder):
+    model = jrb.from_function(lambda x: x)
+    one, again, two = (
+        fingerprint(model, jrb.Linf(1), X, AIM, holder(loss(limit))) for limit in (1.0, 1.0, 2.0)
+    )
+    assert one == again != two

@@ -1,10 +1,10 @@
 """A run that is stopped at any moment goes on to the same result."""
 
 import errno
-import functools
 import itertools
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -12,15 +12,13 @@ import time
 from dataclasses import replace
 
 import chex
-import jax
 import numpy as np
 import pytest
 
 import jaxrobust as jrb
 from jaxrobust.host.session import Session
-from jaxrobust.models.captured import definition
 from jaxrobust.storage.journal import open_journal
-from jaxrobust.storage.tensors import digest
+from tests import make_paid
 from tests.models import KEY, affine, linear, linear_params
 
 pytestmark = pytest.mark.integration
@@ -192,11 +190,15 @@ def test_a_finished_folder_does_not_speak_for_another_endpoint(tmp_path):
         assert report.checks["canaries"].verdict == verdict
 
 
-def test_a_jitted_rule_is_known_by_its_constants():
-    def rule(limit):
-        return jax.jit(functools.partial(lambda outputs, y, limit: outputs > limit, limit=limit))
-
-    assert digest(definition(rule(1))) == digest(definition(rule(1))) != digest(definition(rule(2)))
+@pytest.mark.parametrize("name", make_paid.RUNS)
+def test_answers_that_the_first_release_paid_for_are_not_bought_again(name, tmp_path):
+    folder = shutil.copytree(make_paid.FOLDER / name, tmp_path / name)
+    expected, all_calls = make_paid.run(name, None)
+    report, calls = make_paid.run(name, folder)
+    assert report.reportable
+    assert jrb.load(folder).reportable
+    assert len(calls) <= len(all_calls) - make_paid.CALLS_BEFORE_THE_OUTAGE
+    np.testing.assert_array_equal(report.examples.success, expected.examples.success)
 
 
 def test_a_time_limit_stops_a_metered_run_and_the_next_call_goes_on(tmp_path):

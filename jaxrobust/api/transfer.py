@@ -102,7 +102,9 @@ def evaluate_transfer(
         recipes = recipes[: max(job.observations, 1)]
 
     keys = jax.random.split(job.key, len(recipes))
-    digests = job.fingerprint(protocol=protocol, recipes=recipes, diversity=chance)
+    digests = job.fingerprint(
+        recipes[0].surrogate, protocol=protocol, recipes=recipes, diversity=chance
+    )
     with open_journal(folder, digests) as journal:
         made = [
             journal.remember(recipe.name, functools.partial(_candidates, job, recipe, part, chance))

@@ -108,8 +108,8 @@ class MeteredJob:
         reserve = held_back(interface, self.policy, self.goal.has_metric)
         return max(self.budget // interface.repeats - 1 - reserve, 0)
 
-    def fingerprint(self, **settings: Any) -> dict[str, str]:
-        """What makes this run itself. Limits on the time and the rate, and retries, may change."""
+    def fingerprint(self, surrogate: Model | None = None, **settings: Any) -> dict[str, str]:
+        """What makes this run itself. Its pace, and the version of the library, may change."""
         pace = ("time_limit", "rate_limit", "retries", "backoff")
         policy = {name: value for name, value in vars(self.policy).items() if name not in pace}
         # The rate limit also caps the size of a call.
@@ -121,7 +121,7 @@ class MeteredJob:
             if isinstance(self.oracle.fn, Model) and not self.oracle.fn.on_host
             else None
         )
-        own = self.context, self.limits
+        own = self.context, self.limits, surrogate
         return provenance.fingerprint(model, self.threat, self.x, self.aim, settings, *own)
 
     def drive(

@@ -1,9 +1,11 @@
 """What identifies a run: digests of its parts, its key, and what it ran on."""
 
 import contextlib
+import functools
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
@@ -13,11 +15,12 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PRNGKeyArray
 
+from jaxrobust.arrays import widen
 from jaxrobust.core.problem import Problem
 from jaxrobust.host.preflight import two_rows
-from jaxrobust.models.captured import definition
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim
+from jaxrobust.objectives.goals import Aim, read_goal
+from jaxrobust.objectives.losses import BUILT_IN
 from jaxrobust.program import compat
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.reports.parts import Inputs, Provenance
@@ -25,6 +28,8 @@ from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|\bid=\d+")
+_OF_OUTPUTS_AND_LABELS = ("loss", "success", "metric")
+"""The fields of a goal or an attack that hold a function of `(outputs, y)`."""
 
 
 def fingerprint(
@@ -35,12 +40,18 @@ def fingerprint(
     settings: Mapping[str, Any],
     context: Any = None,
     limits: Mapping[str, Any] | None = None,
+    surrogate: Model | None = None,
 ) -> dict[str, str]:
-    """A digest of each part of a run, and of each setting, under the name that a refusal gives."""
+    """A digest of each part of a run, and of each setting, under the name that a refusal gives.
+
+    A user's loss, success rule or metric is known by what it traces to, on the outputs of `model`
+    or else of `surrogate`. Any other function is known by its name.
+    """
     is_model = isinstance(model, Model)
     weights, program = model_digests(model, x, context) if is_model else (digest(None),) * 2
-    settings = {**settings, "version of jaxrobust": metadata.version("jaxrobust")}
-    each = {f"settings ({name})": _describe(value, x, context) for name, value in settings.items()}
+    scorer = model if is_model else surrogate
+    describer = _Describer(scorer, settings.get("goal"), x, aim, context)
+    each = {f"settings ({name})": describer.of(value) for name, value in settings.items()}
     groups = [repr(threat.one_hot)] if threat.one_hot else []
     return {
         "weights": weights,
@@ -54,6 +65,7 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
     """`fingerprint`, for a white-box run."""
     shared = {name: getattr(problem, name) for name in ("key", "goal", "draws", "search_model")}
     rows, settings = problem.rows, {**settings, **shared, "row_ids": problem.rows.ids}
+    settings["version of jaxrobust"] = metadata.version("jaxrobust")
     own = rows.context, rows.limits
     return fingerprint(problem.model, problem.threat, rows.x, rows.aim, settings, *own)
 
@@ -61,8 +73,20 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
 def model_digests(model: Model, x: Any, context: Any = None) -> tuple[str, str]:
     """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
     example = *two_rows((x, context)), jax.random.key(0)
-    closed = trace(lambda x, context, key: model.given(context)(x, key), *example)[0]
-    held = [model.weights, compat.open_jaxpr(closed)[1]]
+    apply = functools.partial(_outputs, model)
+    return _traced_digests(apply, example, model.weights, has_derivative=not model.on_host)
+
+
+def _outputs(model: Model, x: Any, context: Any, key: PRNGKeyArray) -> jax.Array:
+    return model.given(context)(x, key)
+
+
+def _traced_digests(
+    fn: Callable[..., Any], example: Sequence[Any], weights: Any = (), has_derivative: bool = True
+) -> tuple[str, str]:
+    # A new function, since JAX would give an old one the trace that it had before.
+    closed = trace(lambda *arguments: fn(*arguments), *example)[0]
+    held = [weights, compat.open_jaxpr(closed)[1]]
     for eqn in equations(closed):
         held += [v.val for v in eqn.invars if isinstance(v, core.Literal) and v.aval.shape]
         held += [
@@ -71,8 +95,8 @@ def model_digests(model: Model, x: Any, context: Any = None) -> tuple[str, str]:
     arrays = (leaf if eqx.is_array(leaf) else np.asarray(leaf) for leaf in jax.tree.leaves(held))
     distinct = {id(array): array for array in list(arrays)}.values()
     programs = [closed]
-    if not model.on_host and any(compat.has_users_derivative(eqn) for eqn in equations(closed)):
-        gradient = jax.grad(lambda x, context, key: model.given(context)(x, key).sum())
+    if has_derivative and any(compat.has_users_derivative(eqn) for eqn in equations(closed)):
+        gradient = jax.grad(lambda *arguments: fn(*arguments).sum())
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             programs.append(trace(gradient, *example)[0])
     contents = list(dict.fromkeys(map(digest, distinct)))
@@ -118,13 +142,48 @@ def _with_names(tree: Any) -> list[tuple[str, Any]]:
     return [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
 
 
-def _describe(value: Any, x: Any, context: Any) -> str:
-    if isinstance(value, Model):
-        return digest(model_digests(value, x, context))
-    if isinstance(value, eqx.Module):
-        return digest([type(value).__name__, _describe(vars(value), x, context)])
-    if isinstance(value, Mapping):
-        return _describe(sorted(value.items()), x, context)
-    if isinstance(value, list | tuple):
-        return digest([_describe(item, x, context) for item in value])
-    return digest(definition(value) if callable(value) else value)
+@dataclass(frozen=True)
+class _Describer:
+    """Digests a run's settings. It holds what their models and losses are traced on."""
+
+    model: Model | None
+    goal: Any
+    x: Any
+    aim: Aim
+    context: Any
+
+    def of(self, value: Any) -> str:
+        if isinstance(value, Model):
+            return digest(model_digests(value, self.x, self.context))
+        if isinstance(value, eqx.Module):
+            return digest([type(value).__name__, self.of(vars(value))])
+        if isinstance(value, Mapping):
+            return digest([self._of_field(name, value[name]) for name in sorted(value)])
+        if isinstance(value, list | tuple):
+            return digest([self.of(item) for item in value])
+        if isinstance(value, functools.partial):
+            return self.of(value.func)
+        if callable(value):
+            return digest(getattr(value, "__qualname__", type(value).__name__))
+        return digest(value)
+
+    def _of_field(self, name: str, value: Any) -> str:
+        parts = [digest(name), self.of(value)]
+        if name in _OF_OUTPUTS_AND_LABELS and callable(value) and value not in BUILT_IN.values():
+            parts += self._traces(value)
+        return digest(parts)
+
+    def _traces(self, fn: Callable[..., Any]) -> list[str]:
+        """A goal passes the outputs or its logits, and an attack may pass a target too."""
+        if self.model is None:
+            return []
+        x, context, y = two_rows((self.x, self.context, self.aim.y))
+        apply = functools.partial(_outputs, self.model)
+        outputs = jax.eval_shape(lambda *a: widen(apply(*a)), x, context, jax.random.key(0))
+        logits = jax.eval_shape(lambda outputs: read_goal(self.goal).logits(outputs), outputs)
+        target = jax.ShapeDtypeStruct((2,), np.int32)
+        digests: list[str] = []
+        for example in ((outputs, y), (logits, y), (logits, y, target)):
+            with contextlib.suppress(Exception):  # It is not called in this way.
+                digests += _traced_digests(fn, example)
+        return digests

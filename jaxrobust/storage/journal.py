@@ -21,8 +21,10 @@ import safetensors.numpy
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files, tensors
 
-VERSION = 2
-"""Version 2 changed how white-box runs are recorded. Metered runs are as in version 1."""
+VERSION = 3
+"""A white-box run goes on only from this version. A metered run's entries are as in version 1."""
+_DIGESTED_ANEW = ("settings (goal)", "settings (attack)", "settings (recipes)")
+"""Version 3 digests these in another way. A metered run still compares each query that it reads."""
 _SIZES = struct.Struct("<QI")
 """An entry begins with its length and its CRC-32, and then the CRC-32 of those two."""
 _HEAD = _SIZES.size + 4
@@ -174,6 +176,8 @@ def _claim(
             "new folder."
         )
     changed = [name for name in fingerprint if theirs.get(name) != fingerprint[name]]
+    if version < VERSION:
+        changed = [name for name in changed if name not in _DIGESTED_ANEW]
     if changed and theirs in follows:
         files.write_text(path, claim)
     elif changed:
