@@ -81,12 +81,18 @@ def test_a_column_of_values_is_not_broadcast_against_a_line():
 
 
 @pytest.mark.parametrize(
-    ("goal", "y"), [(jrb.TopK(2), np.array([2])), (jrb.MultiLabel(), np.array([[1, 0, 1, 0]]))]
+    ("goal", "y", "met"),
+    [
+        (jrb.TopK(2), [2], True),
+        (jrb.TopK(2), [1], False),
+        (jrb.MultiLabel(), [[1, 0, 1, 0]], True),
+        (jrb.MultiLabel(), [[1, 0, 0, 0]], False),
+    ],
 )
-def test_a_tie_is_no_success(goal, y):
-    aim, tied = goal.aim(y, 1), jnp.array([[1.0, 0, 0, -1]])
-    assert not goal.met(tied, aim, NO_MARGIN[:1]).any()
-    assert goal.met(tied.at[0, 1].add(1e-3), aim, NO_MARGIN[:1]).all()
+def test_a_tie_is_a_success_exactly_where_it_would_be_a_clean_error(goal, y, met):
+    aim, tied = goal.aim(np.array(y), 1), jnp.array([[1.0, -0.0, 0.0, -1]])
+    assert goal.correct(tied, aim).tolist() == [not met]
+    assert np.ravel(goal.decide(tied, aim, NO_MARGIN[:1])).tolist() == [met, False, met]
 
 
 GOALS = {
@@ -107,7 +113,7 @@ def test_nan_outputs_are_not_right_not_a_success_and_not_the_worst(goal, outputs
     def verdicts(outputs, aim):
         return (
             goal.correct(outputs, aim),
-            goal.met(outputs, aim, NO_MARGIN),
+            goal.met(outputs, aim),
             goal.harm(outputs, aim),
         )
 

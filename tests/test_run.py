@@ -141,14 +141,11 @@ def test_narrow_inputs_keep_their_dtype_and_their_budget(dtype):
     assert result.success.any()
 
 
-def test_a_lead_within_rounding_is_not_a_success():
+def test_a_lead_within_rounding_is_a_success_if_there_is_no_wider_one():
     model = jrb.from_function(lambda x: jnp.stack([100 + x[:, 0], jnp.full(len(x), 100.5)], 1))
     x = np.float32([[0.6], [0.6 - 2e-5], [0.59]])
-    assert jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, [0] * 3, key=KEY).success.tolist() == [
-        0,
-        0,
-        1,
-    ]
+    found = jrb.run(jrb.PGD(), model, jrb.Linf(0.1), x, [0] * 3, key=KEY)
+    assert found.success.tolist() == model(found.x_adv).argmax(1).tolist() == [0, 1, 1]
 
 
 def test_a_targeted_success_is_the_target_and_nothing_else():

@@ -46,7 +46,7 @@ def audit(
 ) -> AuditReport:
     """Rebuild the counts behind examples that any library made, and show the naive figure too.
 
-    It costs about five forward passes a row, and searches for nothing.
+    It costs about four forward passes a row, and searches for nothing.
 
     Args:
         model: The model that was attacked.
@@ -133,18 +133,19 @@ def _find_faults(
 ) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
     """The verdict on each example, why it does not count, and if a naive count would take it."""
     judged, within, outside = replay(session, points)
-    no_margin = np.full(len(points), -np.finfo(np.float32).tiny)
-    fooled, naive = judged.fooled, session.judge(points, no_margin).fooled
-    clean = session.state.clean
+    problem, clean = session.problem, session.state.clean
+    level = np.full(len(points), -np.finfo(np.float32).tiny)
+    is_level = np.asarray(problem.goal.leads(judged.outputs, problem.rows.aim, level))
+    tied = is_level & ~judged.fooled & (not problem.model.stochastic)
     faults = {
         "already_wrong": ~clean.correct & ~clean.already_target,
         "over_budget": ~within & np.isfinite(judged.distance),
         "out_of_bounds": outside,
-        "not_fooling": ~naive,
-        "tied": naive & ~fooled,
+        "not_fooling": ~judged.fooled & ~tied,
+        "tied": tied,
     }
-    if not session.problem.goal.has_success:
+    if not problem.goal.has_success:
         faults = {name: faults[name] for name in ("over_budget", "out_of_bounds")}
     if clean.already_target.any():
         faults["already_target"] = clean.already_target
-    return judged, faults, naive
+    return judged, faults, judged.fooled

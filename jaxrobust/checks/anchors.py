@@ -54,7 +54,7 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
         within = room.map(
             lambda own, x: own.contains(widen(anchor[0]), widen(x)), rows.limits, rows.x
         )
-        return goal.met(outputs, rows.aim, jnp.zeros(n, jnp.float32)), within
+        return goal.met(outputs, rows.aim), within
 
     inputs = gather(rows.x)
     met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))

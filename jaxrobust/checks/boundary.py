@@ -223,7 +223,8 @@ def _next_path(
 def _add(state: State, points: Array, judged: Judgement, rows: Array, passes: Array) -> State:
     judged = judged._replace(passes=judged.passes + passes)
     untold = jnp.zeros_like(state.tally), state.race.scores
-    return state.add(Findings(points, judged, rows, rows, rows, rows & judged.met, *untold))
+    claimed = rows & judged.met & judged.clear
+    return state.add(Findings(points, judged, rows, rows, rows, claimed, *untold))
 
 
 @Jitted

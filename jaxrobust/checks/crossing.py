@@ -134,7 +134,7 @@ def _examine(task: Task, probing: Array, tile: tuple[Rows, Path]) -> tuple[Cross
 
     def answer(model: Model, points: Array) -> tuple[Array, Array]:
         outputs = widen(model.predict_rows(points.astype(rows.x.dtype), keys))
-        met = task.goal.met(outputs, rows.aim, jnp.zeros(len(x), jnp.float32))
+        met = task.goal.met(outputs, rows.aim)
         return row_losses(task.goal, task.loss, outputs, rows.aim).astype(jnp.float32), met
 
     def ask(points: Array) -> tuple[Array, Array]:

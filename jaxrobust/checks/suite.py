@@ -97,7 +97,9 @@ def excused(checks: Sequence[Check], exact: Any) -> list[Check]:
 
 def is_exact(state: State) -> Any:
     """Whether there were rows to flip, and no search could do any more to them."""
-    return state.clean.correct.any() & ~state.open.any()
+    only_flips_count = not (state.maximises or state.stochastic or state.nearest)
+    left = state.survivors if only_flips_count else state.open
+    return state.clean.correct.any() & ~left.any()
 
 
 def not_run(why: str, next_step: str = "") -> list[Check]:

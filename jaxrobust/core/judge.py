@@ -38,7 +38,9 @@ class Judgement(NamedTuple):
         accuracy: How often the model is right.
         failure: How often the goal is met. A stochastic model's draws are judged by `Rule.fails`.
         loss: The task's objective.
-        fooled: Whether the goal is shown to be met on most draws.
+        fooled: Whether the goal is shown to be met on most draws, as `argmax` decides.
+        clear: Whether it is met by more than the tie margin.
+        tied: Whether it is met on an exact tie.
         valid: Whether the clean input and its labels are valid, and can be attacked.
         at_target: Whether they could be, but that the label is the target.
         feasible: Whether the point is within the threat.
@@ -52,6 +54,8 @@ class Judgement(NamedTuple):
     failure: Float[Array, " rows"]
     loss: Float[Array, " rows"]
     fooled: Bool[Array, " rows"]
+    clear: Bool[Array, " rows"]
+    tied: Bool[Array, " rows"]
     valid: Bool[Array, " rows"]
     at_target: Bool[Array, " rows"]
     feasible: Bool[Array, " rows"]
@@ -88,7 +92,7 @@ def judge(
     Args:
         problem: The problem.
         points: A point for each row.
-        tie_margin: By how much a class must win, for each row.
+        tie_margin: By how much a class must win for a success to be `clear`, for each row.
         rows: Flags for the rows to score.
         draws: Which draws judge a stochastic model.
         **changes: Fields of the task to replace, such as `threat`.
@@ -113,12 +117,12 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         predict = model.given(rows.context).predict_rows
         outputs = widen((plain_layout(predict) if backend.on_cpu else predict)(points, keys))
         goal.check_outputs(outputs)
-        met = goal.met(outputs, rows.aim, tie_margin)
-        fails = goal.fails(outputs, rows.aim) if model.stochastic else met
-        flags = goal.correct(outputs, rows.aim), fails, met
+        decision = goal.decide(outputs, rows.aim, tie_margin)
+        fails = goal.fails(outputs, rows.aim) if model.stochastic else decision.met
+        flags = goal.correct(outputs, rows.aim), fails, decision
         loss = row_losses(goal, task.loss, outputs, rows.aim)
         harm = goal.harm(outputs, rows.aim).astype(loss.dtype) if goal.has_metric else None
-        return outputs, *(flag.astype(jnp.float32) for flag in flags), loss, harm
+        return outputs, *jax.tree.map(jnp.float32, flags), loss, harm
 
     def sums(tile: tuple[Rows, Array, Array]) -> tuple[Any, ...]:
         if not model.stochastic:
@@ -131,6 +135,7 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
     totals, scored = map_rows(sums, (rows, points, tie_margin), chosen, backend.forward_tile)
     means = jax.tree.map(lambda total: total / draws.astype(total.dtype), totals)
     outputs, accuracy, failure, _, loss, harm = means
+    decided = totals[3]
     origin, point = widen(rows.x), widen(points)
     valid = threat.map(is_valid_input, rows.limits, origin) & goal.valid(outputs, rows.aim)
     return Judgement(
@@ -138,7 +143,9 @@ def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgemen
         accuracy=accuracy,
         failure=failure,
         loss=loss,
-        fooled=totals[3] >= majority,
+        fooled=decided.met >= majority,
+        clear=decided.clear >= majority,
+        tied=decided.tied >= majority,
         valid=chosen & valid & ~rows.aim.at_target,
         at_target=chosen & valid & rows.aim.at_target,
         feasible=chosen & threat.map(type(threat).contains, rows.limits, point, origin),

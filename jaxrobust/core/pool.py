@@ -45,7 +45,7 @@ class Jobs(NamedTuple):
     Attributes:
         wanted: Which entries to attack.
         targets: The class that each is steered towards, or -1 for none. Any flip counts.
-        tie_margin: By how much a class must win.
+        tie_margin: By how much a class must win for a job to end.
         start: The points that a warm search begins at.
     """
 
@@ -60,7 +60,7 @@ class Best(NamedTuple):
 
     Attributes:
         x: The point.
-        rank: How good it is. A failure of 1 is a success that the search stands by.
+        rank: How good it is. A failure of 1 is a final success, and `NARROW` any other.
         job: The number of the job that found it: its restart times the columns, plus its column.
         tally: How many points were scored, had a zero gradient, and were not finite.
         closest: For an attack that starts outside the ball, the least distance that met the goal.
@@ -290,34 +290,31 @@ class _Pool:
     def _step(self, slots: _Slots, points: Array, scores: Scores) -> _Slots:
         attack, threat, best = self.attack, self.task.threat, slots.best
         point, origin = widen(points), widen(slots.data.x)
-        loss, met = scores.loss.astype(origin.dtype), scores.failure > 0.5
+        loss = scores.loss.astype(origin.dtype)
         limits, closest = slots.data.limits, best.closest
         distance = threat.map(type(threat).norm, limits, point - origin)
         if closest is not None:
-            closest = jnp.where(met, jnp.minimum(closest, distance), closest)
+            closest = jnp.where(scores.decision.met, jnp.minimum(closest, distance), closest)
         allowed: Any = True
         if attack.leaves_ball(threat):
             allowed = threat.map(type(threat).contains, limits, point, origin)
-        # A metric can always be made worse, so no success ends its search.
-        retires = self.orders.retire & (scores.harm is None)
-        won, streak = met & allowed & (retires | attack.minimises), slots.streak
+        streak = slots.streak
         if self.task.model.stochastic and not attack.minimises:
             draws = jnp.asarray(attack.gradient_draws, jnp.int32)
             streak = jnp.where(scores.failure == 1, streak + draws, 0)
-            won &= streak >= _STREAK
-            if attack.uses_gradient:  # Among noisy losses, an early point would win by luck.
-                allowed &= slots.step >= attack.steps * 3 // 4
-        value = loss if scores.harm is None or attack.minimises else scores.harm.astype(loss.dtype)
-        failure = won.astype(jnp.float32)
-        if scores.harm is not None and not (attack.minimises or self.task.model.stochastic):
-            failure = (met & allowed).astype(jnp.float32) / 2  # It still outranks any miss.
-        rank = Rank.of(failure, won, value, distance, attack.minimises)
+        rank = self._rank(scores._replace(loss=loss), distance, streak)
+        counts = rank.value > -jnp.inf
+        if self.task.model.stochastic and attack.uses_gradient and not attack.minimises:
+            # Among noisy losses, an early point would win by luck.
+            counts &= slots.step >= attack.steps * 3 // 4
         # A later point wins a tie, so the search still moves where the loss has saturated.
-        better = ~best.rank.beats(rank) & (won | (allowed & (value > -jnp.inf)))
+        better = ~best.rank.beats(rank) & allowed & (counts | (rank.failure > 0))
         x, rank = where_rows(better, (points, rank), (best.x, best.rank))
-        events = jnp.stack([jnp.ones_like(won), scores.zero, scores.non_finite], axis=1)
+        events = jnp.stack([jnp.ones_like(better), scores.zero, scores.non_finite], axis=1)
         best = Best(x, rank, best.job, best.tally + events.astype(jnp.int32), closest)
-        probe = Probe(slots.step, loss, scores.gradient, met)
+        probe = Probe(
+            slots.step, loss, scores.gradient, scores.decision.clear | scores.decision.tied
+        )
         state = threat.map(self._advance, limits, slots.state, probe, origin)
         return slots._replace(
             running=slots.running & ~self.is_hit(best) & (slots.step < attack.steps),
@@ -326,6 +323,21 @@ class _Pool:
             state=cast_floats(state, origin.dtype),
             best=best,
         )
+
+    def _rank(self, scores: Scores, distance: Array, streak: Array) -> Rank:
+        """How good each slot's point is, if it is within the threat."""
+        decision, loss = scores.decision, scores.loss
+        if self.attack.minimises:
+            return Rank.by_distance(decision, loss, distance)
+        if scores.harm is not None:  # A metric can always be made worse, so no success is final.
+            met = decision.met & (not self.task.model.stochastic)
+            return Rank.of(met, jnp.zeros_like(met), scores.harm.astype(loss.dtype))
+        met = decision.met & self.orders.retire
+        if self.task.model.stochastic:
+            met &= streak >= _STREAK
+        # Queries are counted, and level scores give them nothing to go on from a tie with.
+        final = decision.clear | (decision.tied & (not self.attack.uses_gradient))
+        return Rank.of(met, met & final, loss)
 
     def _advance(self, threat: Threat, state: Any, probe: Probe, origin: Array) -> Any:
         return self.attack.step(state, probe, threat, origin)

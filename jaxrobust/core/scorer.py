@@ -15,6 +15,7 @@ from jaxrobust.attacks.base import Attack
 from jaxrobust.core.problem import Rows, Task
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import row_losses
+from jaxrobust.objectives.rule import Decision
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats.base import Threat
@@ -35,11 +36,15 @@ class Tile(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """The model's answer for each slot. `failure` is the share of the draws that met the goal."""
+    """The model's answer for each slot. `failure` is the share of the draws that met the goal.
+
+    `decision` is that of most draws. A stochastic model's has no margin.
+    """
 
     loss: Float[Array, " slots"]
     gradient: Float[Array, "slots *features"]
     failure: Float[Array, " slots"]
+    decision: Decision
     zero: Bool[Array, " slots"]
     non_finite: Bool[Array, " slots"]
     harm: Float[Array, " slots"] | None
@@ -47,7 +52,7 @@ class Scores(NamedTuple):
 
 class _Answer(NamedTuple):
     loss: Array
-    met: Array
+    decision: Decision
     harm: Array | None
 
 
@@ -95,7 +100,10 @@ def make_scorer(
         outputs = widen(_predict(model.given(tile.rows.context), points, keys, temperature))
         loss = row_losses(goal, task.loss, outputs, aim)
         harm = goal.harm(outputs, aim).astype(loss.dtype) if goal.has_metric else None
-        return loss, _Answer(loss, goal.met(outputs, aim, tile.tie_margin), harm)
+        decision = goal.decide(outputs, aim, tile.tie_margin)
+        if task.model.stochastic:
+            decision = decision._replace(clear=decision.met)
+        return loss, _Answer(loss, decision, harm)
 
     def one_draw(tile: Tile, draw: Array) -> tuple[_Answer, Array]:
         if not takes_gradient:
@@ -147,14 +155,14 @@ def _averaged(
 
     gradient = jnp.zeros_like(widen(tile.points))
     zero = jnp.zeros(len(gradient), gradient.dtype)
-    nothing = _Answer(zero, zero, zero if has_metric else None), gradient
+    nothing = _Answer(zero, Decision(zero, zero, zero), zero if has_metric else None), gradient
     sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, nothing)
     return jax.tree.map(lambda total: total / draws.astype(total.dtype), sums)
 
 
 def _cleaned(backend: Backend, answer: _Answer, gradient: Array) -> Scores:
     """Make the loss and gradient safe to step with, and note what was wrong with them."""
-    loss, met, harm = answer
+    loss, decision, harm = answer
     # Read as integers, magnitudes keep their order, with infinity and NaN on top. XLA reduces
     # integers in one fused pass, where it hands floats to a library with a high fixed cost.
     integers = jnp.dtype(f"int{8 * gradient.dtype.itemsize}")
@@ -168,7 +176,8 @@ def _cleaned(backend: Backend, answer: _Answer, gradient: Array) -> Scores:
     return Scores(
         loss=jnp.where(jnp.isnan(loss), -jnp.inf, loss),
         gradient=gradient,
-        failure=met.astype(jnp.float32),
+        failure=decision.met.astype(jnp.float32),
+        decision=jax.tree.map(lambda share: share > 0.5, decision),
         zero=(size == 0) & (gradient.size > 0),
         non_finite=broken | ~jnp.isfinite(loss),
         harm=None if harm is None else jnp.where(jnp.isnan(harm), -jnp.inf, harm),

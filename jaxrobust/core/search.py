@@ -185,7 +185,7 @@ def finish(problem: Problem, state: State) -> tuple[State, AttackResult]:
 
 def _result(goal: Rule, aim: Aim, state: State, final: Judgement) -> tuple[State, AttackResult]:
     # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
-    claimed = (state.claimed | state.best.met) & (not state.stochastic)
+    claimed = (state.claimed | (state.best.met & state.best.clear)) & (not state.stochastic)
     counted: dict[str, Any] = {n: getattr(state, n) for n in ("tally", "queries", "stochastic")}
     result = AttackResult.of(
         state.clean, state.points, final, goal=goal, aim=aim, claimed=claimed, **counted

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrobust.arrays import where_rows
 from jaxrobust.core.best import Rank
 from jaxrobust.core.judge import Judgement
+from jaxrobust.objectives.rule import Decision
 
 _ALWAYS = 0.98
 """A row of a stochastic model is attacked until it fails on this share of the draws."""
@@ -78,8 +79,8 @@ class State(eqx.Module):
 
     Attributes:
         clean: The verdict on the clean inputs.
-        tie_margin: By how much a class must win.
-        search_margin: By how much it must win for a search to stop.
+        tie_margin: By how much a class must win for a row's search to end. It decides no flip.
+        search_margin: The same within a search, whose arithmetic differs a little.
         points: Each row's best point so far.
         best: The verdict on it.
         gradient_distance: The least distance at which a gradient attack flipped the row.
@@ -135,12 +136,14 @@ class State(eqx.Module):
 
     @property
     def open(self) -> Bool[Array, " rows"]:
-        """Whether a search could still improve on each row's point."""
+        """Whether a search could still improve on each row's point, as on a narrow success."""
         if self.maximises:
             return self.clean.valid
         if self.stochastic:
             return self.clean.valid & (self.best.failure < _ALWAYS)
-        return self.clean.correct if self.nearest else self.survivors
+        if self.nearest:
+            return self.clean.correct
+        return self.clean.correct & ~(self.best.met & self.best.clear)
 
     def keep(self, points: Array, judged: Judgement, rows: Array) -> "State":
         """Take those of some rows' points that are allowed, and beat the best so far."""
@@ -180,6 +183,12 @@ class State(eqx.Module):
         if self.maximises and judged.harm is not None:
             counts = judged.feasible & ~jnp.isnan(judged.harm)
             return Rank(jnp.where(counts, judged.met, -1), judged.harm)
-        settled = judged.met & (not self.stochastic)
-        failure = jnp.where(judged.feasible & ~jnp.isnan(judged.loss), judged.failure, -1)
-        return Rank.of(failure, settled, judged.loss, judged.distance, self.nearest)
+        if self.stochastic:
+            rank = Rank(judged.failure, judged.loss)
+        elif self.nearest:
+            decision = Decision(judged.fooled, judged.clear, judged.tied)
+            rank = Rank.by_distance(decision, judged.loss, judged.distance)
+        else:
+            rank = Rank.of(judged.fooled, judged.clear, judged.loss)
+        counts = judged.feasible & (judged.fooled | ~jnp.isnan(judged.loss))
+        return rank._replace(failure=jnp.where(counts, rank.failure, -1))

@@ -39,7 +39,7 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
         wanted = state.clean.valid if state.maximises else state.clean.correct
         jobs = Jobs(wanted[:, None], None, state.search_margin)
         found = problem.launch(run_pool, problem.task(), Orders(attack, np.True_), rows=(jobs,))
-        again = wanted if state.maximises else found.hit
+        again = wanted if state.maximises else found.best.rank.failure > 0
         final = judge(problem, found.best.x, state.tie_margin, again)
         return state.charged(found.passes + final.passes), (found.best, found.hit, again, final)
 

@@ -6,13 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import check_classes, read_labels, read_soft_labels
 from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses, cross_entropy, margin
-from jaxrobust.objectives.rule import Aim, Flags, Rule, usable
+from jaxrobust.objectives.rule import Aim, Flags, Margins, Rule, usable
 
 
 class Classification(Rule):
@@ -41,7 +41,7 @@ class Classification(Rule):
 
 
 class Misclassify(Classification):
-    """The default goal: any class other than the label wins. A tie is not a success.
+    """The default goal: any class other than the label wins. The lowest class wins a tie.
 
     A soft label stands for its top class everywhere but in the cross-entropy.
     """
@@ -83,9 +83,9 @@ class Misclassify(Classification):
         steered = -loss(outputs, jnp.maximum(aim.target, 0))
         return jnp.where(aim.target >= 0, steered, loss(outputs, y))
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether some other class leads the label."""
-        return usable(outputs) & (margin(outputs, aim.y) > tie_margin)
+        return margin(outputs, aim.y) > by
 
     def describe(self) -> str:
         """The success rule, in words."""
@@ -97,7 +97,7 @@ class Misclassify(Classification):
 
 
 class Targeted(Classification):
-    """The goal that a chosen class beats every other.
+    """The goal that a chosen class is the prediction. The lowest class wins a tie.
 
     Args:
         targets: One class for all rows, or one for each. A correct row whose label is its target
@@ -148,10 +148,10 @@ class Targeted(Classification):
         """Minus the loss of the target."""
         return -loss(outputs, aim.target)
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether the target leads every other class."""
         assert aim.target is not None
-        return usable(outputs) & (-margin(outputs, aim.target) > tie_margin)
+        return -margin(outputs, aim.target) > by
 
     def describe(self) -> str:
         """The success rule, in words."""

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxrobust.arrays import as_array, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import Loss, Losses, loss_name
-from jaxrobust.objectives.rule import Aim, Flags, Rule, require_per_row, usable
+from jaxrobust.objectives.rule import Aim, Flags, Margins, Rule, require_per_row, usable
 
 
 class Goal(Rule):
@@ -105,9 +105,9 @@ class Goal(Rule):
         """The loss as it is."""
         return loss(outputs, aim.y)
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
-        """Whether the user's rule holds."""
-        return usable(outputs) & self._succeeds(outputs, aim)
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
+        """Whether the user's rule holds. It has no margin."""
+        return self._succeeds(outputs, aim)
 
     def describe(self) -> str:
         """The success rule, by name."""

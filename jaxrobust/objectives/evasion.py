@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxrobust.arrays import AnyArray
 from jaxrobust.objectives.losses import Loss, Losses
-from jaxrobust.objectives.rule import Aim, Flags, Rule
+from jaxrobust.objectives.rule import Aim, Flags, Margins, Rule
 
 
 class Evade(Rule):
@@ -86,11 +86,11 @@ class Evade(Rule):
         room = self.weight * (self.threshold - outputs[:, -1])
         return _both(self.goal.objective(loss, self.logits(outputs), aim), room)
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
-        """Whether the inner goal is met, with no alarm. The score keeps a margin, as logits do."""
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
+        """Whether the inner goal leads, and the score is as far under the threshold."""
         score = outputs[:, -1]  # A hard alarm, or a count, may rest exactly on its threshold.
-        quiet = (score <= self.threshold - tie_margin / self.weight) | (score == self.threshold)
-        return self.goal.met(self.logits(outputs), aim, tie_margin) & quiet
+        quiet = (score <= self.threshold - by / self.weight) | (score == self.threshold)
+        return self.goal.leads(self.logits(outputs), aim, by) & quiet
 
     def describe(self) -> str:
         """The success rule, in words."""

@@ -14,7 +14,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
 from jaxrobust.objectives.losses import Losses
 from jaxrobust.objectives.ready import ReadyGoal, flat, matched, soft_flips
-from jaxrobust.objectives.rule import Aim, Flags, usable
+from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
 
 class MultiLabel(ReadyGoal):
@@ -108,10 +108,9 @@ class MultiLabel(ReadyGoal):
         """Whether every label is right, if a row can flip."""
         return usable(outputs) & (self._right(outputs, aim).all(1) | (not self.has_success))
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
-        """Whether some label is wrong, if a row can flip."""
-        wrong = self.margins(outputs, aim).max(1) > tie_margin
-        return usable(outputs) & wrong & self.has_success
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
+        """Whether some score is so far on the wrong side of the threshold."""
+        return self.margins(outputs, aim).max(1) > by
 
     def describe(self) -> str:
         """The goal, in words."""

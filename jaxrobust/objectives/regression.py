@@ -14,7 +14,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
 from jaxrobust.objectives.losses import Losses
 from jaxrobust.objectives.ready import ReadyGoal, flat, matched
-from jaxrobust.objectives.rule import Aim, Flags
+from jaxrobust.objectives.rule import Aim, Flags, Margins
 
 
 class Regression(ReadyGoal):
@@ -90,11 +90,15 @@ class Regression(ReadyGoal):
         tolerance = jnp.inf if self.tolerance is None else self.tolerance
         return jnp.sqrt(self.measure(outputs, aim)) <= tolerance
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+    def can_judge(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the error is finite."""
+        return ~jnp.isnan(self.measure(outputs, aim))
+
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether the error exceeds the tolerance."""
         if self.tolerance is None:
             return jnp.zeros(len(outputs), bool)
-        return jnp.sqrt(self.measure(outputs, aim)) > self.tolerance + tie_margin
+        return jnp.sqrt(self.measure(outputs, aim)) > self.tolerance + by
 
     def describe(self) -> str:
         """The goal, in words."""

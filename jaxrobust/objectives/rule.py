@@ -13,11 +13,13 @@ from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses
 
 Flags = Bool[Array, " rows"]
+Margins = Float[AnyArray, " rows"]
 
 TIE_MARGIN = 2.0**-17
-"""The margin by which a class must win, relative to the size of the row's top two clean logits.
+"""The lead that a search looks for, relative to the size of the row's top two clean logits.
 
-It is 64 float32 roundings, so a success stays one when it is scored again in another batch.
+It is 64 float32 roundings, so a success stays one when it is scored again in another batch. A
+narrower success counts all the same.
 """
 
 
@@ -38,6 +40,20 @@ class Aim(NamedTuple):
     def at_target(self) -> Any:
         """Whether each row's label is its target, so that a right answer would meet the goal."""
         return np.False_ if self.target is None else self.target == self.y
+
+
+class Decision(NamedTuple):
+    """Whether each row meets the goal, and how firmly.
+
+    Attributes:
+        met: As `argmax` decides. Only this says whether a row has flipped.
+        clear: Whether it does so by more than rounding could undo.
+        tied: Whether it does so on an exact tie, as rounded logits do over a whole region.
+    """
+
+    met: Flags
+    clear: Flags
+    tied: Flags
 
 
 class Rule(eqx.Module):
@@ -125,8 +141,24 @@ class Rule(eqx.Module):
         """Whether the model is right."""
 
     def fails(self, outputs: Array, aim: Aim) -> Flags:
-        """Whether a stochastic model's draw counts against it. Ties go as they do in `correct`."""
+        """Whether the outputs count against the model. Ties go as they do in `correct`."""
         return ~self.correct(outputs, aim)
+
+    def can_judge(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the outputs are an answer at all. If not, they are no success."""
+        return usable(outputs)
+
+    def met(self, outputs: Array, aim: Aim, margin: Margins | None = None) -> Flags:
+        """Whether the model fails, by the rule that judges clean rows, and by over any `margin`."""
+        met = self.has_success & self.can_judge(outputs, aim) & self.fails(outputs, aim)
+        return met if margin is None else met & self.leads(outputs, aim, margin)
+
+    def decide(self, outputs: Array, aim: Aim, margin: Margins) -> Decision:
+        """Whether the goal is met, and how firmly."""
+        met = self.met(outputs, aim)
+        clear = met & self.leads(outputs, aim, margin)
+        tied = met & ~self.leads(outputs, aim, jnp.zeros_like(margin))
+        return Decision(met, clear, tied)
 
     def choose_loss(self, requested: Loss | None, default: Loss) -> Loss:
         """The loss that an attack climbs: the one that it was given, or else its default."""
@@ -141,8 +173,8 @@ class Rule(eqx.Module):
         """Apply `loss` so that higher is nearer to the goal."""
 
     @abc.abstractmethod
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
-        """Whether the goal is met, where a class must win by more than `tie_margin`."""
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
+        """Whether the outputs are beyond the boundary, on the goal's side, by more than this."""
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -178,5 +210,5 @@ def magnitude(outputs: Array) -> Float[Array, " rows"]:
 
 
 def usable(outputs: Array) -> Flags:
-    """Whether a row is free of NaN and +inf. `argmax` would pick a NaN as the winner."""
-    return jnp.all((outputs < jnp.inf).reshape(len(outputs), -1), axis=1)
+    """Whether a row is free of NaN, which `argmax` would pick as the winner."""
+    return ~jnp.any(jnp.isnan(outputs).reshape(len(outputs), -1), axis=1)

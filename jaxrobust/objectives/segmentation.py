@@ -14,7 +14,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
 from jaxrobust.objectives.losses import Losses, margin
 from jaxrobust.objectives.ready import ReadyGoal, flat, long_axes, soft_flips
-from jaxrobust.objectives.rule import Aim, Flags, usable
+from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
 Metric = Literal["pixel_accuracy", "iou"]
 _NAMES = {"pixel_accuracy": "pixel accuracy", "iou": "mean IoU"}
@@ -165,17 +165,20 @@ class Segmentation(ReadyGoal):
 
     def measure(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
         """The metric of the model's predictions. As in `argmax`, the lowest class wins a tie."""
-        return self._score(outputs, aim, jnp.zeros(len(outputs), jnp.float32))
+        logits, _, _ = self.pixels(outputs, aim)
+        return self._score(outputs, aim, logits.argmax(2))
 
     def correct(self, outputs: Array, aim: Aim) -> Flags:
         """Whether the row has a metric, and it is not below any threshold."""
         return self.measure(outputs, aim) >= (self.threshold or 0)
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether the metric is below the threshold, even if each label wins its near ties."""
         if self.threshold is None:
             return jnp.zeros(len(outputs), bool)
-        return self._score(outputs, aim, tie_margin) < self.threshold
+        logits, y, counted = self.pixels(outputs, aim)
+        beaten = margin(logits, jnp.where(counted, y, 0)) > by[:, None]
+        return self._score(outputs, aim, jnp.where(beaten, logits.argmax(2), y)) < self.threshold
 
     def describe(self) -> str:
         """The goal, in words."""
@@ -183,10 +186,9 @@ class Segmentation(ReadyGoal):
         aim = f"falls below {self.threshold:g}" if self.threshold else "is made as low as possible"
         return f"the {self.metric_name}{ignored} {aim}"
 
-    def _score(self, outputs: Array, aim: Aim, head_start: Float[Array, " rows"]) -> Array:
+    def _score(self, outputs: Array, aim: Aim, predicted: Int[Array, "rows pixels"]) -> Array:
         logits, y, counted = self.pixels(outputs, aim)
         labelled = _one_hot(y, counted, logits)
-        predicted = jnp.argmax(logits + labelled * head_start[:, None, None], axis=2)
         if self.metric == "pixel_accuracy":
             score = jnp.sum(counted & (predicted == y), axis=1) / counted.sum(1)
         else:

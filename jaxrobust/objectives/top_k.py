@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxrobust.arrays import count, widen
 from jaxrobust.errors import InputError
@@ -14,11 +14,11 @@ from jaxrobust.objectives.classification import likeliest_targets, require_class
 from jaxrobust.objectives.labels import check_classes, read_labels
 from jaxrobust.objectives.losses import Losses
 from jaxrobust.objectives.ready import ReadyGoal
-from jaxrobust.objectives.rule import Aim, Flags, usable
+from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
 
 class TopK(ReadyGoal):
-    """Push the label out of the model's `k` best classes. A tie is not a success.
+    """Push the label out of the model's `k` best classes. The lower class wins a tie.
 
     Args:
         k: How many other classes must beat the label.
@@ -74,11 +74,16 @@ class TopK(ReadyGoal):
 
     def correct(self, outputs: Array, aim: Aim) -> Flags:
         """Whether the label is among the top k. As in `argmax`, the lowest class wins a tie."""
-        return usable(outputs) & (jax.lax.top_k(outputs, self.k)[1] == aim.y[:, None]).any(1)
+        classes = jnp.arange(outputs.shape[1])
+        label = aim.y[:, None]
+        own = jnp.take_along_axis(outputs, label, axis=1, mode="clip")
+        # Unlike `lax.top_k`, a comparison takes -0.0 and 0.0 for a tie.
+        ahead = (outputs > own) | ((outputs == own) & (classes < label))
+        return usable(outputs) & self.valid(outputs, aim) & (ahead.sum(1) < self.k)
 
-    def met(self, outputs: Array, aim: Aim, tie_margin: Float[Array, " rows"]) -> Flags:
+    def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether k other classes lead the label."""
-        return usable(outputs) & (top_k_margin(self, outputs, Aim(aim.y)) > tie_margin)
+        return top_k_margin(self, outputs, Aim(aim.y)) > by
 
     def describe(self) -> str:
         """The success rule, in words."""

@@ -187,10 +187,12 @@ def _entrants(goal: Rule, rows: Rows, state: State, targets: Any) -> Race:
 def _conclude(race: Race, found: Findings, before: State) -> Race:
     measured = race.chosen & (found.scores > -jnp.inf)
     moved = jnp.where(measured, jnp.abs(found.scores - race.scores), 0)
+    if before.maximises:
+        fell = found.tried & (found.judged.harm > before.harm)
+    else:
+        fell = found.judged.met & ~before.best.met
     return race._replace(
         scores=jnp.where(measured, jnp.maximum(race.scores, found.scores), race.scores),
         moved=jnp.fmax(race.moved, moved.max(1)),
-        fell=found.tried & (found.judged.harm > before.harm)
-        if before.maximises
-        else found.judged.met,
+        fell=fell,
     )
