@@ -1,20 +1,99 @@
-"""What a function closes over is part of the model, and what it only counts or logs is not."""
+"""What a function closes over is part of the model, as it is at each call."""
 
-import dataclasses
+import contextlib
 import functools
-import logging
-import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxrobust as jrb
-from jaxrobust.models.captured import Captured, definition
-from tests.models import KEY, linear
+from jaxrobust.models.model import require_model
+from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 
 MODEL, X, Y = linear()
+W, B = linear_params()
+THREAT = jrb.Linf(splitting_eps(boundary_distance(MODEL, X, Y, "Linf")))
+
+
+def structure(fn):
+    """What compiled programs are looked up by."""
+    return jax.tree.structure(require_model(jrb.from_function(fn), x=X))
+
+
+def survivors(model):
+    result = jrb.run(jrb.APGD(targets=3), model, THREAT, X, Y, key=KEY)
+    return int((result.clean_correct & ~result.success).sum())
+
+
+def exact_survivors(w, b):
+    model = jrb.from_function(affine, (w, b))
+    right = affine((w, b), X).argmax(1) == Y
+    return int((right & (boundary_distance(model, X, Y, "Linf") > THREAT.eps)).sum())
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listener(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+OTHER = W + np.random.default_rng(1).normal(size=W.shape).astype(np.float32) * W.std() / 2
+
+
+def plain(state):
+    return lambda x: x @ state["w"] + B
+
+
+def in_a_jit(state):
+    return jax.jit(plain(state))
+
+
+def in_a_scan(state):
+    def body(x, _):
+        return x, x @ state["w"] + B
+
+    return lambda x: jax.lax.scan(body, x, length=1)[1][0]
+
+
+def tiled_to_the_batch(state):
+    return lambda x: jnp.einsum("ni,nij->nj", x, np.tile(state["w"], (len(x), 1, 1))) + B
+
+
+@pytest.mark.parametrize("hold", [plain, in_a_jit, in_a_scan, tiled_to_the_batch])
+def test_changed_weights_are_attacked_wherever_they_are_held(hold):
+    state = {"words": [f"word {n}" for n in range(60_000)], "w": W}
+    function = hold(state)
+    assert exact_survivors(W, B) != exact_survivors(OTHER, B)
+    for state["w"] in (W, OTHER):
+        assert survivors(jrb.from_function(function)) == exact_survivors(state["w"], B)
+
+
+def test_new_weights_in_a_new_closure_compile_nothing():
+    survivors(jrb.from_function(plain({"w": W})))
+    expected = exact_survivors(OTHER, B)
+    with compilations() as seen:
+        assert survivors(jrb.from_function(plain({"w": OTHER}))) == expected
+    assert not seen
+
+
+def test_weights_that_were_equal_are_still_told_apart():
+    def closure(first, second):
+        return jrb.from_function(lambda x: x @ (2 * jnp.asarray(first)) - x @ second + B)
+
+    assert survivors(closure(W.copy(), W.copy())) == exact_survivors(W, B)
+    assert survivors(closure((W + OTHER) / 2, W)) == exact_survivors(OTHER, B)
 
 
 def test_a_whole_number_in_a_dict_is_never_stale():
@@ -33,112 +112,50 @@ def test_nor_is_one_that_a_goal_reads():
         assert result.clean_correct.sum() == correct
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    value: object = None
+def test_a_setting_that_only_a_custom_derivative_reads_is_seen():
+    config = {"slope": 1.0}
+    rounded = jax.custom_vjp(lambda x: jnp.round(x))
+    rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, pull: (config["slope"] * pull,))
+
+    def function(x):
+        return rounded(x)
+
+    before = structure(function)
+    assert structure(function) == before
+    config["slope"] = -1.0
+    assert structure(function) != before
 
 
-class Defence:
-    def __init__(self):
-        self._value, self.calls = None, 0
+def test_a_setting_that_a_callback_is_given_is_seen():
+    config = {"decimals": 1}
 
-    def __call__(self, x):
-        self.calls += 1
-        return x, self._value
+    def function(x):
+        return jax.pure_callback(functools.partial(np.round, **config), x, x)
 
-
-def in_a_nested_list():
-    config = {"stages": [None]}
-    return lambda x: config["stages"][0], functools.partial(config["stages"].__setitem__, 0)
-
-
-def in_keywords():
-    config = {}
-    return lambda x: dict(**config), functools.partial(config.__setitem__, "value")
-
-
-def in_an_attribute(holder):
-    return lambda x: holder.value, functools.partial(setattr, holder, "value")
-
-
-def in_the_model(as_method):
-    defence = Defence()
-    return defence.__call__ if as_method else defence, functools.partial(setattr, defence, "_value")
-
-
-def behind_a_cache():
-    function, put = in_keywords()
-    cached = functools.lru_cache(maxsize=0)(lambda: function(None))
-    return lambda x: cached(), put
-
-
-HOLDERS = {
-    "library wrapper": behind_a_cache,
-    "nested list": in_a_nested_list,
-    "keywords": in_keywords,
-    "namespace": lambda: in_an_attribute(types.SimpleNamespace()),
-    "slots": lambda: in_an_attribute(Slotted()),
-    "callable object": lambda: in_the_model(False),
-    "method": lambda: in_the_model(True),
-}
-VALUES = [1, 2, True, False, None, "a", "b", jnp.tanh, jnp.sin, lambda x: x, lambda x: -x, {1}, {2}]
-
-
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_every_kind_of_setting_is_seen_wherever_it_is_held(holder):
-    function, put = HOLDERS[holder]()
-    seen, defined = set(), set()
-    for value in VALUES:
-        put(value)
-        seen.add(Captured([function]))
-        defined.add(repr(definition(function)))
-        function(X)
-        assert Captured([function]) in seen
-    assert len(seen) == len(defined) == len(VALUES)
-
-
-class Deepening:
-    def __init__(self):
-        self.depth, self.calls = 1, 0
-
-    def deepen(self):
-        self.depth += 1
-
-    def count(self):
-        self.calls += 1
-
-    def __call__(self, x):
-        self.count()
-        return x * self.depth
-
-
-def test_what_only_another_method_adds_to_is_a_setting():
-    before = Captured([model := Deepening()])
-    model(X)
-    assert Captured([model]) == before
-    model.deepen()
-    assert Captured([model]) != before
+    before = structure(function)
+    assert structure(function) == before
+    config["decimals"] = 2
+    assert structure(function) != before
 
 
 def test_the_mode_of_a_module_is_seen():
-    layer = nnx.BatchNorm(12, rngs=nnx.Rngs(0))
-    training = Captured([function := lambda x: layer(x)])
+    layer = nnx.Dropout(0.5, deterministic=False)
+
+    def function(x):
+        return layer(x, rngs=jax.random.key(0))
+
+    training = structure(function)
     layer.eval()
-    assert Captured([function]) != training
+    assert structure(function) != training
 
 
-def test_counters_and_logs_compile_nothing_again():
-    state, calls, shapes, log = {"calls": 0, "shift": 0}, [0], [], logging.getLogger(__name__)
+def test_counters_logs_and_a_model_on_the_host_compile_nothing_again():
+    state = {"calls": 0, "shapes": []}
+    on_host = jrb.from_numpy(np.tanh, vjp=lambda x, pull: pull / np.cosh(x) ** 2)
 
     def function(x):
         state["calls"] += 1
-        calls[0] += 1
-        shapes.append(x.shape)
-        log.debug("called")
-        return np.roll(x, state["shift"])
+        state["shapes"].append(x.shape)
+        return jax.nn.relu(on_host(x))
 
-    before = Captured([function])
-    function(X)
-    assert Captured([function]) == before
-    state["shift"] = 1
-    assert Captured([function]) != before
+    assert structure(function) == structure(function)

@@ -14,10 +14,10 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
 from jaxrobust.errors import InputError
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, is_model, require_model
 from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.identity import identify_goal
 from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.program.interpreter import interpret_without_gradient
@@ -99,14 +99,13 @@ class Task(eqx.Module):
 
     def given(self, context: PyTree) -> Self:
         """The same with each of its models bound to a batch's context."""
-        models = {name: value for name, value in vars(self).items() if is_model(value)}
-        return replace(self, **{name: model.given(context) for name, model in models.items()})
+        return self.map_models(lambda model: model.given(context))
 
-    def functions(self) -> list[Any]:
-        """The user's functions that get traced, and so may bake in what they close over."""
-        models = [model for model in (self.model, self.search_model) if model is not None]
-        rule = eqx.filter(self.goal, eqx.is_array, inverse=True)  # Its arrays are arguments.
-        return [*(model.functions() for model in models), rule, self.loss]
+    def map_models(self, change: Callable[[Model], Model]) -> Self:
+        """The same with each of its models changed."""
+        models = {name: value for name, value in vars(self).items() if is_model(value)}
+        changed: dict[str, Any] = {name: change(model) for name, model in models.items()}
+        return replace(self, **changed)
 
 
 class Problem(Task):
@@ -171,8 +170,13 @@ class Problem(Task):
 
         Say if it makes only a `few` hundred passes, which take a small model less than compiling.
         """
-        brief = few and is_small(task.model.given(self.rows.context), self.rows.x)
-        arguments = Captured(task.functions()), (task, *shared), (self.rows, *rows)
+        x = self.rows.x
+        context = self.rows.context
+        task = task.map_models(lambda model: model.given(context).traced(x).given(None))
+        model = task.model.given(context)
+        brief = few and is_small(model, x)
+        goal = identify_goal(task.goal, task.loss, survey(model, x).outputs, self.rows.aim)
+        arguments = goal, (task, *shared), (self.rows, *rows)
         return self.driver.launch(program, *arguments, self.widest, brief)
 
     def apply(self, fn: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, Any]:

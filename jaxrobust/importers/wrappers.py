@@ -22,7 +22,10 @@ def from_torch(
 
     The module is translated into a pure JAX model, which keeps `detach`, `no_grad`, the backward
     pass of a custom `autograd.Function`, and gradients that are taken within the forward pass.
-    It is taken in evaluation mode and left as it was, and later changes to it are seen.
+    Later changes to it are seen.
+
+    A module in training mode is switched by its own `eval()`, and switched back afterwards. A layer
+    in training mode under a parent in evaluation mode, as for MC dropout, stays so.
 
     Its scores are the tensor that it returns, or an attribute or key named `logits`, or else the
     first item of a tuple.

@@ -50,11 +50,7 @@ class Bridge:
         self, results: Sequence[Any], inputs: Sequence[Array], key: PRNGKeyArray | None
     ) -> list[Array]:
         """The outputs, shaped like `results`, for inputs that are not being differentiated."""
-
-        def on_host(seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
-            calls = self._calls(seeds, arrays)
-            return _joined([self._run(*call, False)[0] for call in calls], results, seeds)
-
+        on_host = functools.partial(self._predict_on_host, results)
         return callback(on_host, results, _seed(key), *inputs)
 
     def __call__(
@@ -62,26 +58,9 @@ class Bridge:
     ) -> list[Array]:
         """The same outputs, with a reverse-mode derivative."""
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
-
-        def forward_on_host(seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
-            passes = [self._run(*call, True) for call in self._calls(seeds, arrays)]
-            ticket = next(self._tickets) % 2**31
-            self._waiting[ticket] = seeds.shape, [pullback for _, pullback in passes]
-            self._waiting.pop(ticket - _KEPT_PASSES, None)
-            outputs = _joined([outputs for outputs, _ in passes], results, seeds)
-            return [np.full(seeds.shape, ticket, np.int32), *outputs]
-
-        def backward_on_host(tickets: np.ndarray, seeds: np.ndarray, *arrays: np.ndarray) -> Arrays:
-            count, calls = len(inputs), self._calls(seeds, arrays)
-            pullbacks: Iterable[Pullback]
-            shape, pullbacks = self._waiting.pop(int(tickets.flat[0]), (None, []))
-            if shape != tickets.shape or np.ptp(tickets):  # Repeated, or vmapped on its own.
-                pullbacks = (self._run(given[:count], seed, True)[1] for given, seed in calls)
-            found = [
-                _filled(pullback(given[count:]), given[:count])
-                for pullback, (given, _) in zip(pullbacks, calls, strict=True)
-            ]
-            return _joined(found, shapes, seeds)
+        # Unlike closures, these compare equal from one trace to the next.
+        forward_on_host = functools.partial(self._forward_on_host, results)
+        backward_on_host = functools.partial(self._backward_on_host, shapes)
 
         def forward(inputs: list[Array], key: PRNGKeyArray | None) -> tuple[list[Array], Any]:
             seed, scalar = _seed(key), jax.ShapeDtypeStruct((), np.int32)
@@ -99,6 +78,37 @@ class Bridge:
         call = jax.custom_vjp(lambda inputs, key: self.predict(results, inputs, key))
         call.defvjp(forward, backward)
         return call(list(inputs), key)
+
+    def _predict_on_host(
+        self, results: Sequence[Any], seeds: np.ndarray, *arrays: np.ndarray
+    ) -> Arrays:
+        calls = self._calls(seeds, arrays)
+        return _joined([self._run(*call, False)[0] for call in calls], results, seeds)
+
+    def _forward_on_host(
+        self, results: Sequence[Any], seeds: np.ndarray, *arrays: np.ndarray
+    ) -> Arrays:
+        passes = [self._run(*call, True) for call in self._calls(seeds, arrays)]
+        ticket = next(self._tickets) % 2**31
+        self._waiting[ticket] = seeds.shape, [pullback for _, pullback in passes]
+        self._waiting.pop(ticket - _KEPT_PASSES, None)
+        outputs = _joined([outputs for outputs, _ in passes], results, seeds)
+        return [np.full(seeds.shape, ticket, np.int32), *outputs]
+
+    def _backward_on_host(
+        self, shapes: Sequence[Any], tickets: np.ndarray, seeds: np.ndarray, *arrays: np.ndarray
+    ) -> Arrays:
+        count = len(shapes)
+        calls = self._calls(seeds, arrays)
+        pullbacks: Iterable[Pullback]
+        shape, pullbacks = self._waiting.pop(int(tickets.flat[0]), (None, []))
+        if shape != tickets.shape or np.ptp(tickets):  # Repeated, or vmapped on its own.
+            pullbacks = (self._run(given[:count], seed, True)[1] for given, seed in calls)
+        found = [
+            _filled(pullback(given[count:]), given[:count])
+            for pullback, (given, _) in zip(pullbacks, calls, strict=True)
+        ]
+        return _joined(found, shapes, seeds)
 
     def _calls(
         self, seeds: np.ndarray, arrays: Sequence[np.ndarray]
@@ -162,9 +172,16 @@ class BatchFunction(abc.ABC):
     """
 
     def __init__(self, name: str, note: str, stochastic: bool) -> None:
-        self.__name__, self.note, self.stochastic = name, note, stochastic
+        self.__name__ = name
+        self.stochastic = stochastic
+        self._note = note
         self._bridges: dict[Any, Bridge] = {}
         self._examples: dict[Any, Any] = {}
+
+    @property
+    def note(self) -> str:
+        """See `Model.note`."""
+        return self._note
 
     @abc.abstractmethod
     def run(

@@ -2,8 +2,9 @@
 
 import abc
 import copy
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, get_args
 
 import equinox as eqx
@@ -13,17 +14,25 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import float_leaf, widen
 from jaxrobust.errors import InputError
+from jaxrobust.models.snapshot import Snapshot
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.program.interpreter import trace
 
 Output = Literal["logits", "probabilities", "binary_logit"]
 
 
 class Static:
-    """Holds any object as part of a pytree's structure. An unhashable one compares by identity."""
+    """Holds any object as part of a pytree's structure. An unhashable one compares by identity.
 
-    def __init__(self, value: Any) -> None:
+    With a `key`, it compares by that alone.
+    """
+
+    def __init__(self, value: Any, key: Hashable = None) -> None:
         self.value = value
-        leaves, structure = jax.tree.flatten(value)
-        self._key = (structure, tuple(_comparable(leaf) for leaf in leaves))
+        if key is None:
+            leaves, structure = jax.tree.flatten(value)
+            key = structure, tuple(map(_comparable, leaves))
+        self._key = key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -65,6 +74,8 @@ class Model(eqx.Module):
     Attributes:
         weights: The arrays among the parameters.
         context: What `given` bound it to.
+        constants: Once it is `traced`, the arrays that its function closes over.
+        snapshot: Once it is `traced`, what its function was then.
         stochastic: Whether a call needs a key.
         output: What the wrapped function returns. A call always gives logits.
         on_host: Whether it runs outside JAX, through a callback.
@@ -74,6 +85,8 @@ class Model(eqx.Module):
 
     weights: PyTree
     context: PyTree
+    constants: tuple[Array, ...]
+    snapshot: Snapshot | None = eqx.field(static=True)
     function: Static = eqx.field(static=True)
     settings: Static | None = eqx.field(static=True)
     stochastic: bool = eqx.field(static=True)
@@ -102,6 +115,8 @@ class Model(eqx.Module):
         self.settings = None if params is None else Static(settings)
         self.stochastic, self.output, self.on_host = stochastic, output, on_host
         self.nearby_points, self.wraps, self.context = nearby_points, wraps, None
+        self.constants = ()
+        self.snapshot = None
 
     def __call__(
         self,
@@ -121,17 +136,21 @@ class Model(eqx.Module):
             context: Arrays with an entry for each row of the batch, or one entry for all rows.
                 `None` undoes an earlier call.
         """
-        if context is self.context:
-            return self
-        model = copy.copy(self)
-        object.__setattr__(model, "context", context)
-        return model
+        return self if context is self.context else self._replace(context=context)
 
     def raw(self, x: Float[Array, "rows *features"], key: PRNGKeyArray | None = None) -> Any:
         """What the wrapped function returns."""
         if self.stochastic and key is None:
             raise InputError("This model is stochastic, so call it as model(x, key).")
-        model = self.current() if isinstance(self.function.value, Translation) else self
+        if self.snapshot is None:
+            model = self.current() if isinstance(self.function.value, Translation) else self
+            return model._call(x, key)
+        if not under_transformation():
+            return self._call(x, key)
+        return self.snapshot.call(Model._call, self.constants, self._replace(constants=()), x, key)
+
+    def _call(self, x: Array, key: PRNGKeyArray | None) -> Any:
+        model = self
         arguments = [x]
         if self.context is not None and self.wraps:
             model = model._with_parts(lambda part: part.given(self.context))
@@ -156,11 +175,30 @@ class Model(eqx.Module):
             x: A batch, or just its shape and dtype. With it the module is translated at once, so
                 `on_host` and `note` are final. Without it, that waits for the first call.
         """
+        if self.snapshot is not None:
+            return self
         if isinstance(function := self.function.value, Translation):
             return function.current(self, x).given(self.context)
-        if x is not None and self.context is not None and hasattr(function, "meet"):
+        if x is not None and hasattr(function, "meet"):
             function.meet(x, self.context)  # A host function learns its output's shape by a call.
         return self._with_parts(lambda part: part.current())
+
+    def traced(self, x: Any) -> "Model":
+        """The model as it is now, for examples like those of `x`, in the form that programs take.
+
+        It equals any other with the same jaxpr, and the arrays that it closes over are leaves. So
+        a compiled program is reused whenever it can be, and is never out of date.
+        """
+        model = self.current(x)
+        if model._is_traced():
+            return model
+        snapshot = Snapshot(functools.partial(model._jaxpr, x))
+        return model._replace(
+            snapshot=snapshot,
+            constants=snapshot.constants,
+            function=Static(model.function.value, snapshot),
+            settings=model.settings and Static(model.settings.value, snapshot),
+        )
 
     @property
     def original(self) -> "Model | None":
@@ -175,10 +213,6 @@ class Model(eqx.Module):
         """Whether it was translated or is called on the host, and why. Empty for a JAX model."""
         notes = [getattr(self.function.value, "note", ""), *(part.note for part in self._parts())]
         return " ".join(dict.fromkeys(filter(None, notes)))
-
-    def functions(self) -> list[Any]:
-        """What gets traced with the model, and so may bake in the arrays that it closes over."""
-        return [] if self.on_host else [self.function.value, self.settings]
 
     def predict_rows(
         self, x: Float[Array, "rows *features"], keys: PRNGKeyArray | None
@@ -209,6 +243,29 @@ class Model(eqx.Module):
         """`given`, for one row's context without the row axis, as inside `vmap`."""
         return self.given(jax.tree.map(lambda leaf: leaf[None], context))
 
+    def _is_traced(self) -> bool:
+        """A function on the host is called anew each time, and a wrapper closes over nothing."""
+        if self.snapshot is not None:
+            return True
+        return all(part._is_traced() for part in self._parts()) if self.wraps else self.on_host
+
+    def _jaxpr(self, x: Any, rows: int) -> Any:
+        def batch(like: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
+
+        def forward(model: Model, x: Array) -> Array:
+            key = jax.random.key(0, impl="threefry2x32") if model.stochastic else None
+            return _to_logits(model._call(x, key), model.output, rows)
+
+        model = self.given(jax.tree.map(batch, self.context))
+        return trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))[0]
+
+    def _replace(self, **changes: Any) -> "Model":
+        model = copy.copy(self)
+        for name, value in changes.items():
+            object.__setattr__(model, name, value)
+        return model
+
     def _params(self) -> PyTree:
         return None if self.settings is None else eqx.combine(self.weights, self.settings.value)
 
@@ -233,6 +290,12 @@ class Model(eqx.Module):
         ).given(self.context)
 
 
+def shape_and_dtype(array: Any) -> jax.ShapeDtypeStruct:
+    """An array as a trace sees it, less its sharding."""
+    kind = jax.typeof(array)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+
+
 def is_model(node: Any) -> bool:
     """For `is_leaf`, so that a walk over a pytree keeps each model whole."""
     return isinstance(node, Model)
@@ -247,8 +310,8 @@ def from_function(
 ) -> Model:
     """Wrap a batched JAX function as a model.
 
-    Pass the weights as `params`: new weights then reuse the compiled attack. Weights that `fn`
-    closes over work too, but each new set compiles again.
+    Every entry point traces `fn` anew, so it sees the weights and settings that `fn` closes over
+    as they are then. New weights reuse the compiled attack.
 
     Args:
         fn: Called as `fn(x)`, or as `fn(params, x)`. The call's `context`, if it has one, follows
@@ -272,7 +335,10 @@ def from_function(
 
 
 def require_model(model: Any, name: str = "model", x: Any = None, context: PyTree = None) -> Model:
-    """`model.current(x)`. What is not wrapped is refused: how to call it would be a guess."""
+    """The model as it is now, `traced` for `x`. Without `x`, it is only checked.
+
+    What is not wrapped is refused: how to call it would be a guess.
+    """
     if not isinstance(model, Model):
         raise InputError(
             f"{name} is a {type(model).__name__}. Wrap it first, with jrb.from_function, "
@@ -283,7 +349,9 @@ def require_model(model: Any, name: str = "model", x: Any = None, context: PyTre
             f"{name} is bound to one batch's context, which would not follow the rows. Pass the "
             "model as it was before `given`, and the context as context=."
         )
-    return model.given(context).current(x).given(None)
+    if x is None:
+        return model
+    return model.given(context).traced(x).given(None)
 
 
 def _require_signature(function: Any, names: list[str]) -> None:

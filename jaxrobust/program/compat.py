@@ -70,12 +70,21 @@ def callee(eqn: core.JaxprEqn) -> Any:
     return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if is_call else None
 
 
+def name_of_callee(eqn: core.JaxprEqn) -> str:
+    """The function that an equation calls, as "name at file:line". Empty if it calls none."""
+    jaxpr = callee(eqn)
+    return "" if jaxpr is None else open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""
+
+
 def calls(eqn: core.JaxprEqn, *names: str, within: str = "jax/_src/") -> bool:
     """Whether it calls one of JAX's functions, or one `within` another path, by any given name."""
-    jaxpr = callee(eqn)
-    source = "" if jaxpr is None else open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""
-    name, _, place = source.replace("\\", "/").partition(" at ")
+    name, _, place = name_of_callee(eqn).replace("\\", "/").partition(" at ")
     return within in place and (not names or name in names)
+
+
+def is_callback_wrapper(param: Any) -> bool:
+    """Whether it is the record in which `pure_callback` and `io_callback` keep their function."""
+    return hasattr(param, "callback_func")
 
 
 def has_custom_derivative(eqn: core.JaxprEqn) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,8 @@ from jaxtyping import Array
 from jaxrobust.arrays import take_rows
 from jaxrobust.core.screening import is_distribution
 from jaxrobust.errors import InputError
-from jaxrobust.models.captured import Captured
-from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude, row_losses
+from jaxrobust.objectives.goals import Aim, Rule, row_losses
+from jaxrobust.objectives.identity import identify_goal
 from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.queries.oracle import Interface
 
@@ -60,10 +61,8 @@ class Assessor:
 
     def __init__(self, interface: Interface, goal: Rule, loss: Loss, aim: Aim, rows: int) -> None:
         self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
-        self._tie_margin, self._size = np.zeros(rows, np.float32), min(rows, 256)
-        self._judge = functools.partial(
-            _judge_scores, Captured([goal, loss]), interface, loss, goal
-        )
+        self._size = min(rows, 256)
+        self._goal_id: Hashable = None
 
     def screen(self, answers: np.ndarray) -> None:
         """Refuse an interface or labels that these first answers contradict."""
@@ -85,21 +84,21 @@ class Assessor:
                 'The answers are never negative and sum to 1. Pass output="probabilities".'
             )
 
-    def __call__(self, answers: np.ndarray, rows: np.ndarray, clean: bool = False) -> Assessment:
-        """Assess answers of shape (repeats, rows, ...). Clean ones set each row's tie margin."""
+    def __call__(self, answers: np.ndarray, rows: np.ndarray) -> Assessment:
+        """Assess answers of shape (repeats, rows, ...)."""
         aim = take_rows(self.aim, rows)
         if self.interface.output == "labels":
             return _judge_labels(answers, aim)
+        if self._goal_id is None:
+            self._goal_id = identify_goal(self.goal, self.loss, answers[0], aim)
+        judge = functools.partial(
+            _judge_scores, self._goal_id, self.interface, self.loss, self.goal
+        )
         parts = []
         for start in range(0, len(rows), self._size):
             at = np.minimum(np.arange(start, start + self._size), len(rows) - 1)
-            parts.append(
-                self._judge(answers[:, at], take_rows(aim, at), self._tie_margin[rows[at]])
-            )
-        found, tie_margin = jax.tree.map(lambda *each: np.concatenate(each)[: len(rows)], *parts)
-        if clean:
-            self._tie_margin[rows] = tie_margin
-        return found
+            parts.append(judge(answers[:, at], take_rows(aim, at)))
+        return jax.tree.map(lambda *each: np.concatenate(each)[: len(rows)], *parts)
 
 
 def _judge_labels(answers: np.ndarray, aim: Aim) -> Assessment:
@@ -118,23 +117,22 @@ def _judge_labels(answers: np.ndarray, aim: Aim) -> Assessment:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _judge_scores(
-    captured: Captured,
+    goal_id: Hashable,
     interface: Interface,
     loss: Loss,
     goal: Rule,
     answers: Array,
     aim: Aim,
-    tie_margin: Array,
-) -> tuple[Assessment, Array]:
+) -> Assessment:
     mean = answers.mean(0)
     if interface.output == "probabilities" and len(answers) > 1:  # The answers are their logs.
         mean = jax.nn.logsumexp(answers, axis=0) - math.log(len(answers))
-    failure = jax.vmap(lambda outputs: goal.met(outputs, aim, tie_margin))(answers).mean(0)
+    failure = jax.vmap(lambda outputs: goal.met(outputs, aim))(answers).mean(0)
     if interface.combine == "vote":
         correct = jax.vmap(lambda outputs: goal.correct(outputs, aim))(answers).mean(0) > 0.5
         met = failure > 0.5
     else:
-        correct, met = goal.correct(mean, aim), goal.met(mean, aim, tie_margin)
+        correct, met = goal.correct(mean, aim), goal.met(mean, aim)
     refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
     losses = row_losses(goal, loss, mean, aim)
     losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
@@ -144,4 +142,4 @@ def _judge_scores(
         seen["prediction"] = jnp.where(refused, -1, prediction)
         if interface.top_k is None:  # Otherwise one of the two logits may be a guess.
             seen["margin"] = margin(goal.logits(mean), aim.y)
-    return Assessment.blank(len(mean))._replace(**seen), TIE_MARGIN * magnitude(mean)
+    return Assessment.blank(len(mean))._replace(**seen)

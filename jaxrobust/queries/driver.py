@@ -114,7 +114,7 @@ class Driver:
             return answered, Assessment.blank(0)
         if purpose == "clean" and not self.checked.any():
             self.assess.screen(answers)
-        return rows[answered], self.assess(answers, rows[answered], clean=purpose == "clean")
+        return rows[answered], self.assess(answers, rows[answered])
 
     def _check_clean(self) -> None:
         size = self.meter.policy.batch_size

@@ -12,7 +12,6 @@ from scipy import special
 
 from jaxrobust.arrays import as_array, count, take_rows
 from jaxrobust.errors import InputError
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.threats.base import Threat
 
@@ -199,7 +198,7 @@ def read_answers(answers: Any, interface: Interface, rows: int) -> np.ndarray:
     return values.astype(np.float32)
 
 
-_forward = jax.jit(lambda captured, model, x, key: model(x, key), static_argnums=0)
+_forward = jax.jit(lambda model, x, key: model(x, key))
 
 
 def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) -> np.ndarray:
@@ -208,10 +207,10 @@ def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) 
     sizes = [1 << bit for bit in range(len(points).bit_length()) if len(points) >> bit & 1]
     parts = np.split(np.arange(len(points)), np.cumsum(sizes)[:-1])
     keys = [None] * len(parts) if key is None else jax.random.split(key, len(parts))
-    captured = Captured(model.functions())
+    model = model.traced(points)
     scores = np.concatenate(
         [
-            _forward(captured, model.given(take_rows(model.context, at)), points[at], key)
+            _forward(model.given(take_rows(model.context, at)), points[at], key)
             for at, key in zip(parts, keys, strict=True)
         ]
     )

@@ -9,14 +9,13 @@ import jax
 from jax.extend import core
 from jaxtyping import Array
 
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, shape_and_dtype
+from jaxrobust.models.snapshot import ROWS
 from jaxrobust.program.compat import open_jaxpr, scan_arity
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.transforms.bpda import is_declared
 from jaxrobust.transforms.checkpointing import carries_kept, is_long_scan
 
-_ROWS = 13
-"""A prime batch size tells activations from weights."""
 _SMALL_BYTES = 2 << 20
 _KEPT = ("conv_general", "dot_general", "reduce_window")
 
@@ -32,6 +31,7 @@ class Survey(NamedTuple):
         has_callback: Whether it calls the host.
         rounds: Whether it rounds values to fewer bits, as an emulation of an accelerator does.
         shards_itself: Whether it says how its values are to be sharded.
+        outputs: The shape and dtype of a batch's outputs.
     """
 
     activation_bytes: int
@@ -40,11 +40,12 @@ class Survey(NamedTuple):
     has_callback: bool
     rounds: bool
     shards_itself: bool
+    outputs: jax.ShapeDtypeStruct
 
 
 def survey(model: Model, x: Array) -> Survey:
     """Trace the model, once for each architecture and shape of example."""
-    return _survey(*without_values(model, x, _ROWS))
+    return _survey(*without_values(model, x, ROWS))
 
 
 def without_values(model: Model, x: Array, rows: int) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
@@ -54,8 +55,7 @@ def without_values(model: Model, x: Array, rows: int) -> tuple[Any, Any, jax.Sha
         return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
 
     leaves, structure = jax.tree.flatten(model.given(jax.tree.map(batch, model.context)))
-    types = tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
-    return structure, types, batch(x)
+    return structure, tuple(map(shape_and_dtype, leaves)), batch(x)
 
 
 def is_small(model: Model, x: Array) -> bool:
@@ -73,18 +73,19 @@ def _survey(structure: Any, weights: Any, x: jax.ShapeDtypeStruct) -> Survey:
     names = {eqn.primitive.name for eqn in found}
     computed = (e for e in found if e.primitive.name not in ("jit", "custom_jvp_call", "reshape"))
     return Survey(
-        activation_bytes=4 * max(sum(_row_values(e.outvars) for e in computed), x.size // _ROWS),
-        kept_bytes=8 * (_kept_values(jaxpr) + x.size // _ROWS),
+        activation_bytes=4 * max(sum(_row_values(e.outvars) for e in computed), x.size // ROWS),
+        kept_bytes=8 * (_kept_values(jaxpr) + x.size // ROWS),
         bpda_stages=sum(map(is_declared, found)),
         has_callback=any(name.endswith("_callback") for name in names),
         rounds="reduce_precision" in names,
         shards_itself=not names.isdisjoint(("sharding_constraint", "reshard")),
+        outputs=jax.ShapeDtypeStruct(jaxpr.out_avals[0].shape, jaxpr.out_avals[0].dtype),
     )
 
 
 def _row_values(variables: Sequence[Any]) -> int:
     shapes = (getattr(var.aval, "shape", ()) for var in variables)
-    return sum(math.prod(s) for s in shapes if any(n % _ROWS == 0 for n in s[:2])) // _ROWS
+    return sum(math.prod(s) for s in shapes if any(n % ROWS == 0 for n in s[:2])) // ROWS
 
 
 def _kept_values(jaxpr: Any) -> int:

@@ -1,5 +1,6 @@
 """The model and loss that are checked, called in one way throughout."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,9 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import widen
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
+from jaxrobust.objectives.identity import is_built_in
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.transforms.bpda import through_surrogates
@@ -21,13 +22,13 @@ from jaxrobust.transforms.survey import survey
 
 
 class Subject(eqx.Module):
-    """A model whose draws are fixed by `key`, and its loss. `captured` keys the compile cache."""
+    """A model whose draws are fixed by `key`, and its loss. `goal_id` keys the compile cache."""
 
     model: Model
     goal: Rule
     loss: Loss = eqx.field(static=True)
     key: PRNGKeyArray
-    captured: Captured = eqx.field(static=True)
+    goal_id: Hashable = eqx.field(static=True)
     bpda_stages: int = eqx.field(static=True)
 
     @classmethod
@@ -35,9 +36,10 @@ class Subject(eqx.Module):
         cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any, context: Any
     ) -> Self:
         """The subject, for inputs like `x` with a context like this. It is not yet bound to it."""
-        captured = Captured([*model.functions(), goal, loss])
-        stages = survey(model.given(context), x).bpda_stages
-        return cls(model, goal, loss, key, captured, stages)
+        model = model.given(context).traced(x)
+        seen = survey(model, x)
+        goal_id = None if is_built_in(goal, loss) else object()
+        return cls(model.given(None), goal, loss, key, goal_id, seen.bpda_stages)
 
     def given(self, context: Any) -> Self:
         """The subject for a batch that has this context."""

@@ -1,6 +1,7 @@
 """A module as a function from one batch to one tensor, the same on the host and in translation."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import PyTree
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
 from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.importers.pytorch.modes import Modes, for_inference
 from jaxrobust.models.calls import as_arguments, fitting
 
 
@@ -30,9 +32,16 @@ class Classifier:
         if self._std is not None and (self._std <= 0).any():
             raise InputError(f"std must be positive: got {std}.")
 
-    def contents(self) -> Contents:
-        """All that the module reaches now."""
-        return Contents(self.module)
+    def modes(self) -> Modes:
+        """Those of its modules, as they are now."""
+        return Modes(Contents(self.module).modules)
+
+    @contextlib.contextmanager
+    def for_inference(self, stochastic: bool) -> Iterator[Contents]:
+        """Switch to evaluation mode, and give all that the module reaches in it."""
+        with for_inference(Contents(self.module).modules) as modes:
+            modes.require_inference(stochastic)
+            yield Contents(self.module)  # Its own `eval()` may have replaced a tensor.
 
     def __call__(
         self, x: torch.Tensor, context: PyTree, module: Callable[..., Any] | None = None

@@ -1,13 +1,12 @@
-"""All that a module or a function reaches: its layers, weights, generators and settings."""
+"""All that a module or a function reaches: its layers, weights and generators."""
 
 import contextlib
 import functools
 import itertools
 import random
 import sys
-import threading
+import sysconfig
 import types
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,17 +14,14 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxrobust.importers.pytorch.tensors import map_leaves, to_numpy
-from jaxrobust.models.reflection import is_users, named_values
+from jaxrobust.importers.pytorch.tensors import map_leaves
 
 _MOST_OBJECTS = 200_000
 _LONGEST_LIST = 256
 """A longer one is a data set or a log, and is not searched further."""
-_LARGEST_CHECKSUMMED = 1 << 22
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CLOSED_PACKAGES = sys.stdlib_module_names - {"types", "argparse"} | {"jax", "jaxlib", "jaxrobust"}
-_IN_USE = threading.RLock()
-"""Modes are switched on shared objects, and JAX calls back from threads of its own."""
+_LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class Contents:
@@ -44,38 +40,16 @@ class Contents:
         self.loose: list[torch.Tensor] = []
         self.generators: list[Any] = []
         self._containers: list[Any] = []
-        self._settings: list[Any] = []
         self._seen: set[int] = set()
         queue = [root]
         for item in itertools.islice(queue, _MOST_OBJECTS):
-            if item is None or isinstance(item, int | float | str | np.generic | torch.dtype):
-                self._settings.append(item)
-            elif self._is_new(item):
+            if self._is_new(item):
                 queue += self._open(item)
 
     @property
     def size(self) -> int:
         """How many numbers the weights hold."""
         return sum(weight.numel() for weight in self.weights.values())
-
-    def fingerprint(self) -> list[Any]:
-        """Differs from an earlier one if anything but the weights' values has changed."""
-        layout = [(name, w.shape, w.dtype) for name, w in self.weights.items()]
-        return [layout, *map(_summary, [*self._settings, *self.loose])]
-
-    @contextlib.contextmanager
-    def for_inference(self) -> Iterator[None]:
-        """Evaluation mode, with none of the caller's modes. Each is given back afterwards."""
-        with _IN_USE, contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            for device in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-            for module in self.modules:
-                if getattr(module, "training", False):
-                    module.training = False
-                    stack.callback(setattr, module, "training", True)
-            yield
 
     def differentiable(self) -> contextlib.AbstractContextManager[Any]:
         """Let autograd use the tensors that were made in inference mode, which it would refuse."""
@@ -111,15 +85,12 @@ class Contents:
             self.loose.append(item)
         elif isinstance(item, _GENERATORS):
             self.generators.append(item)
-        elif isinstance(item, np.ndarray):
-            self._settings.append(item)
         elif isinstance(item, list | dict | tuple):
             self._containers += [] if isinstance(item, tuple) else [item]
             values = item.values() if isinstance(item, dict) else item
             return list(itertools.islice(values, _LONGEST_LIST))
         elif isinstance(item, types.FunctionType):
-            self._settings.append(item.__code__)
-            return [*named_values(item), item.__defaults__, item.__kwdefaults__]
+            return [*_closed_over(item), item.__defaults__, item.__kwdefaults__]
         elif isinstance(item, types.MethodType):
             return item.__self__, item.__func__
         elif isinstance(item, functools.partial):
@@ -131,7 +102,6 @@ class Contents:
 
     def _open_module(self, module: torch.nn.Module, prefix: str) -> list[Any]:
         self.modules.append(module)
-        self._settings.append(type(module))
         self._containers.append(vars(module))
         held = {name: value for name, value in vars(module).items() if name != "training"}
         own = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
@@ -140,7 +110,7 @@ class Contents:
                 self.weights[prefix + name] = value
                 self._containers.append(vars(value))
         found = list(held.values())
-        for cls in filter(is_users, type(module).__mro__[:-1]):
+        for cls in filter(_is_users, type(module).__mro__[:-1]):
             found += [value for name, value in vars(cls).items() if not name.startswith("__")]
         for name, child in module.named_children():
             if self._is_new(child):
@@ -172,11 +142,27 @@ def _items(container: Any) -> list[Any]:
     return list(container)
 
 
-def _summary(value: Any) -> Any:
-    if _is_weight(value) and value.nbytes <= _LARGEST_CHECKSUMMED:
-        value = to_numpy(value)
-    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_CHECKSUMMED:
-        return value.shape, zlib.crc32(value.tobytes())
-    if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    return id(value) if isinstance(value, np.ndarray) else repr(value)
+def _closed_over(function: types.FunctionType) -> Iterator[Any]:
+    """Its closure, and for the user's own code the globals that it names, within modules too."""
+    names = _names(function.__code__)
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # A variable that is not yet assigned.
+            values.append(cell.cell_contents)
+    if not function.__code__.co_filename.startswith(_LIBRARY_PATHS):
+        values += map(function.__globals__.get, names)
+    for value in values:
+        yield value
+        if isinstance(value, type | types.ModuleType) and _is_users(value):
+            yield from map(vars(value).get, names)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *itertools.chain.from_iterable(map(_names, inner))]
+
+
+def _is_users(owner: type | types.ModuleType) -> bool:
+    """Whether a class or a module is defined outside the installed libraries."""
+    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARY_PATHS)

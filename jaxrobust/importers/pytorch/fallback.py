@@ -113,7 +113,8 @@ class Fallback:
             differentiable = any(output.requires_grad for output in outputs)
             live = [differentiable and value in recorder.memory.live for value in call.operands]
             owner = getattr(call.function, "__self__", call.function)
-            host = HostStep(call.flat(), owner, inputs, live, str(failure), call.identity)
+            modules = self._contents.modules
+            host = HostStep(call.flat(), owner, modules, inputs, live, str(failure), call.identity)
             args, specs = (host, *call.operands), list(map(spec_of, outputs))
             step = Step("host", host.rule, args, specs, failure.line)
             values = recorder.memory.add(step, live=any(live))

@@ -14,6 +14,7 @@ from jaxrobust.importers.pytorch import surrogates
 from jaxrobust.importers.pytorch.classifier import Classifier
 from jaxrobust.importers.pytorch.contents import Contents
 from jaxrobust.importers.pytorch.generators import Generators
+from jaxrobust.importers.pytorch.modes import for_inference
 from jaxrobust.importers.pytorch.tensors import is_inexact, to_numpy, to_torch
 from jaxrobust.models.bridge import Arrays, BatchFunction, Pullback
 from jaxrobust.transforms.bpda import declared_bpda
@@ -26,18 +27,25 @@ class TorchRun:
         function: Takes tensors, and gives a list of them.
         owner: What holds its weights. It runs on their device, in evaluation mode.
         live: For each input, whether its gradient is wanted.
+        modules: Those of the whole model, if `owner` is only a part of it.
     """
 
     def __init__(
-        self, function: Callable[..., Sequence[torch.Tensor]], owner: Any, live: Sequence[bool]
+        self,
+        function: Callable[..., Sequence[torch.Tensor]],
+        owner: Any,
+        live: Sequence[bool],
+        modules: Sequence[torch.nn.Module] = (),
     ) -> None:
         self._function, self._owner, self._live = function, owner, live
+        self._modules = modules
         self._needs_autograd = False
 
     def __call__(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
         """The outputs, and a pullback that holds their autograd graph if `keep` is true."""
         contents = Contents(self._owner)
-        with contents.for_inference():
+        modules = self._modules or contents.modules
+        with for_inference(modules):
             try:
                 points, outputs = self._forward(
                     contents, inputs, seed, keep or self._needs_autograd
@@ -49,7 +57,7 @@ class TorchRun:
                 points, outputs = self._forward(contents, inputs, seed, True)
 
         def pullback(cotangents: Arrays) -> list[np.ndarray | None]:
-            with contents.for_inference(), Generators(contents).seeded(seed):
+            with for_inference(modules), Generators(contents).seeded(seed):
                 return _gradients(points, outputs, cotangents)
 
         return list(map(to_numpy, outputs)), pullback
@@ -89,6 +97,16 @@ class HostModule(BatchFunction):
         self._classifier = classifier
         self._runs: dict[Any, TorchRun] = {}
         self._declares_surrogates = False
+
+    @property
+    def note(self) -> str:
+        """Why it is on the host, and what is done with its modes."""
+        return f"{super().note} {self._classifier.modes().note}".strip()
+
+    def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
+        """Refuse modes that cannot be right here, since an error in a callback loses its type."""
+        self._classifier.modes().require_inference(self.stochastic)
+        return super().meet(x, context)
 
     def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
         """With a flag for each row, if the module declares surrogates."""

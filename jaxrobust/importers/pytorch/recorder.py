@@ -36,7 +36,6 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         weights: The value of each weight that has been read, by name.
-        bakes_weights: Whether a weight's present value has become part of the steps.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], fakes: FakeTensorMode | None = None) -> None:
@@ -44,7 +43,6 @@ class Recorder(TorchDispatchMode):
         self.memory = Memory()
         self.derivatives = Derivatives(self.memory)
         self.weights: dict[Value, str] = {}
-        self.bakes_weights = False
         self._names = {id(weight): name for name, weight in weights.items()}
         self._fakes = fakes or FakeTensorMode()
         self._follows_autograd, self.is_paused = fakes is None, False
@@ -108,10 +106,8 @@ class Recorder(TorchDispatchMode):
 
     def read_into_python(self, tensor: Tensor, how: str) -> None:
         """Allow it, unless the tensor has no data."""
-        origin = self.slot(tensor).storage.origin
-        if origin == Origin.INPUT:
+        if self.slot(tensor).storage.origin == Origin.INPUT:
             raise UntranslatableError(f"{how} needs the values in a tensor")
-        self.bakes_weights |= origin == Origin.WEIGHTS
 
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
         """`tensor.data = data`, which changes the values and leaves the history."""
@@ -178,7 +174,6 @@ class Recorder(TorchDispatchMode):
         if operators.depends_on_values(func, args):
             for tensor in tensors if origin == Origin.INPUT else ():
                 self.read_into_python(tensor, operators.describe(func))
-            self.bakes_weights |= origin == Origin.WEIGHTS
             origin = Origin.NOTHING
         if origin == Origin.NOTHING:
             results = func(*args, **kwargs)
@@ -227,7 +222,7 @@ class Recorder(TorchDispatchMode):
             return self.memory.add(step)
         reason = f"{func} has no translation, at {step.line}"
         live = [value in self.memory.live for value in values]
-        host = HostStep(call, None, tensors, live, reason, repr(operands))
+        host = HostStep(call, None, (), tensors, live, reason, repr(operands))
         step.rule, step.args = host.rule, (host, *values)
         return self.memory.add(step)
 

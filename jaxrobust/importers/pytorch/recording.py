@@ -27,40 +27,45 @@ class Recording:
     Attributes:
         apply: `apply(weights, x, context, key)` replays it in JAX.
         host_steps: Why each of its steps on the host is there.
-        bakes_weights: Whether it holds for the present weights alone.
 
     Raises:
         UntranslatableError: If most of the module would have to run on the host.
     """
 
     def __init__(self, classifier: Classifier, x: Any, context: PyTree, stochastic: bool) -> None:
-        contents = classifier.contents()
-        if any(map(torch.nn.parameter.is_lazy, contents.loose)):
-            line = line_of_definition(classifier.module)
-            raise UntranslatableError("a lazy layer has not been initialised", line)
-        recorder = Recorder(contents.weights)
-        fallback = Fallback(recorder, contents, stochastic)
-        with (
-            contents.for_inference(),
-            contents.preserved(),
-            Generators(contents).seeded(0),
-            surrogates.watched(call=fallback.attempt),
-            torch.enable_grad(),
-            _without_onednn(),
-        ):
-            fallback.guard_layers()
-            try:
-                self._record(recorder, classifier, fallback, x, context)
-            except InputError:
-                raise
-            except Exception as error:  # As in `Fallback.attempt`.
-                raise as_untranslatable(error) from error.__cause__
+        with classifier.for_inference(stochastic) as contents:
+            if any(map(torch.nn.parameter.is_lazy, contents.loose)):
+                line = line_of_definition(classifier.module)
+                raise UntranslatableError("a lazy layer has not been initialised", line)
+            recorder = Recorder(contents.weights)
+            fallback = Fallback(recorder, contents, stochastic)
+            with (
+                contents.preserved(),
+                Generators(contents).seeded(0),
+                surrogates.watched(call=fallback.attempt),
+                torch.enable_grad(),
+                _without_onednn(),
+            ):
+                fallback.guard_layers()
+                try:
+                    self._record(recorder, classifier, fallback, x, context)
+                except InputError:
+                    raise
+                except Exception as error:  # As in `Fallback.attempt`.
+                    raise as_untranslatable(error) from error.__cause__
         steps = self._graph.all_steps()
-        if not stochastic and (step := next((step for step in steps if step.draws), None)):
-            raise draws_without_key(step.line)
+        draw = next((step for step in steps if step.draws), None)
+        if draw and not stochastic:
+            raise draws_without_key(draw.line)
         hosts = [host for step in steps for host in leaves(HostStep, step.args)]
+        if stochastic and not (draw or hosts) and classifier.modes().switches_dropout_off:
+            raise InputError(
+                "The module is declared stochastic, but it is in training mode, and its eval() "
+                "turns its only randomness off. Call eval() on it, and then train() on each "
+                "Dropout layer that is part of the defence."
+            )
         self.host_steps = list(dict.fromkeys(host.reason for host in hosts))
-        self.bakes_weights, self._weights = recorder.bakes_weights, recorder.weights
+        self._weights = recorder.weights
         self.apply = jax.jit(self._replay)
 
     def __repr__(self) -> str:

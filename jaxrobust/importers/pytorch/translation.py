@@ -35,7 +35,6 @@ class Wrapped:
     insists: bool
     weights: Weights = field(default_factory=Weights)
     _latest: "TranslatedModule | None" = None
-    _seen: tuple[Any, int] = (None, 0)
     _on_host: dict[str, Model] = field(default_factory=dict)
 
     def on_host(self, reason: str) -> Model:
@@ -49,18 +48,13 @@ class Wrapped:
     def translated(self, *, on_device: bool) -> Model:
         """The model with the module's present weights.
 
-        It keeps its function, and so its compiled programs, unless the module now computes
-        something else, as it may after a layer or a setting was replaced.
+        The module is recorded again. It keeps its function unless it now computes something else,
+        as it may after a layer or a setting was replaced.
         """
-        contents = self.classifier.contents()
-        weights = self.weights.read(contents.weights, on_device=on_device)
-        fingerprint, latest = contents.fingerprint(), self._latest
-        changed = fingerprint != self._seen[0] or (
-            latest is not None and latest.bakes_weights and self.weights.version != self._seen[1]
-        )
-        if latest is None or (changed and not latest.still_holds()):
+        with self.classifier.for_inference(self.stochastic) as contents:
+            weights = self.weights.read(contents.weights, on_device=on_device)
+        if self._latest is None or not self._latest.still_holds():
             self._latest = TranslatedModule(self)
-        self._seen = fingerprint, self.weights.version
         return self._model(self._latest, weights)
 
     def _model(self, *arguments: Any, on_host: bool = False) -> Model:
@@ -127,18 +121,11 @@ class TranslatedModule(Translation):
                 "The PyTorch module will be translated into JAX, if it can be, when first called."
             )
         reasons = dict.fromkeys(r for each in self._recordings.values() for r in each.host_steps)
-        if not reasons:
-            return "The PyTorch module was translated into JAX."
-        steps = "one step that runs" if len(reasons) == 1 else f"{len(reasons)} steps that run"
-        return (
-            f"The PyTorch module was translated into JAX, except for {steps} on the host, "
-            f"because {'; '.join(reasons)}."
-        )
-
-    @property
-    def bakes_weights(self) -> bool:
-        """Whether other weights could be recorded as other steps."""
-        return any(recording.bakes_weights for recording in self._recordings.values())
+        translated = "The PyTorch module was translated into JAX"
+        if reasons:
+            steps = "one step that runs" if len(reasons) == 1 else f"{len(reasons)} steps that run"
+            translated += f", except for {steps} on the host, because {'; '.join(reasons)}"
+        return f"{translated}. {self._wrapped.classifier.modes().note}".strip()
 
     def still_holds(self) -> bool:
         """Whether the module gives the steps, or meets the obstacle, that it did before."""

@@ -15,13 +15,9 @@ class Weights:
     """The last copy of each weight.
 
     Values are compared, since a write through `.data` leaves no other mark on a tensor.
-
-    Attributes:
-        version: Grows whenever a read finds a change.
     """
 
     def __init__(self) -> None:
-        self.version = 0
         self._copies: dict[str, Any] = {}
         self._given: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -29,12 +25,10 @@ class Weights:
         """The weights as they are now. One that has not changed is the same array as before."""
         copies = {}
         for name, tensor in tensors.items():
-            now, copy = (
-                np.asarray(to_numpy(tensor), jax_dtype(tensor.dtype)),
-                self._copies.get(name),
-            )
+            now = np.asarray(to_numpy(tensor), jax_dtype(tensor.dtype))
+            copy = self._copies.get(name)
             if copy is None or not _same(now, np.asarray(copy)):
-                copy, self.version = now.copy(), self.version + 1
+                copy = now.copy()
                 copy.flags.writeable = False
             if on_device and isinstance(copy, np.ndarray):
                 with jax.ensure_compile_time_eval():

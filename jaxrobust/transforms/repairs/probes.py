@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxrobust.models.captured import Captured
 from jaxrobust.models.model import Model
 from jaxrobust.program.compat import Jitted
 from jaxrobust.transforms.fast import plain_layout
@@ -12,11 +11,11 @@ from jaxrobust.transforms.fast import plain_layout
 T = TypeVar("T")
 
 
-def probe(fn: Callable[..., T], model: Model, *arrays: Any, **settings: Any) -> T:
-    """`fn(model, *arrays, **settings)`, compiled once, with convolutions that are fast in loops."""
-    return _compiled(fn, Captured(model.functions()), tuple(settings.items()), model, *arrays)
+def probe(fn: Callable[..., T], model: Model, x: Any, *arrays: Any, **settings: Any) -> T:
+    """`fn(model, x, *arrays, **settings)`, compiled once, with convolutions that suit loops."""
+    return _compiled(fn, tuple(settings.items()), model.traced(x), x, *arrays)
 
 
-@functools.partial(Jitted, static=(0, 1, 2))
-def _compiled(fn: Callable[..., T], captured: Captured, settings: Any, *args: Any) -> T:
+@functools.partial(Jitted, static=(0, 1))
+def _compiled(fn: Callable[..., T], settings: Any, *args: Any) -> T:
     return plain_layout(functools.partial(fn, **dict(settings)))(*args)
