@@ -3,7 +3,6 @@
 Run it once for each new format version, as `python -m tests.make_saved`.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -72,8 +71,4 @@ def reports():
 if __name__ == "__main__":
     (FOLDER / f"v{VERSION}").mkdir(parents=True)
     for name, report in reports():
-        # An obstacle's source would name the folder that this was run in.
-        moved = tuple(
-            replace(o, source=Path(o.source).name) for o in getattr(report, "obstacles", ())
-        )
-        (replace(report, obstacles=moved) if moved else report).save(FOLDER / f"v{VERSION}" / name)
+        report.save(FOLDER / f"v{VERSION}" / name)

@@ -33,7 +33,7 @@ def test_every_kind_is_kept_in_todays_version():
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_report_opens_is_saved_again_whole_and_shows_in_every_format(path, tmp_path):
     report = jrb.load(path)
-    report.save(tmp_path)
+    report.save(shutil.copytree(path, tmp_path, dirs_exist_ok=True))
     again = jrb.load(tmp_path)
     chex.assert_trees_all_equal(again.examples, report.examples)
     assert (again.checks, again.attacks, again.provenance) == (
@@ -210,10 +210,10 @@ def test_a_save_that_fails_leaves_the_old_report(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("pathlib.Path.write_bytes", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            stored("query").save(tmp_path)
+            stored("query").save(tmp_path, overwrite=True)
     assert jrb.load(tmp_path).kind == "evaluation"
-    stored("sweep").save(tmp_path)
-    assert len(list(tmp_path.iterdir())) == 2
+    stored("sweep").save(tmp_path, overwrite=True)
+    assert len(list(tmp_path.glob("[!.]*"))) == 2
 
 
 class Page(HTMLParser):

@@ -26,6 +26,7 @@ from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
+from jaxrobust.storage.copies import private
 from jaxrobust.threats.base import Threat
 
 
@@ -117,7 +118,7 @@ def audit(
 
 
 def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
-    points = np.asarray(as_array(x_adv, "x_adv"))
+    points = private(np.asarray(as_array(x_adv, "x_adv")))
     if points.shape != x.shape:
         raise InputError(
             f"x_adv has shape {points.shape}, and x {x.shape}. Give one example for every row, in "

@@ -12,16 +12,16 @@ from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Attempt
 from jaxrobust.errors import InputError
 from jaxrobust.host.compiled_queries import can_compile, run_compiled
-from jaxrobust.host.metered import MeteredJob
-from jaxrobust.host.session import kept_in
+from jaxrobust.host.folder import open_folder
+from jaxrobust.host.metered import MeteredJob, keep_report
 from jaxrobust.objectives.goals import Rule
+from jaxrobust.queries.driver import QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
-from jaxrobust.storage.journal import open_journal
 from jaxrobust.threats import L2, Linf, Threat
 
 _COARSE_DECIMALS = 1
@@ -90,15 +90,22 @@ def evaluate_queries(
             loss=loss,
             where=where,
         )
-        run = run_compiled(attack, problem, job.budget)
-    else:
-        proposer = AttackProposer(attack, job.threat, job.x, job.limits, job.key)
-        with open_journal(folder, digests) as journal:
-            run = job.drive(proposer, loss, attack.starts_outside, progress, journal)
+        return _report(job, attack, run_compiled(attack, problem, job.budget), digests)
+    proposer = AttackProposer(attack, job.threat, job.x, job.limits, job.key)
+    with open_folder(folder, digests) as kept:
+        run = job.drive(proposer, loss, attack.starts_outside, progress, kept.journal)
+        report = _report(job, attack, run, digests)
+        keep_report(kept, report)
+    return report
+
+
+def _report(
+    job: MeteredJob, attack: QueryAttack, run: QueryRun, digests: dict[str, str]
+) -> QueryReport:
     fields = job.report_fields(run, "Black box", digests)
     correct, flips = int(np.sum(run.examples.eligible)), int(np.sum(run.examples.success))
     tried = Attempt("search", attack.name, attack.settings(), correct, flips, flips, fields["cost"])
-    return kept_in(folder, QueryReport(attacks=(tried,), **fields))
+    return QueryReport(attacks=(tried,), **fields)
 
 
 def _strongest_for(job: MeteredJob) -> QueryAttack:

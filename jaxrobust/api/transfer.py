@@ -1,38 +1,42 @@
 """`evaluate_transfer`: make candidates on surrogates, and try them on a metered target."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.api.run import run
-from jaxrobust.arrays import count, setting, take_rows
+from jaxrobust.arrays import count, setting, take_rows, widen
 from jaxrobust.attacks.mim import MIM
 from jaxrobust.core.records import Attempt, Cost
 from jaxrobust.errors import InputError
-from jaxrobust.host.metered import MeteredJob
-from jaxrobust.host.session import kept_in
+from jaxrobust.host.folder import open_folder
+from jaxrobust.host.metered import MeteredJob, keep_report
+from jaxrobust.host.witness import outputs_differ
 from jaxrobust.models.combine import ensemble, with_input_diversity
+from jaxrobust.models.context import first_row
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
 from jaxrobust.objectives.losses import Loss, log_odds, loss_name, margin, read_loss
+from jaxrobust.queries.driver import QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import CandidateProposer
 from jaxrobust.reports.queries import TransferReport
 from jaxrobust.runtime.meshes import on_auto_axes
-from jaxrobust.storage.journal import open_journal
+from jaxrobust.storage.journal import Journal
 from jaxrobust.storage.tensors import Arrays
 from jaxrobust.threats.base import Threat
 
 Protocol = Literal["fixed", "adaptive"]
 
 _BLOCK_BYTES = 32 << 20
+_RESCORED_ROWS = 64
 _KEPT = ("x_adv", "distance", "success")
 
 
@@ -105,28 +109,70 @@ def evaluate_transfer(
     digests = job.fingerprint(
         recipes[0].surrogate, protocol=protocol, recipes=recipes, diversity=chance
     )
-    with open_journal(folder, digests) as journal:
+    with open_folder(folder, digests) as kept:
         made = [
-            journal.remember(recipe.name, functools.partial(_candidates, job, recipe, part, chance))
+            _kept_candidates(kept.journal, job, recipe, part, chance)
             for recipe, part in zip(recipes, keys, strict=True)
         ]
         points, distance, fooled = (np.stack([each[name] for each in made]) for name in _KEPT)
         proposer = CandidateProposer(points, distance, adaptive=protocol == "adaptive")
-        done = job.drive(proposer, job.goal.choose_loss(None, margin), False, progress, journal)
+        done = job.drive(
+            proposer, job.goal.choose_loss(None, margin), False, progress, kept.journal
+        )
+        kind = (
+            "Transfer of a fixed list" if protocol == "fixed" else "Transfer with adaptive queries"
+        )
+        report = TransferReport(
+            attacks=_attempts(job, recipes, proposer, done),
+            protocol=protocol,
+            fooled_surrogate=(fooled & proposer.sent).any(0),
+            **job.report_fields(done, kind, digests),
+        )
+        keep_report(kept, report)
+    return report
 
+
+def _attempts(
+    job: MeteredJob, recipes: Sequence[_Recipe], proposer: CandidateProposer, done: QueryRun
+) -> tuple[Attempt, ...]:
     attempts = []
     for recipe, sent, last in zip(recipes, proposer.sent, proposer.last_sent, strict=True):
-        flips, settings = int(np.sum(last & done.examples.success)), recipe.attack.settings()
-        cost = Cost(int(sent.sum()) * oracle.interface.repeats)
-        attempts.append(Attempt(recipe.name, "MIM", settings, int(sent.sum()), flips, flips, cost))
-    kind = "Transfer of a fixed list" if protocol == "fixed" else "Transfer with adaptive queries"
-    report = TransferReport(
-        attacks=tuple(attempts),
-        protocol=protocol,
-        fooled_surrogate=(fooled & proposer.sent).any(0),
-        **job.report_fields(done, kind, digests),
-    )
-    return kept_in(folder, report)
+        flips = int(np.sum(last & done.examples.success))
+        rows = int(sent.sum())
+        cost = Cost(rows * job.oracle.interface.repeats)
+        attempts.append(
+            Attempt(recipe.name, "MIM", recipe.attack.settings(), rows, flips, flips, cost)
+        )
+    return tuple(attempts)
+
+
+def _kept_candidates(
+    journal: Journal, job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: float
+) -> Arrays:
+    """The journal's, if they are this recipe's. Others stay, since paid answers come after them."""
+    if (entry := journal.take()) is None:
+        made = _candidates(job, recipe, key, chance)
+        if journal.is_kept:
+            journal.append(recipe.name, made | {"outputs": _outputs(job, recipe, made, key)})
+        return made
+    stored = entry.arrays
+    is_same = entry.label == recipe.name
+    if is_same and "outputs" in stored:
+        is_same = not outputs_differ(stored["outputs"], _outputs(job, recipe, stored, key))
+    if not is_same:
+        raise InputError(
+            "The folder holds another run. What changed: the surrogates or the losses. Undo that "
+            "to go on with it, or name a new folder."
+        )
+    return stored
+
+
+def _outputs(job: MeteredJob, recipe: _Recipe, made: Arrays, key: PRNGKeyArray) -> np.ndarray:
+    """The surrogate's on some candidates. No fingerprint reaches the weights behind a callback."""
+    points, context = take_rows((made["x_adv"], job.context), slice(_RESCORED_ROWS))
+    surrogate = require_model(recipe.surrogate, "A surrogate", points, first_row(context))
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(widen(surrogate.given(context)(jnp.asarray(points), key)))
 
 
 def _candidates(job: MeteredJob, recipe: _Recipe, key: PRNGKeyArray, chance: float) -> Arrays:

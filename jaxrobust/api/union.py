@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
@@ -15,16 +14,16 @@ from jaxrobust.checks.check import Verdict
 from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.errors import InputError
 from jaxrobust.host.batches import read_data
+from jaxrobust.host.folder import UNION, Folder, shared_folder
 from jaxrobust.host.preflight import require_fit
-from jaxrobust.host.session import on_host, shared_journal
+from jaxrobust.host.session import on_host
+from jaxrobust.reports import saved
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.union import UnionReport, merge, needs_another_threat, on_survivors
 from jaxrobust.runtime.placement import Where
 from jaxrobust.stages.presets import read_stages
 from jaxrobust.stages.stage import attacks_in
-from jaxrobust.storage.journal import Journal
-from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
 
 _BLOCK_BYTES = 32 << 20
@@ -51,7 +50,6 @@ def evaluate_union(
     x, y, context = read_data(x, y, context, threat, goal, folder=folder)
     options |= {"x": x, "y": y, "context": context}
     problems = for_each_threat(threat, lambda each: _fitting_problem(each, **options))
-    union = _Union(problems, folder)
     placement = problems[0].driver.placement
 
     def left() -> float | None:
@@ -67,9 +65,10 @@ def evaluate_union(
             union.keep_interrupted(rows)
             raise
 
-    with shared_journal(folder, {"settings (protocol)": digest("union")}, placement) as journal:
+    with shared_folder(folder, UNION, placement) as kept:
+        union = _Union(problems, folder, kept)
         for index in range(len(threat)):
-            rows = union.next_rows(journal, each_in_full)
+            rows = union.next_rows(each_in_full)
             if not rows.any():
                 union.add(None, rows)
                 continue
@@ -136,30 +135,31 @@ def _only(index: np.ndarray, problem: Problem, goal: Any, folder: Any) -> dict[s
 
 
 def _holds_finished(folder: Path) -> bool:
-    try:
-        return not load(folder).unfinished
-    except InputError:
-        return False
+    stored = saved.summary(folder)
+    return stored is not None and stored.is_finished
 
 
 class _Union:
     """The threats' reports so far, and where they are kept."""
 
-    def __init__(self, problems: Sequence[Problem], folder: str | Path | None) -> None:
+    def __init__(
+        self, problems: Sequence[Problem], folder: str | Path | None, kept: Folder
+    ) -> None:
         self.problems, self.folder = problems, None if folder is None else Path(folder)
         self.reports: list[EvaluationReport | None] = []
         self.attacked = np.zeros((len(problems), len(problems[0].rows.x)), bool)
-        follows = problems[0].driver.placement.spans_hosts and jax.process_index()
-        self.saves = folder is not None and not follows
+        self.saves = kept.path is not None
+        self._kept = kept
 
-    def next_rows(self, journal: Journal, in_full: bool) -> np.ndarray:
+    def next_rows(self, in_full: bool) -> np.ndarray:
         """Flags for the rows that the next threat is given."""
         if in_full or not self.reports:
             return np.ones_like(self.attacked[0])
         if (rows := needs_another_threat(self._merged().examples)).all():
             return rows
         # If a stronger preset has flipped more since, the earlier rows keep the work done on them.
-        return rows | journal.remember(f"rows {len(self.reports)}", lambda: {"rows": rows})["rows"]
+        earlier = self._kept.journal.remember(f"rows {len(self.reports)}", lambda: {"rows": rows})
+        return rows | earlier["rows"]
 
     def folder_for(self, rows: np.ndarray) -> Path | None:
         """The next threat's. Asking for each in full later on goes on from the first threat."""
@@ -174,8 +174,9 @@ class _Union:
         """Take the next threat's report."""
         if report is not None and not rows.all():
             report = on_survivors(report, len(rows))
-            if self.saves and (folder := self.folder_for(rows)):
-                report.save(folder)
+            folder = self.folder_for(rows) if self.saves else None
+            if folder is not None and not (report.unfinished and _holds_finished(folder)):
+                report.save(folder, overwrite=True)
         self.attacked[len(self.reports)] = rows
         self.reports.append(report)
 
@@ -188,11 +189,23 @@ class _Union:
                 self.report(f"It was interrupted in threat {len(self.reports)}.")
 
     def report(self, unfinished: str = "") -> UnionReport:
-        """The union so far. It is saved too, but an unfinished one never over a finished one."""
+        """The union so far. It is saved too, unless the folder has a better one."""
         report = replace(self._merged(), unfinished=unfinished)
-        if self.saves and self.folder and not (unfinished and _holds_finished(self.folder)):
-            report.save(self.folder)
+        if unfinished or not self._has_more_than(report):
+            self._kept.keep(report)
         return report
+
+    def _has_more_than(self, report: UnionReport) -> bool:
+        """Whether the folder's finished union has more threats, or gave them more rows."""
+        if self._kept.path is None or not self._kept.has_finished_report:
+            return False
+        stored = load(self._kept.path)
+        ours, theirs = (each.provenance.fingerprint for each in (report, stored))
+        if any(ours[part] != theirs[part] for part in ("weights", "program", "data")):
+            return True  # The user saved it here.
+        return len(stored.threats) > len(report.threats) or sum(stored.in_full) > sum(
+            report.in_full
+        )
 
     def _merged(self) -> UnionReport:
         reports = [*self.reports, *[None] * (len(self.problems) - len(self.reports))]

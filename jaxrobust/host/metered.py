@@ -14,6 +14,7 @@ from jaxrobust.core.result import Status
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.batches import read_data
+from jaxrobust.host.folder import Folder
 from jaxrobust.host.progress import progress_bar
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, require_model
@@ -27,6 +28,7 @@ from jaxrobust.queries.meter import Meter, largest_call
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import Proposer
 from jaxrobust.reports.parts import ThreatModel
+from jaxrobust.reports.report import Report
 from jaxrobust.storage.journal import Journal
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
@@ -141,7 +143,7 @@ class MeteredJob:
         rng = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
         canaries = Canaries(meter, self.x, self.limits, rng)
         with progress_bar(progress) as bar:
-            return Driver(meter, assess, proposer, self.x, starts_outside).run(canaries, bar)
+            return Driver(meter, assess, proposer, self.x, starts_outside, canaries).run(bar)
 
     def report_fields(
         self, run: QueryRun, knowledge: str, digests: dict[str, str]
@@ -174,6 +176,17 @@ class MeteredJob:
             "interface": self.oracle.interface,
             "policy": self.policy,
         }
+
+
+def keep_report(folder: Folder, report: Report) -> None:
+    """Save it, unless the endpoint has failed or changed since a run that gave its figure.
+
+    A run that was stopped while it read its journal knows less than the folder's report, too.
+    """
+    stored = folder.stored
+    is_worse = stored is not None and (stored.is_reportable or folder.journal.is_replaying)
+    if report.reportable or not is_worse:
+        folder.keep(report)
 
 
 def _completion(run: QueryRun) -> Check:

@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import safetensors.numpy
 
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.suite import not_run
@@ -30,9 +28,9 @@ from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.loading import load
 from jaxrobust.stages.presets import PRESETS, describe
 from jaxrobust.stages.stage import Stage
-from jaxrobust.storage import files, tensors
+from jaxrobust.storage import tensors
+from jaxrobust.storage.claim import NOTES
 
-_NOTES = "run.notes"
 _NOT_ADAPTED: dict[str, Any] = {
     "obstacles": (),
     "adaptations": (),
@@ -41,7 +39,7 @@ _NOT_ADAPTED: dict[str, Any] = {
 }
 _SAVE_SECONDS, _SAVE_SHARE = 10, 0.02
 """A running evaluation is saved at most so often, and spends at most that share of its time so."""
-_UNCONFIRMED = " Its successes hold on the translation, and are not yet tried on the module."
+_UNCONFIRMED = " Its successes hold on the translation, and are not yet tried on the original."
 
 
 class Keeper:
@@ -61,8 +59,11 @@ class Keeper:
         self.session, self.search, self.checks = session, search, list[Check]()
         self.gradient_checks: list[Check] = []
         self.fields = {**_NOT_ADAPTED, **fields}
-        self._notes, self._earlier = _read_notes(session.folder), tuple[Attempt, ...]()
-        self._before, self._due = float(self._notes.get("seconds", 0)), 0.0
+        self._notes = session.folder.read(NOTES)
+        self._earlier: tuple[Attempt, ...] = ()
+        self._own_seconds = f"seconds of {search}"
+        self._before = float(self._notes.get(self._own_seconds, self._notes.get("seconds", 0)))
+        self._due = 0.0
         # Until its points are taken over, a weaker preset's report is the better of the two.
         self._inherits = _text(self._notes.get("search")) not in ("", search)
 
@@ -76,8 +77,9 @@ class Keeper:
         except KeyboardInterrupt as stop:
             if self._may_save:
                 self._saved(self._unfinished("It was interrupted", confirm=False))
-            if self.session.folder is not None:
-                stop.add_note(f"{self.session.folder} holds the run so far. Call again to go on.")
+            self._note_time()
+            if (path := self.session.folder.path) is not None:
+                stop.add_note(f"{path} holds the run so far. Call again to go on.")
             raise
 
     def take_over(self, stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -109,6 +111,7 @@ class Keeper:
     def out_of_time(self) -> EvaluationReport:
         """The report so far."""
         report = self._unfinished("The time limit ran out", confirm=True)
+        self._note_time()
         return self._saved(report) if self._may_save else report
 
     @property
@@ -116,12 +119,22 @@ class Keeper:
         """A run that is only going through its journal knows less than the folder's report."""
         driver = self.session.problem.driver
         behind = self._inherits or not driver.journal.has_grown
-        return not (self.session.folder is None or behind or driver.placement.spans_hosts)
+        folder = self.session.folder
+        if folder.path is None or folder.has_finished_report:
+            return False
+        return not (behind or driver.placement.spans_hosts)
+
+    def _note_time(self) -> None:
+        """While a weaker preset's finished report stays, no report has this run's time."""
+        folder = self.session.folder
+        if folder.has_finished_report and folder.journal.has_grown:
+            seconds = self._before + self.session.watch.elapsed
+            folder.write(NOTES, self._notes | {self._own_seconds: seconds})
 
     def _follow(self) -> None:
         session, watch = self.session, self.session.watch
         if session.problem.model.original is not None and np.isfinite(watch.limit):
-            # The module is to confirm the successes, and that too must end in time.
+            # The original is to confirm the successes, and that too must end in time.
             state, problem = session.state, session.problem
             rows = np.sum(state.flipped | state.stochastic | state.maximises)
             watch.reserve = rows * problem.draws * watch.searching / max(watch.passes, 1)
@@ -160,21 +173,19 @@ class Keeper:
 
     def _saved(self, report: EvaluationReport) -> EvaluationReport:
         """The notes hold what a later call needs, and a report does not have."""
-        if (folder := self.session.folder) is not None:
-            report.save(folder)
+        if self.session.folder.keep(report):
             state = self.session.state
             notes = {name: getattr(state, name) for name in ("gradient_distance", "gradient_harm")}
             notes |= {"search": _bytes(self.search.partition(",")[0]), "seconds": report.seconds}
             known = {name: note for name, note in notes.items() if note is not None}
-            with files.replacing(Path(folder) / _NOTES) as temporary:
-                temporary.write_bytes(safetensors.numpy.save(tensors.pack(known)))
+            self.session.folder.write(NOTES, known)
         return report
 
     def _heritage(self, stages: Sequence[Stage]) -> tensors.Arrays:
-        if not self._inherits or self.session.folder is None:
+        if not self._inherits or self.session.folder.path is None:
             return {}
         try:
-            report = load(self.session.folder)
+            report = load(self.session.folder.path)
         except InputError:
             return {}
         ours, theirs = self.session.made.fingerprint, report.provenance.fingerprint
@@ -215,14 +226,6 @@ def _kept(state: State, points: Any, judged: Any, distance: Any, harm: Any) -> S
     distance = jnp.minimum(state.gradient_distance, jnp.where(judged.met, distance, jnp.inf))
     harm = jax.tree.map(jnp.fmax, state.gradient_harm, harm)
     return replace(state, gradient_distance=distance, gradient_harm=harm)
-
-
-def _read_notes(folder: str | Path | None) -> tensors.Arrays:
-    try:
-        stored = b"" if folder is None else (Path(folder) / _NOTES).read_bytes()
-        return tensors.unpack(safetensors.numpy.load(stored))
-    except (OSError, safetensors.SafetensorError):
-        return {}
 
 
 def _bytes(text: str) -> np.ndarray:

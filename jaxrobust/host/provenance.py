@@ -24,6 +24,7 @@ from jaxrobust.objectives.losses import BUILT_IN
 from jaxrobust.program import compat
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.reports.parts import Inputs, Provenance
+from jaxrobust.storage.copies import private
 from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
 
@@ -107,8 +108,6 @@ def record(
     digests: Mapping[str, str], key: PRNGKeyArray, draws: int, devices: Sequence[jax.Device]
 ) -> Provenance:
     """What a report says of the run that made it."""
-    parts = {name: sha for name, sha in digests.items() if not name.startswith("settings")}
-    settings = digest([sha for name, sha in digests.items() if name not in parts])
     versions = {name: metadata.version(name) for name in ("jaxrobust", "jax", "jaxlib", "numpy")}
     return Provenance(
         key=tuple(np.asarray(jax.random.key_data(key)).tolist()),
@@ -117,8 +116,15 @@ def record(
         matmul_precision=str(jax.config.values["jax_default_matmul_precision"] or "default"),
         versions=versions | {"python": platform.python_version()},
         devices=tuple(f"{device.device_kind} ({device.platform})" for device in devices),
-        fingerprint=parts | {"settings": settings},
+        fingerprint=summarised(digests),
     )
+
+
+def summarised(digests: Mapping[str, str]) -> dict[str, str]:
+    """A fingerprint as a report has it, with one digest for all the settings."""
+    parts = {name: sha for name, sha in digests.items() if not name.startswith("settings")}
+    settings = digest([sha for name, sha in digests.items() if name not in parts])
+    return parts | {"settings": settings}
 
 
 def snapshot(
@@ -129,12 +135,9 @@ def snapshot(
     context: Any = None,
     limits: Mapping[str, Any] | None = None,
 ) -> Inputs:
-    """The rows as they are now. What could be changed later is copied."""
-    x, aim, ids, mask, context, own = jax.tree.map(
-        lambda leaf: np.array(leaf) if np.asarray(leaf).flags.writeable else np.asarray(leaf),
-        (x, aim, ids, threat.mask, context, dict(limits or {})),
-    )
-    return Inputs(x, aim.y, aim.target, ids, mask, context, own)
+    """The rows as they are now, whatever later happens to the arrays that they came from."""
+    given: Any = x, aim.y, aim.target, ids, threat.mask, context, dict(limits or {})
+    return Inputs(*private(given))
 
 
 def _with_names(tree: Any) -> list[tuple[str, Any]]:

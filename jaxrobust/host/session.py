@@ -18,26 +18,26 @@ from jaxrobust.checks.suite import run_checks, verdicts
 from jaxrobust.core.judge import Draws, judge
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.records import Cost, Record, effort_between, records_in
-from jaxrobust.core.screening import SOFTMAX_MESSAGE, differs, refuse_faults
+from jaxrobust.core.screening import SOFTMAX_MESSAGE, refuse_faults
 from jaxrobust.core.search import attack_rows, finish, rescore
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.blocks import Blocks
+from jaxrobust.host.folder import Folder, shared_folder
 from jaxrobust.host.outlook import Outlook, figure_so_far
 from jaxrobust.host.progress import Display, Standing, open_display
 from jaxrobust.host.reporting import report_fields
 from jaxrobust.host.translation import confirmed
+from jaxrobust.host.witness import Witness
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.reports.parts import Provenance
 from jaxrobust.reports.report import Report
-from jaxrobust.runtime import hosts
 from jaxrobust.runtime.paced import PacedDriver
-from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.rehearsal import Rehearsal
 from jaxrobust.runtime.watch import Watch
 from jaxrobust.stages.stage import Stage, run_stages
-from jaxrobust.storage.journal import VERSION, Journal, open_journal
+from jaxrobust.storage.copies import private
 
 R = TypeVar("R", bound=Report)
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Session:
         suffix: What is added to the names of the attacks from now on.
         made: What the report will say of the run.
         correct: Which rows the model gets right when they are clean.
-        folder: Where the report is to be saved, and points that are too many for memory.
+        folder: Where the run and its report are kept, and points that are too many for memory.
         watch: Times the run.
         outlook: Says how much of it is left.
         follower: Is called after each attack, when `state` has its findings.
@@ -65,11 +65,14 @@ class Session:
 
     made: Provenance
 
-    def __init__(self, problem: Problem, folder: str | Path | None = None) -> None:
-        self.problem, self.folder = on_host(problem), folder
+    def __init__(self, problem: Problem, folder: Folder | None = None) -> None:
+        self.problem = on_host(problem)
+        self.folder = folder or Folder()
+        self._witness = Witness(self.folder)
         self.records: list[Record] = []
         self.suffix, self._elsewhere = "", Cost()
-        self._blocks, self._fetch = Blocks(self.problem, folder), problem.driver.placement.fetch
+        self._blocks = Blocks(self.problem, self.folder.path)
+        self._fetch = problem.driver.placement.fetch
         self._sampled: np.ndarray | None = None
         self._unnoted: list[tuple[str, Attack, Any, Any]] = []
         self._block = self._blocks.indices[0]
@@ -209,26 +212,21 @@ class Session:
         goal.check_labels(self.problem.rows.aim, goal.logits(outputs).shape[-1])
         if self._blocks.visit(self.problem, self._blocks.indices[0], refuse_faults):
             raise InputError(SOFTMAX_MESSAGE)
-        # No fingerprint reaches weights behind a callback, but their outputs tell.
-        stored = self.problem.driver.journal.remember("clean", lambda: {"outputs": outputs})
-        tolerance = 1e-3 if self.problem.model.on_host else 0.05  # Half precision varies by tile.
-        if (old := stored["outputs"]).shape != outputs.shape or differs(
-            old, outputs, tolerance
-        ).any():
-            raise InputError(
-                "The folder holds another run. What changed: weights, since the clean outputs "
-                "differ. Undo that to go on with it, or name a new folder."
-            )
+        self._witness.confirm(self.problem, self.state, self._outputs_at)
 
     def detach(self) -> None:
         """Leave the folder as it is from here on."""
-        self.problem.driver.journal, self.folder = Journal(), None
+        self.folder = Folder()
+        self._witness = Witness(self.folder)
+        self.problem.driver.journal = self.folder.journal
 
     def report(
         self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
     ) -> R:
         """Verify the best points once more, and write the report, in the folder too if any."""
-        return kept_in(self.folder, self.unsaved(kind, checks, budget, rule, **fields))
+        report = self.unsaved(kind, checks, budget, rule, **fields)
+        self.folder.keep(report)
+        return report
 
     def unsaved(
         self, kind: type[R], checks: Iterable[Check], budget: str, rule: str = "", **fields: Any
@@ -242,6 +240,22 @@ class Session:
         shared = report_fields(problem, examples, checks, self.records, budget, rule)
         seconds = self.watch.elapsed
         return kind(**shared, **fields, cost=self.cost, provenance=self.made, seconds=seconds)
+
+    def _outputs_at(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """These passes are not counted, so that a resumed run costs what a whole one does."""
+
+        def step(problem: Problem, state: State, points: Any, chosen: Any) -> tuple[State, Any]:
+            return state, judge(problem, points, state.tie_margin, chosen).outputs
+
+        if not len(rows):
+            return self.state.clean.outputs[rows]
+        for_all_rows = np.zeros(self.problem.rows.x.shape, points.dtype)
+        for_all_rows[rows] = points
+        return self.map(step, for_all_rows, self.flags(rows))[rows]
+
+    def _save_points(self) -> None:
+        if self._block is self._blocks.indices[0]:
+            self._witness.update(self.problem, self._block, self._blocks.state)
 
     def _visit(self, index: np.ndarray, step: Step[T]) -> T:
         """Apply a step to a block, and keep what it finds on the way in case it is stopped."""
@@ -257,6 +271,7 @@ class Session:
                     before = self._unnoted[-1][-1] if self._unnoted else state.effort
                     self._unnoted.append((driver.stage, attack, before, now.effort))
                     self._blocks.hold(now)
+                    self._save_points()
                     self.follower()
 
             driver.observer = observe
@@ -265,7 +280,9 @@ class Session:
             self._unnoted = []
             return after, result
 
-        return self._blocks.visit(self.problem, index, observed)
+        result = self._blocks.visit(self.problem, index, observed)
+        self._save_points()
+        return result
 
     @property
     def _sample_index(self) -> np.ndarray:
@@ -275,13 +292,6 @@ class Session:
 def _finish_without_points(problem: Problem, state: State) -> tuple[State, Any]:
     state, examples = finish(problem, state)
     return state, replace(examples, x_adv=None)  # type: ignore[arg-type]
-
-
-def kept_in(folder: str | Path | None, report: R) -> R:
-    """Save a finished run's report beside its journal."""
-    if folder is not None:
-        report.save(folder)
-    return report
 
 
 @contextlib.contextmanager
@@ -309,13 +319,15 @@ def open_session(
     digests = provenance.of_problem(problem, settings)
     follows = (provenance.of_problem(problem, other) for other in weaker)
     with (
-        shared_journal(folder, digests, placement, follows) as driver.journal,
+        shared_folder(folder, digests, placement, follows) as kept,
         open_display(progress) as display,
     ):
+        driver.journal = kept.journal
+        if kept.path is not None:  # Every report on the way shares this one copy.
+            problem = replace(problem, rows=private(problem.rows, kept.path))
         watch.tick = lambda: display.update(Standing("scoring the clean rows"))
         with watch.excused():
-            own_folder = None if placement.spans_hosts and jax.process_index() else folder
-            session = Session(problem, own_folder)
+            session = Session(problem, kept)
             devices = list(placement.mesh.devices.flat)
             session.made = provenance.record(digests, problem.key, problem.draws, devices)
             session.screen()
@@ -337,30 +349,3 @@ def on_host(problem: Problem) -> Problem:
     if under_transformation():
         raise InputError("This runs on the host. Under jit or vmap, use jrb.run or jrb.measure.")
     return replace(problem, rows=problem.driver.placement.fetch(problem.rows))
-
-
-@contextlib.contextmanager
-def shared_journal(
-    folder: str | Path | None,
-    digests: dict[str, str],
-    placement: Placement,
-    follows: Iterable[Mapping[str, str]] = (),
-) -> Iterator[Journal]:
-    """Over several hosts, the first keeps the journal, and tells the others what it reads."""
-    if placement.spans_hosts:
-        hosts.require_agreement(digests | {"folder": f"{folder is None:07d}"})
-    if folder is None or not placement.spans_hosts:
-        with open_journal(folder, digests, oldest=VERSION, follows=follows) as journal:
-            yield journal
-        return
-    with contextlib.ExitStack() as stack:
-        journal, refusal = Journal(None, hosts.from_first_host), b""
-        try:
-            if jax.process_index() == 0:
-                opened = open_journal(folder, digests, hosts.from_first_host, VERSION)
-                journal = stack.enter_context(opened)
-        except InputError as error:
-            refusal = str(error).encode()
-        if refusal := hosts.from_first_host(refusal):
-            raise InputError(refusal.decode())
-        yield journal

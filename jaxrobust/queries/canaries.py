@@ -37,6 +37,7 @@ class Canaries:
             own = take_rows(limits, first)
             self._points = np.asarray(valid(meter.threat, own, self._points, x[first]))
         self._rows = first
+        self._recalled: list[tuple[np.ndarray, int, np.ndarray]] = []
         self._baseline: np.ndarray | None = None
         self._allowed, self._looks, self._largest, self._current = 0.0, 0, 0.0, False
         meter.reserved = meter.units(n) * interface.repeats
@@ -50,13 +51,13 @@ class Canaries:
     def begin(self) -> None:
         """Record the answers. For a random oracle, also how much they differ by chance."""
         interface = self.meter.oracle.interface
-        if not len(self._points) or (baseline := self._ask()) is None:
+        if not len(self._points) or (baseline := self._ask(self._points, self._rows)) is None:
             return
         if interface.output != "labels":
             known = np.nan_to_num(baseline, posinf=0, neginf=0)
             self._allowed = _SCORE_TOLERANCE * float(np.abs(known).max())
         if interface.random:
-            if (again := self._ask()) is None:
+            if (again := self._ask(self._points, self._rows)) is None:
                 return
             chance = self._difference(baseline, again)
             labels = interface.output == "labels"
@@ -67,13 +68,36 @@ class Canaries:
         """Whether there are answers to compare with, and the total can pay for more."""
         return self._baseline is not None and self.meter.can_spare_reserve(times=1)
 
-    def look(self) -> None:
-        """Ask again, and compare."""
-        answers = None if self._baseline is None or self.changed else self._ask()
+    @property
+    def has_recalled(self) -> bool:
+        """Whether an earlier run's answers are waiting to be compared with the target's own."""
+        return bool(self._recalled)
+
+    def recall(self, points: np.ndarray, rows: np.ndarray, answers: np.ndarray) -> None:
+        """Note the first attacked points whose answers came from the journal.
+
+        Two targets can agree on all that looks like the data, and differ where an attack goes.
+        """
+        if not self.meter.oracle.interface.random:
+            room = -(-len(self._points) // 2) - len(self._recalled)
+            self._recalled += [
+                (points[row].copy(), row, answers[:, i]) for i, row in enumerate(rows[:room])
+            ]
+
+    def look(self, *, with_recalled: bool = False) -> None:
+        """Ask again, and compare. Recalled points can take the place of some canaries."""
+        points, rows, expected = self._points, self._rows, self._baseline
+        if with_recalled and expected is not None:
+            points, rows, expected = points.copy(), rows.copy(), expected.copy()
+            for place, (point, row, answer) in enumerate(self._recalled):
+                points[place] = point
+                rows[place] = row
+                expected[:, place] = answer
+        answers = None if expected is None or self.changed else self._ask(points, rows)
         self._current = answers is not None
-        if answers is not None and self._baseline is not None:
+        if answers is not None and expected is not None:
             self._looks += 1
-            self._largest = max(self._largest, self._difference(self._baseline, answers))
+            self._largest = max(self._largest, self._difference(expected, answers))
             self.changed = self._largest > self._allowed
 
     def check(self) -> Check:
@@ -101,8 +125,8 @@ class Canaries:
         finding = f"The answers for {n} fixed inputs were the same at the start and at the end."
         return Check("canaries", Verdict.PASS, finding, evidence=evidence)
 
-    def _ask(self) -> np.ndarray | None:
-        answered, answers = self.meter.observe(self._points, self._rows, None)
+    def _ask(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+        answered, answers = self.meter.observe(points, rows, None)
         return answers if len(answered) == len(self._points) else None
 
     def _difference(self, before: np.ndarray, after: np.ndarray) -> float:

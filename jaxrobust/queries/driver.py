@@ -57,7 +57,9 @@ class Driver:
         proposer: Proposer,
         x: np.ndarray,
         starts_outside: bool,
+        canaries: Canaries,
     ) -> None:
+        self.canaries = canaries
         self.meter, self.assess, self.proposer, self.x = meter, assess, proposer, x
         n, interface = len(x), meter.oracle.interface
         self.starts_outside, self.maximises = starts_outside, assess.goal.has_metric
@@ -68,9 +70,10 @@ class Driver:
         self.attempts, self.unanswered = np.zeros(n, int), np.zeros(n, bool)
         self.needed = interface.repeats * (1 + held_back(interface, meter.policy, self.maximises))
 
-    def run(self, canaries: Canaries, progress: Progress) -> QueryRun:
+    def run(self, progress: Progress) -> QueryRun:
         """Go on until every row is broken or out of budget, or something stops the run."""
-        meter, rounds = self.meter, 0
+        meter, canaries = self.meter, self.canaries
+        rounds = 0
         try:
             if meter.budget >= meter.oracle.interface.repeats:
                 canaries.begin()
@@ -85,8 +88,10 @@ class Driver:
                 self._confirm_worst()
             canaries.look()
             # Answers from the journal say nothing of the target as it is now.
-            while meter.replayed and not canaries.changed and canaries.can_look():
-                canaries.look()
+            is_due = meter.replayed or canaries.has_recalled
+            while is_due and not canaries.changed and canaries.can_look():
+                canaries.look(with_recalled=True)
+                is_due = meter.replayed
         except KeyboardInterrupt:  # The queries are paid for, so their results are kept.
             meter.stopped = "The run was interrupted."
         return QueryRun(self._result(), meter.ledger(), canaries.check(), meter.stopped)
@@ -114,6 +119,10 @@ class Driver:
             return answered, Assessment.blank(0)
         if purpose == "clean" and not self.checked.any():
             self.assess.screen(answers)
+        # A label says little, unless it is that of a flip.
+        telling = "confirmation" if self.meter.oracle.interface.output == "labels" else "search"
+        if self.meter.replayed and purpose == telling:
+            self.canaries.recall(points, rows[answered], answers)
         return rows[answered], self.assess(answers, rows[answered])
 
     def _check_clean(self) -> None:

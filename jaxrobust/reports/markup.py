@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrobust.reports.document import Document, Table, printable
-from jaxrobust.storage.files import write_text
+from jaxrobust.storage.files import export_text
 
 _WIDTH, _LABEL = 100, 12
 _LIGATURE = re.compile(r"([-',])(?=\1)")
@@ -40,10 +40,10 @@ _LATEX = {
 }
 
 
-def written(path: str | Path | None, text: str) -> str:
+def written(path: str | Path | None, text: str, overwrite: bool) -> str:
     """Write the text if there is a path, and give it back."""
     if path is not None:
-        write_text(path, text)
+        export_text(path, text, overwrite=overwrite)
     return text
 
 

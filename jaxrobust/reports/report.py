@@ -23,6 +23,7 @@ from jaxrobust.reports.documented import Documented
 from jaxrobust.reports.methods import paragraph
 from jaxrobust.reports.metric import Metric
 from jaxrobust.reports.parts import Counts, Inputs, Provenance, ThreatModel, clean_rows
+from jaxrobust.reports.paths import without_folders
 from jaxrobust.reports.screen import one_screen
 from jaxrobust.reports.trust import (
     doubt_about_labels,
@@ -33,12 +34,15 @@ from jaxrobust.reports.trust import (
 from jaxrobust.threats.base import Threat
 
 WITHHELD = "Withheld. Each flip below is verified, but a sound, whole search may find many more."
+_KEPT_AS_GIVEN = ("examples", "inputs", "class_names", "reports")
 _MORE = "print(report.details()) has the evidence. report.to_html(path) adds plots and examples."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report(Documented):
     """The result of a protocol. It prints as one screen, and `details` has the evidence.
+
+    It names a file without its folder, so that it can be shared.
 
     Attributes:
         threat_model: The attacker's goal, room, knowledge and budget.
@@ -66,6 +70,11 @@ class Report(Documented):
     class_names: tuple[str, ...] | None = None
 
     kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if name not in _KEPT_AS_GIVEN:
+                object.__setattr__(self, name, without_folders(value))
 
     @property
     def counts(self) -> Counts:
@@ -140,9 +149,17 @@ class Report(Documented):
             reasons = [self.unfinished] if self.unfinished else failed
             raise NotReportableError("\n".join([f"{number} is withheld.", *reasons]))
 
-    def save(self, path: str | Path) -> None:
-        """Write a folder that `jrb.load` opens. A report that is there is replaced atomically."""
-        saved.write(path, self.kind, self)
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a folder that `jrb.load` opens. Saving the same report again is harmless.
+
+        Args:
+            path: The folder. Its other files are left as they are.
+            overwrite: Whether to replace another report that is there, which is done atomically.
+
+        Raises:
+            InputError: If the folder has another `report.json`, or a run is using it.
+        """
+        saved.save(path, self.kind, self, overwrite=overwrite)
 
     def with_class_names(self, names: Sequence[str] | Mapping[int, str] | None) -> Self:
         """The same report, with a name for each class in all that it prints, draws and saves."""
@@ -166,7 +183,11 @@ class Report(Documented):
         return paragraph(self, form)
 
     def to_csv(
-        self, path: str | Path | None = None, *, class_names: Sequence[str] | None = None
+        self,
+        path: str | Path | None = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        overwrite: bool = False,
     ) -> str:
         """Give each example's outcome, and write it too if there is a path."""
         report, examples = self.with_class_names(class_names), self.examples
@@ -189,7 +210,7 @@ class Report(Documented):
         if not self.threat_model.has_success:
             columns |= dict.fromkeys(flags)
         known = {name: column for name, column in columns.items() if column is not None}
-        return markup.written(path, markup.comma_separated(known))
+        return markup.written(path, markup.comma_separated(known), overwrite)
 
     def to_html(
         self,
@@ -198,6 +219,7 @@ class Report(Documented):
         title: str | None = None,
         class_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
+        overwrite: bool = False,
     ) -> str:
         """Give one self-contained page, which needs Matplotlib, and write it if there is a path.
 
@@ -206,6 +228,7 @@ class Report(Documented):
             title: Its heading.
             class_names: As in `with_class_names`.
             feature_names: For a table, the name of each column, such as `frame.columns`.
+            overwrite: Whether to replace a file that has other content.
         """
         report, labels = self.with_class_names(class_names), self._classes()
         names = None if feature_names is None else list(feature_names)
@@ -225,7 +248,7 @@ class Report(Documented):
         ]
         document = report.document()
         document = document._replace(title=title or document.title)
-        return markup.written(path, page.whole(document, exhibits, self._provenance()))
+        return markup.written(path, page.whole(document, exhibits, self._provenance()), overwrite)
 
     def document(self) -> Document:
         """The content that every format shows."""
@@ -385,7 +408,7 @@ def threat_fields(threat: ThreatModel) -> list[Field]:
 
 def adaptation_fields(obstacles: Sequence[Any], adaptations: Sequence[Any]) -> list[Field]:
     """In one field, what hid the gradient and what was done about it."""
-    places = [f"{each.kind.replace('_', ' ')} at {Path(each.source).name}" for each in obstacles]
+    places = [f"{each.kind.replace('_', ' ')} at {each.source}" for each in obstacles]
     others = f", and {len(places) - 2:,} more" * (len(places) > 2)
     found = [f"Obstacles to the gradient: {', '.join(places[:2])}{others}."] * bool(places)
     said = " ".join([*found, *(each.action for each in adaptations[-1:])])

@@ -1,73 +1,167 @@
 """The saved format: a folder with versioned JSON and safetensors arrays, and no pickle."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import safetensors.numpy
 
+from jaxrobust.checks.check import Check
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files, tensors
+from jaxrobust.storage.claim import CLAIM, REPORT
 
 FORMAT, VERSION = "jaxrobust.report", 2
 MOST_BYTES = 64 << 30
-_MANIFEST, _MOST_JSON_BYTES = "report.json", 64 << 20
-_JOURNAL = "run.json"
+_MOST_JSON_BYTES = 64 << 20
+_WAIT_SECONDS = 5
+"""How long a save waits for another writer of its folder."""
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 _USERS_TREE = re.compile(r"(reports/\d+/)?inputs/(y|context)")
 _THREAT = re.compile(r"(reports/\d+/)?threat_model/(parts/\d+/)?(eps|bounds|levels)")
 
 
-def write(path: str | Path, kind: str, report: Any) -> None:
-    """The arrays go first, under a new name. Replacing the JSON then switches to them."""
-    folder = Path(path)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, but a report is saved as a folder.")
+class Summary(NamedTuple):
+    """What a saved report is, as far as its JSON says.
+
+    Attributes:
+        kind: Its kind.
+        fingerprint: That of its provenance.
+        is_finished: Whether its run came to an end.
+        is_reportable: Whether it gives its figure.
+    """
+
+    kind: str
+    fingerprint: dict[str, str]
+    is_finished: bool
+    is_reportable: bool
+
+
+def save(path: str | Path, kind: str, report: Any, *, overwrite: bool) -> None:
+    """`write`, with other writers kept out."""
+    with files.locked(Path(path), _WAIT_SECONDS):
+        write(Path(path), kind, report, overwrite=overwrite)
+
+
+def write(folder: Path, kind: str, report: Any, *, overwrite: bool) -> None:
+    """The arrays go first, under a new name. Replacing the JSON then switches to them.
+
+    The folder must be locked.
+    """
     arrays: dict[str, Any] = {}
     content = _encode(report, "", arrays)
-    stored = (
-        folder / f"arrays-{tensors.digest([list(arrays), list(arrays.values())])[:16]}.safetensors"
-    )
-    with files.replacing(stored) as temporary:
-        try:
-            safetensors.numpy.save_file(tensors.pack(arrays), temporary)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{stored} could not be written: {error}") from error
-    described = {"file": stored.name, "bytes": stored.stat().st_size, "sha256": _sha256(stored)}
+    name = f"arrays-{tensors.digest([list(arrays), list(arrays.values())])[:16]}.safetensors"
+    old_name = None
+    is_same = False
+    with contextlib.suppress(InputError), _faults_of(folder / REPORT):
+        old = _read_body(folder / REPORT)
+        old_name = old["arrays"]["file"]
+        names = content["class_names"] or old["report"].get("class_names")
+        is_same = old_name == name and _holds(content | {"class_names": names}, old["report"])
+    if is_same:
+        content["class_names"] = names
+    elif (folder / REPORT).exists() and not overwrite:
+        held = "another report" if old_name else f"a {REPORT} that jaxrobust cannot open"
+        raise InputError(
+            f"{folder} holds {held}. Name another folder, or pass overwrite=True to replace it."
+        )
     body = {
         "format": FORMAT,
         "version": VERSION,
         "kind": kind,
-        "arrays": described,
+        "arrays": _write_arrays(folder / name, arrays),
         "report": content,
     }
-    files.write_text(folder / _MANIFEST, json.dumps(body | {"sha256": _checksum(body)}, indent=1))
-    for old in folder.iterdir():
-        if _ARRAYS.fullmatch(old.name) and old != stored:
-            old.unlink()
+    try:
+        files.write_text(folder / REPORT, json.dumps(body | {"sha256": _checksum(body)}, indent=1))
+    finally:
+        _remove_unused(folder, [name, old_name])
 
 
 def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
     """A report's kind, and its fields as plain values and arrays."""
-    manifest = Path(path) / _MANIFEST if Path(path).is_dir() else Path(path)
-    if not manifest.exists() and (Path(path) / _JOURNAL).is_file():
+    manifest = Path(path) / REPORT if Path(path).is_dir() else Path(path)
+    if not manifest.exists() and (Path(path) / CLAIM).is_file():
         raise InputError(
             f"{path} holds a run that stopped before it had a report. Make the same call again to "
             "go on with it."
         )
-    if manifest.name != _MANIFEST or not manifest.is_file():
-        raise InputError(f"{path} is not a saved report, which is a folder with a {_MANIFEST}.")
-    _require_at_most(manifest, _MOST_JSON_BYTES, "No report's is so large.")
+    if manifest.name != REPORT or not manifest.is_file():
+        raise InputError(f"{path} is not a saved report, which is a folder with a {REPORT}.")
+    while True:
+        body = _read_body(manifest)
+        try:
+            with _faults_of(manifest):
+                arrays = _read_arrays(manifest.parent, body["arrays"], most_bytes)
+                return body["kind"], _decode(body["report"], arrays)
+        except InputError:
+            if _read_body(manifest) == body:  # If not, a save has replaced it meanwhile.
+                raise
+
+
+def summary(folder: Path) -> Summary | None:
+    """That of the report in a folder, if there is one."""
+    if not (manifest := folder / REPORT).exists():
+        return None
     try:
+        with _faults_of(manifest):
+            body = _read_body(manifest)
+            report = body["report"]
+            is_finished = not report.get("unfinished")
+            withheld = any(Check(**check).withholds for check in report["checks"].values())
+            return Summary(
+                kind=body["kind"],
+                fingerprint=report["provenance"]["fingerprint"],
+                is_finished=is_finished,
+                is_reportable=is_finished and not withheld,
+            )
+    except InputError as error:
+        raise InputError(
+            f"{error} The run would overwrite it. Move it, or name a new folder."
+        ) from error
+
+
+def _holds(new: Any, old: Any) -> bool:
+    """Whether a report's JSON has all that another's has, but for the time that it took."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return all(name == "seconds" or _holds(new.get(name), old[name]) for name in old)
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(_holds, new, old))
+    return old is None or new == old
+
+
+def _write_arrays(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
+    with files.replacing(path) as temporary:
+        try:
+            safetensors.numpy.save_file(tensors.pack(arrays), temporary)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from error
+    return {"file": path.name, "bytes": path.stat().st_size, "sha256": _sha256(path)}
+
+
+def _remove_unused(folder: Path, names: list[str | None]) -> None:
+    """Remove those of some files of arrays that the folder's report does not name."""
+    used = None
+    with contextlib.suppress(InputError), _faults_of(folder / REPORT):
+        used = _read_body(folder / REPORT)["arrays"]["file"]
+    for name in names:
+        if name != used and name is not None and _ARRAYS.fullmatch(name):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _read_body(manifest: Path) -> dict[str, Any]:
+    with _faults_of(manifest):
+        _require_at_most(manifest, _MOST_JSON_BYTES, "No report's is so large.")
         body = json.loads(manifest.read_bytes())
-        if body["format"] != FORMAT:
+        if not isinstance(body, dict) or body.get("format") != FORMAT:
             raise InputError(f"{manifest} is not a jaxrobust report.")
         if body["version"] > VERSION:
             raise InputError(
@@ -76,9 +170,13 @@ def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
             )
         if body.pop("sha256") != _checksum(body):
             raise ValueError("it does not match its checksum")
-        return body["kind"], _decode(
-            body["report"], _read_arrays(manifest.parent, body["arrays"], most_bytes)
-        )
+        return body
+
+
+@contextlib.contextmanager
+def _faults_of(manifest: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (
@@ -87,9 +185,10 @@ def read(path: str | Path, most_bytes: int) -> tuple[str, dict[str, Any]]:
         TypeError,
         RecursionError,
         AttributeError,
+        FileNotFoundError,
         safetensors.SafetensorError,
     ) as error:
-        raise InputError(f"{manifest} is damaged, or was edited: {error}") from error
+        raise InputError(f"{manifest} is damaged, or was edited: {error}.") from error
 
 
 def _read_arrays(folder: Path, described: dict[str, Any], most_bytes: int) -> tensors.Arrays:

@@ -6,7 +6,6 @@ a checksum, so a write that was cut short is seen and dropped.
 """
 
 import contextlib
-import json
 import os
 import struct
 import zlib
@@ -14,17 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import filelock
 import numpy as np
 import safetensors.numpy
 
 from jaxrobust.errors import InputError
 from jaxrobust.storage import files, tensors
+from jaxrobust.storage.claim import Claim, require_room
 
-VERSION = 3
-"""A white-box run goes on only from this version. A metered run's entries are as in version 1."""
-_DIGESTED_ANEW = ("settings (goal)", "settings (attack)", "settings (recipes)")
-"""Version 3 digests these in another way. A metered run still compares each query that it reads."""
 _SIZES = struct.Struct("<QI")
 """An entry begins with its length and its CRC-32, and then the CRC-32 of those two."""
 _HEAD = _SIZES.size + 4
@@ -43,14 +38,19 @@ class Journal:
     Args:
         file: The open journal, or `None` to keep nothing.
         share: Gives every host the bytes that the first one read.
+        claim: The run's right to the folder that the journal is in.
 
     Attributes:
         has_grown: Whether this run has got further than the earlier one.
     """
 
     def __init__(
-        self, file: BinaryIO | None = None, share: Callable[[bytes], bytes] = bytes
+        self,
+        file: BinaryIO | None = None,
+        share: Callable[[bytes], bytes] = bytes,
+        claim: Claim | None = None,
     ) -> None:
+        self.claim = claim
         self._file, self._share = file, share
         self._next: Entry | None = None
         self._offset, self._exhausted, self.has_grown = 0, False, False
@@ -126,65 +126,19 @@ def open_journal(
 ) -> Iterator[Journal]:
     """Begin a run in a folder, or go on with the same run, if its version is `oldest` or later.
 
-    A run whose fingerprint is among `follows` gives the folder over to this one.
+    It may also follow a run whose fingerprint is among `follows`: see `Claim`.
     """
     if folder is None:
         yield Journal()
         return
     folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, but a run is kept in a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / "run.lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another run is using {folder}. Wait for it, or name another.") from None
-    try:
-        path = folder / "run.journal"
-        _claim(folder / "run.json", dict(fingerprint), path.exists(), oldest, follows)
-        path.touch()
+    require_room(folder)  # Not even a lock is left in a folder that is refused.
+    with files.locked(folder):
+        claim = Claim(folder, fingerprint, oldest, follows)
+        claim.journal.touch()
         files.sync_folder(folder)
-        with path.open("r+b", buffering=0) as file:
-            yield Journal(file, share)
-    finally:
-        lock.release()
-
-
-def _claim(
-    path: Path,
-    fingerprint: dict[str, str],
-    begun: bool,
-    oldest: int,
-    follows: Iterable[Mapping[str, str]],
-) -> None:
-    claim = json.dumps({"version": VERSION, "run": fingerprint}, indent=1)
-    if not begun and not path.exists():
-        files.write_text(path, claim)
-        return
-    try:
-        stored = json.loads(path.read_bytes())
-        version, theirs = int(stored["version"]), dict(stored.get("run", {}))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged, so the run cannot go on.") from error
-    if version > VERSION:
-        raise InputError(f"{path} was written by a newer jaxrobust. Upgrade to go on with it.")
-    if version < oldest:
-        raise InputError(
-            f"{path.parent} was begun by an earlier jaxrobust, whose search this one cannot go on "
-            "with. It is left as it is, and jrb.load opens its report if the run had ended. Name a "
-            "new folder."
-        )
-    changed = [name for name in fingerprint if theirs.get(name) != fingerprint[name]]
-    if version < VERSION:
-        changed = [name for name in changed if name not in _DIGESTED_ANEW]
-    if changed and theirs in follows:
-        files.write_text(path, claim)
-    elif changed:
-        raise InputError(
-            f"{path.parent} holds another run. What changed: {', '.join(changed)}. "
-            "Undo that to go on with it, or name a new folder."
-        )
+        with claim.journal.open("r+b", buffering=0) as file:
+            yield Journal(file, share, claim)
 
 
 def _read_entry(file: BinaryIO) -> bytes:

@@ -85,6 +85,7 @@ class Comparison(Documented):
         caption: str | None = None,
         label: str | None = None,
         against: str | None = None,
+        overwrite: bool = False,
     ) -> str:
         """Give the table with its corrected p-values, and write it too if there is a path.
 
@@ -95,13 +96,16 @@ class Comparison(Documented):
             caption: Plain text, which a sentence on the table's contents follows.
             label: For references. With this or a caption, the `tabular` is put in a `table`.
             against: Show only this model's pairs. The correction is still for all the tests.
+            overwrite: Whether to replace a file that has other content.
         """
         notes = "".join(f"% {markup.latex_text(text)}\n" for _, text in self._warnings())
-        return markup.written(path, notes + self._figures.latex(against, caption, label))
+        return markup.written(path, notes + self._figures.latex(against, caption, label), overwrite)
 
-    def to_csv(self, path: str | Path | None = None, *, against: str | None = None) -> str:
+    def to_csv(
+        self, path: str | Path | None = None, *, against: str | None = None, overwrite: bool = False
+    ) -> str:
         """Give the columns of `to_frame`, and write them too if there is a path."""
-        return markup.written(path, markup.comma_separated(self._figures.tidy(against)))
+        return markup.written(path, markup.comma_separated(self._figures.tidy(against)), overwrite)
 
     def to_frame(self, *, against: str | None = None) -> Any:
         """A pandas frame with a row for each cell, in which a missing figure is NaN.
@@ -116,11 +120,13 @@ class Comparison(Documented):
         numbers = dict.fromkeys(("value", "low", "high", "p_value", "p_holm"), float)
         return pd.DataFrame(self._figures.tidy(against)).astype(numbers)
 
-    def to_html(self, path: str | Path | None = None, *, title: str | None = None) -> str:
+    def to_html(
+        self, path: str | Path | None = None, *, title: str | None = None, overwrite: bool = False
+    ) -> str:
         """Give one self-contained page, which needs Matplotlib, and write it if there is a path."""
         document = self.document()
         document = document._replace(title=title or document.title)
-        return markup.written(path, page.whole(document, [], []))
+        return markup.written(path, page.whole(document, [], []), overwrite)
 
     def plot(self, axes: Any = None) -> Any:
         """Draw each figure with its interval on Matplotlib axes, and return those."""
