@@ -13,6 +13,7 @@ FOLDER = Path(__file__).parent / "paid"
 MODEL, X, Y = linear(classes=3, rows=4)
 THREAT = jrb.Linf(0.02)
 CALLS_BEFORE_THE_OUTAGE = 3
+CANARIES = 2
 
 
 def queries(oracle, **options):
@@ -38,7 +39,7 @@ def run(name, folder, calls=None, **options):
         return affine(linear_params(3), x)
 
     oracle = jrb.Oracle(endpoint, output="logits")
-    policy = jrb.QueryPolicy(retries=0, canaries=2)
+    policy = jrb.QueryPolicy(retries=0, canaries=CANARIES)
     report = RUNS[name](oracle, key=KEY, budget=8, policy=policy, folder=folder, **options)
     return report, answered
 

@@ -4,6 +4,7 @@ import functools
 import shutil
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -86,6 +87,14 @@ def test_a_journal_without_saved_points_is_not_trusted_behind_a_callback(tmp_pat
         (tmp_path / name).unlink()
     report = run(second, x, y, folder=tmp_path)
     np.testing.assert_array_equal(report.examples.x_adv, run(second, x, y).examples.x_adv)
+
+
+def test_a_model_whose_outputs_the_search_replaces_is_known_again(tmp_path):
+    model = jrb.from_function(
+        lambda x: 5 * jax.nn.one_hot(affine(linear_params(3), x).argmax(1), 3)
+    )
+    run = functools.partial(jrb.evaluate, model, THREAT, X, Y, key=KEY, preset="quick")
+    assert run(folder=tmp_path).counts == run(folder=tmp_path).counts
 
 
 def test_an_endpoint_that_differs_only_off_the_data_is_withheld_and_the_report_stays(tmp_path):

@@ -197,7 +197,7 @@ def test_answers_that_the_first_release_paid_for_are_not_bought_again(name, tmp_
     report, calls = make_paid.run(name, folder)
     assert report.reportable
     assert jrb.load(folder).reportable
-    assert len(calls) <= len(all_calls) - make_paid.CALLS_BEFORE_THE_OUTAGE
+    assert sum(calls) <= sum(all_calls[make_paid.CALLS_BEFORE_THE_OUTAGE :]) + make_paid.CANARIES
     np.testing.assert_array_equal(report.examples.success, expected.examples.success)
 
 

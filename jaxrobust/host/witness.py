@@ -25,6 +25,7 @@ class Witness:
         self._folder = folder
         self._attacks = 0
         self._has_points = False
+        self._clean: np.ndarray | None = None
 
     def confirm(
         self, problem: Problem, state: Any, score: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -36,7 +37,7 @@ class Witness:
             state: Its state after the clean pass.
             score: Gives the outputs on a point for each of some rows.
         """
-        clean = state.clean.outputs
+        clean = self._clean = np.array(state.clean.outputs)
         journal = self._folder.journal
         on_host = problem.model.on_host
 
@@ -72,7 +73,7 @@ class Witness:
             rows = rows[:0]
         now = state(points=True)
         kept = {"rows": rows, "points": now.points[rows], "outputs": now.best.outputs[rows]}
-        self._folder.write(POINTS, kept | {"clean": now.clean.outputs})
+        self._folder.write(POINTS, kept | {"clean": self._clean})
         self._has_points = True
 
 
