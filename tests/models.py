@@ -1,5 +1,6 @@
 """Small models whose right answers are known. Shapes are shared, so that little is compiled."""
 
+import contextlib
 import importlib
 import os
 
@@ -76,3 +77,19 @@ def cnn(rows=ROWS, seed=0):
 def noisy_affine(params, x, key):
     logits = affine(params, x)
     return logits + 0.5 * jax.random.normal(key, logits.shape)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listener(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)

@@ -1,6 +1,5 @@
 """What a function closes over is part of the model, as it is at each call."""
 
-import contextlib
 import functools
 
 import jax
@@ -11,11 +10,21 @@ from flax import nnx
 
 import jaxrobust as jrb
 from jaxrobust.models.model import require_model
-from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
+from tests.models import (
+    KEY,
+    affine,
+    boundary_distance,
+    compilations,
+    linear,
+    linear_params,
+    peer,
+    splitting_eps,
+)
 
 MODEL, X, Y = linear()
 W, B = linear_params()
 THREAT = jrb.Linf(splitting_eps(boundary_distance(MODEL, X, Y, "Linf")))
+QUICK = {"key": KEY, "preset": "quick", "checks": False}
 
 
 def structure(fn):
@@ -32,21 +41,6 @@ def exact_survivors(w, b):
     model = jrb.from_function(affine, (w, b))
     right = affine((w, b), X).argmax(1) == Y
     return int((right & (boundary_distance(model, X, Y, "Linf") > THREAT.eps)).sum())
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listener(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 OTHER = W + np.random.default_rng(1).normal(size=W.shape).astype(np.float32) * W.std() / 2
@@ -78,6 +72,46 @@ def test_changed_weights_are_attacked_wherever_they_are_held(hold):
     assert exact_survivors(W, B) != exact_survivors(OTHER, B)
     for state["w"] in (W, OTHER):
         assert survivors(jrb.from_function(function)) == exact_survivors(state["w"], B)
+
+
+def test_evaluate_counts_on_the_weights_as_they_are_now():
+    state = {"words": [f"word {n}" for n in range(60_000)], "w": W}
+    for state["w"] in (W, OTHER):
+        report = jrb.evaluate(jrb.from_function(plain(state)), THREAT, X, Y, **QUICK)
+        assert report.counts.n_survivors == exact_survivors(state["w"], B)
+
+
+def test_a_jitted_function_that_disagrees_with_itself_is_refused_until_the_cache_is_cleared():
+    state = {"w": W}
+    function = in_a_jit(state)
+    function(X)
+    state["w"] = OTHER
+    with pytest.raises(jrb.InputError, match=r"disagrees with itself.*jax.clear_caches"):
+        jrb.evaluate(jrb.from_function(function), THREAT, X, Y, **QUICK)
+    function.clear_cache()
+    report = jrb.evaluate(jrb.from_function(function), THREAT, X, Y, **QUICK)
+    assert report.counts.n_survivors == exact_survivors(OTHER, B)
+
+
+def test_a_measurement_of_weights_that_the_callers_jit_kept_is_refused():
+    state = {"w": W}
+    model = jrb.from_function(plain(state))
+    measure = jax.jit(lambda model: jrb.measure(model, THREAT, X, Y, **QUICK))
+    assert measure(model).report().counts.n_survivors == exact_survivors(W, B)
+    state["w"] = OTHER
+    for given in (None, model):
+        with pytest.raises(jrb.InputError, match="not the one that was measured"):
+            measure(model).report(given)
+
+
+def test_a_keras_model_is_attacked_with_its_latest_weights(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    keras = peer("keras")
+    net = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(2)])
+    for w in (W, OTHER):
+        net.set_weights([w, B])
+        report = jrb.evaluate(jrb.from_function(net), THREAT, X, Y, **QUICK)
+        assert report.counts.n_survivors == exact_survivors(w, B)
 
 
 def test_new_weights_in_a_new_closure_compile_nothing():

@@ -1,6 +1,7 @@
-"""A translation is checked against its module, and the module has the last word."""
+"""A translation is checked against its original, which has the last word on every row."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -36,22 +37,44 @@ def module(x):
 
 def test_a_translation_that_differs_on_the_rows_gives_way_to_the_module():
     report = jrb.evaluate(Model(Faulty(lambda x: module(1 - x), module)), THREAT, X, Y, **OPTIONS)
-    assert "module itself was attacked" in report.checks["translation"].finding
+    assert "original itself was attacked" in report.checks["translation"].finding
     np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
 
 
-def test_a_success_that_the_module_does_not_share_is_unverified():
+def test_a_success_that_the_module_does_not_share_does_not_count():
     def nearest_clean_row(x):
         return module(X[np.abs(x[:, None] - X).max(2).argmin(1)])
 
     model = Model(Faulty(module, nearest_clean_row))
     report = jrb.evaluate(model, THREAT, X, Y, **OPTIONS)
     assert report.checks["translation"].verdict == "pass"
+    assert "in doubt" in report.checks["translation"].finding
     for examples in (report.examples, jrb.run(jrb.APGD(targets=2), model, THREAT, X, Y, key=KEY)):
         assert not examples.success.any()
-        np.testing.assert_array_equal(
-            examples.status == jrb.Status.UNVERIFIED, THREAT.eps > DISTANCE
-        )
+
+
+def blind_on_a_few_rows(x):
+    """A copy that hardly moves near five flippable rows, which the translation check omits."""
+    rows = [row for row in np.flatnonzero(THREAT.eps > DISTANCE) if row % (len(X) // 8)][:5]
+    near = jnp.abs(x[:, None] - X[rows]).max(2) <= 1.01 * THREAT.eps
+    clean = jnp.asarray(X[rows])[near.argmax(1)]
+    return module(jnp.where(near.any(1, keepdims=True), clean + 1e-3 * (x - clean), x))
+
+
+def test_rows_on_which_the_copy_is_wrong_are_searched_on_the_module():
+    model = Model(Faulty(blind_on_a_few_rows, module))
+    report = jrb.evaluate(model, THREAT, X, Y, **OPTIONS)
+    assert report.checks["translation"].verdict == "pass"
+    np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
+    assert jrb.verify(report, model).passed
+    audited = jrb.audit(model, THREAT, X, Y, report.examples.x_adv)
+    assert audited.counts == report.counts
+
+
+def test_the_module_answers_an_oracle_s_queries():
+    oracle = jrb.Oracle(Model(Faulty(lambda x: module(1 - x), module)), output="logits")
+    report = jrb.evaluate_queries(oracle, THREAT, X, Y, key=KEY, budget=10)
+    assert report.examples.clean_correct.all()
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])

@@ -9,14 +9,14 @@ from jaxtyping import PRNGKeyArray
 from jaxrobust.arrays import as_array
 from jaxrobust.checks.distances import check_near_zero
 from jaxrobust.checks.model import check_model
-from jaxrobust.core.problem import read_problem
+from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.batches import read_data
-from jaxrobust.host.replay import replay
-from jaxrobust.host.session import Session, open_session
+from jaxrobust.host.replay import Replayed, replay
+from jaxrobust.host.session import open_session
 from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule
@@ -47,7 +47,7 @@ def audit(
 ) -> AuditReport:
     """Rebuild the counts behind examples that any library made, and show the naive figure too.
 
-    It costs about four forward passes a row, and searches for nothing.
+    It costs about six forward passes a row, and searches for nothing.
 
     Args:
         model: The model that was attacked.
@@ -81,24 +81,24 @@ def audit(
     problem = read_problem(model, threat, x, labels, key=key, draws=draws, **options)
     points = _read_examples(x_adv, problem.rows.x)
     with open_session(problem, {"protocol": "audit", "x_adv": points}) as session:
-        judged, faults, naive = _find_faults(session, points)
+        replayed = replay(session, points)
+    clean, judged = replayed.clean, replayed.judged
+    faults = _faults(session.problem, replayed)
     rows, state = session.problem.rows, session.state
     naive_metric = None
     if problem.goal.has_metric:  # An example that breaks the rules does no harm.
         naive_metric = judged.harm if problem.goal.higher_is_worse else -judged.harm
-        judged = judged._replace(harm=np.where(judged.feasible, judged.harm, state.clean_harm))
+        judged = judged._replace(harm=np.where(judged.feasible, judged.harm, clean.harm))
     unsearched: dict[str, Any] = {"claimed": state.claimed, "tally": state.tally}
     unsearched |= {"goal": problem.goal, "aim": rows.aim}
-    examples = AttackResult.of(
-        state.clean, points, judged, stochastic=model.stochastic, **unsearched
-    )
+    examples = AttackResult.of(clean, points, judged, stochastic=model.stochastic, **unsearched)
     words = {
         "goal": OWN_PREDICTION if y is None else problem.goal.describe(),
         "knowledge": "Not known: the examples were made elsewhere",
         "budget": "not known",
     }
     near_zero = check_near_zero(examples.distance[examples.success], rows.x)
-    checks = check_model(state.clean.outputs, rows.x), near_zero
+    checks = check_model(clean.outputs, rows.x), near_zero
     return AuditReport(
         threat_model=ThreatModel.of(
             problem.threat, rows.x.shape[1:], rule=problem.goal, limits=rows.limits, **words
@@ -112,7 +112,7 @@ def audit(
         ),
         provenance=session.made,
         faults=faults,
-        naive_success=naive,
+        naive_success=judged.fooled,
         naive_metric=naive_metric,
     )
 
@@ -129,13 +129,10 @@ def _read_examples(x_adv: Any, x: Any) -> np.ndarray:
     return points.astype(x.dtype)
 
 
-def _find_faults(
-    session: Session, points: np.ndarray
-) -> tuple[Any, dict[str, np.ndarray], np.ndarray]:
-    """The verdict on each example, why it does not count, and if a naive count would take it."""
-    judged, within, outside = replay(session, points)
-    problem, clean = session.problem, session.state.clean
-    level = np.full(len(points), -np.finfo(np.float32).tiny)
+def _faults(problem: Problem, replayed: Replayed) -> dict[str, np.ndarray]:
+    """Why each example does not count, if it does not."""
+    clean, judged, within, outside = replayed
+    level = np.full(len(within), -np.finfo(np.float32).tiny)
     is_level = np.asarray(problem.goal.leads(judged.outputs, problem.rows.aim, level))
     tied = is_level & ~judged.fooled & (not problem.model.stochastic)
     faults = {
@@ -149,4 +146,4 @@ def _find_faults(
         faults = {name: faults[name] for name in ("over_budget", "out_of_bounds")}
     if clean.already_target.any():
         faults["already_target"] = clean.already_target
-    return judged, faults, judged.fooled
+    return faults

@@ -175,7 +175,7 @@ def _cost(given: Mapping[str, Any], tick: Work) -> _Cost:
             if evasion is not None:
                 after.append(lambda: evasion.trade_off(guided(LONG_ATTACK, problem)))
             # The last verification takes as long as the clean pass.
-            paid = session.cost.passes + request.spent.passes + n * problem.draws
+            paid = session.cost.passes + request.classifier.cost.passes + n * problem.draws
             running, more = watch.running + clean, 0.0
             overhead = watch.elapsed - watch.running - watch.compiling
             if can_freeze(problem):

@@ -142,9 +142,11 @@ def evaluate(
         request = Request.read(arguments)
         where = folder, display, watch, request.weaker_settings()
         with open_session(request.problem, request.settings, *where) as session:
-            session.charge(request.spent)
+            classifier = request.classifier
+            session.charge(classifier.cost)
+            session.widen_margin(classifier.margin)
             keeper = Keeper(session, request.plan.name, targeted=isinstance(goal, Targeted))
-            keeper.checks = [_fidelity(session, request.model, deployed), *request.translation]
+            keeper.checks = [_fidelity(session, classifier.model, deployed), *classifier.checks]
             if keeper.checks[0].verdict == Verdict.FAIL:
                 session.detach()
                 why = "No attack was run, because the fidelity check failed."

@@ -19,6 +19,7 @@ from jaxrobust.core.screening import screen
 from jaxrobust.core.search import begin, finish
 from jaxrobust.host.measurement import Measurement, UnionMeasurement
 from jaxrobust.host.reporting import least_steps
+from jaxrobust.host.source import Source
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, is_model
 from jaxrobust.objectives.goals import Rule
@@ -104,6 +105,7 @@ def measure(
 
 
 def _measurement(problem: Problem, plan: Plan) -> Measurement:
+    plan = replace(plan, surrogate=problem.traced(plan.surrogate))
     by_row, others = problem.apply(_measure, plan)
     return Measurement(
         **by_row,
@@ -115,6 +117,7 @@ def _measurement(problem: Problem, plan: Plan) -> Measurement:
         is_checked=plan.is_checked,
         draws=problem.draws,
         source_of_gradients=problem.source_of_gradients,
+        source=Source.of(problem),
     )
 
 

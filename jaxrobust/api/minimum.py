@@ -111,7 +111,8 @@ def minimum_perturbation(
         attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
     stages = read_stages(preset, attacks, minimum_presets(require_threat(threat)))
     x, y, context = read_data(x, y, context, threat, goal, needs_labels=False, folder=folder)
-    model, translation, checking = checked_translation(model, x, key, context)
+    checked = checked_translation(model, x, key, context)
+    model = checked.model
     labels, spent = (
         own_predictions(model, threat, x, key, goal, context) if y is None else (y, Cost())
     )
@@ -125,7 +126,8 @@ def minimum_perturbation(
     refuse_misfits(problem, stages)
     settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}
     with open_session(problem, settings, folder, progress) as session:
-        session.charge(spent + checking)
+        session.charge(spent + checked.cost)
+        session.widen_margin(checked.margin)
         found, adapter = checked_search(
             session,
             stages,
@@ -140,7 +142,7 @@ def minimum_perturbation(
         names = dict.fromkeys(attack.name for attack in attacks_in(problem, stages))
         return session.report(
             MinimumPerturbationReport,
-            [*translation, *found],
+            [*checked.checks, *found],
             f"{describe(preset, attacks)}, with {', '.join(names)}, and eps as the cap",
             OWN_PREDICTION * (y is None),
             obstacles=adapter.obstacles,

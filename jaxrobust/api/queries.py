@@ -77,10 +77,10 @@ def evaluate_queries(
     attack = _fit(_strongest_for(job) if attack is None else attack, job)
     loss = job.goal.choose_loss(attack.loss, attack.default_loss)
     digests = job.fingerprint(protocol="queries", attack=attack)
-    if folder is None and can_compile(oracle, job.policy, job.budget):
+    if folder is None and can_compile(job.oracle, job.policy, job.budget):
         where = Where(narrowing=ONE_ATTACK)
         problem = read_problem(
-            oracle.fn,
+            job.oracle.fn,
             threat,
             job.x,
             job.aim.y,

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from jaxrobust.api.plan import Plan
 from jaxrobust.arrays import setting
-from jaxrobust.checks.check import Check
 from jaxrobust.core.problem import Problem, read_problem
-from jaxrobust.core.records import Cost
 from jaxrobust.errors import InputError
 from jaxrobust.host.batches import read_data
 from jaxrobust.host.detector import guarded
-from jaxrobust.host.translation import checked_translation
+from jaxrobust.host.translation import CheckedModel, checked_translation
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.runtime.placement import Where
 from jaxrobust.stages.presets import PRESETS, describe
@@ -25,18 +23,14 @@ class Request(NamedTuple):
     Attributes:
         problem: Its model includes any detector.
         plan: The stages and the checks.
-        model: The classifier alone.
+        classifier: The model without the detector, and the check of its translation.
         features: For the binarization test.
-        translation: The check of a translated model against its module, if it is one.
-        spent: What that cost.
     """
 
     problem: Problem
     plan: Plan
-    model: Model
+    classifier: CheckedModel
     features: Model | None
-    translation: list[Check]
-    spent: Cost
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Request":
@@ -47,14 +41,14 @@ class Request(NamedTuple):
 
         goal, detector, key = given["goal"], given["detector"], given["key"]
         x, y, context = read_data(**named("x", "y", "context", "threat", "goal", "folder"))
+        classifier = checked_translation(given["model"], x, key, context)
         surrogate, search_model = (
             m and guarded(m, goal, detector)[0] for m in (given["surrogate"], given["search_model"])
         )
-        features = given["features"] and require_model(given["features"], "features")
         asked = named("preset", "attacks", "checks", "adapt", "strict", "eot_samples")
         plan = Plan.read(**asked, surrogate=surrogate)
-        model, translation, spent = checked_translation(given["model"], x, key, context)
-        system, rule = guarded(model, goal, detector)
+        features = given["features"] and require_model(given["features"], "features")
+        system, rule = guarded(classifier.model, goal, detector)
         problem = read_problem(
             system,
             given["threat"],
@@ -72,8 +66,9 @@ class Request(NamedTuple):
                 "time_limit does not work across hosts, whose clocks would part them. Leave it "
                 "out: with folder=, a job that is ended goes on from where it was."
             )
+        plan = replace(plan, surrogate=problem.traced(plan.surrogate))
         problem = plan.fit(replace(problem, bfloat16_search=bool(given["bfloat16_search"])))
-        return cls(problem, plan, model, features, translation, spent)
+        return cls(problem, plan, classifier, problem.traced(features))
 
     @property
     def settings(self) -> dict[str, Any]:

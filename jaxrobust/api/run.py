@@ -16,15 +16,16 @@ from jaxrobust.core.screening import SOFTMAX_MESSAGE, refuse_faults
 from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
+from jaxrobust.host.confirmation import confirm
 from jaxrobust.host.preflight import require_fit
 from jaxrobust.host.session import on_host
-from jaxrobust.host.translation import confirmed
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
+from jaxrobust.stages.stage import RunAttack
 from jaxrobust.threats.base import Threat
 
 Until = Literal["success", "budget"]
@@ -112,8 +113,9 @@ def run(
     result, _ = problem.apply(_attack_and_verify, Orders(attack, np.asarray(until == "success")))
     if under_transformation():
         return result
-    if problem.model.original is not None:
-        result = confirmed(on_host(problem), problem.model, jax.device_get(result))[0]
+    if (original := problem.model.original) is not None:
+        again = [RunAttack(attack.name, attack)] if until == "success" else []
+        result = confirm(on_host(problem), original, jax.device_get(result), again).examples
     return _placed_like(x, problem, result)
 
 

@@ -46,7 +46,7 @@ def verify(
     """Score the stored clean inputs and examples again, and see whether every row ends the same.
 
     A pass shows that the counts are true of this model. It does not search, so it says nothing of
-    the survivors, and a withheld number stays withheld. It costs two forward passes a row.
+    the survivors, and a withheld number stays withheld. It costs four forward passes a row.
     The context, the limits and a ready-made goal come from the report. A metric is compared too.
 
     Args:
@@ -85,7 +85,7 @@ def _verify(
     options["context"] = inputs.context if context is None else context
     draws = made.draws if made.draws > 1 else _FEWEST_DRAWS
     session = Session(read_problem(model, threat, inputs.x, inputs.y, draws=draws, **options))
-    clean, judged = session.state.clean, replay(session, np.asarray(stored.x_adv)).judged
+    clean, judged, *_ = replay(session, np.asarray(stored.x_adv))
     success = clean.correct & judged.met
 
     unchecked = (stored.status == Status.CUT_SHORT) & ~stored.clean_correct

@@ -30,6 +30,7 @@ from jaxrobust.threats.inputs import read_inputs, require_threat
 from jaxrobust.transforms.survey import Survey, is_small, survey
 
 T = TypeVar("T")
+M = TypeVar("M", Model, Model | None)
 
 
 class Purpose(enum.IntEnum):
@@ -155,6 +156,12 @@ class Problem(Task):
         """What a trace shows of the model."""
         return survey(self.model.given(self.rows.context), self.rows.x)
 
+    def traced(self, model: M) -> M:
+        """Another model of the same rows, as it is now. See `Model.traced`."""
+        if model is None or model.is_traced():
+            return model
+        return require_model(model, x=self.rows.x, context=self.rows.first_context)
+
     def key_for(self, purpose: Purpose) -> PRNGKeyArray:
         """Draws that no other purpose shares."""
         return jax.random.fold_in(self.key, np.uint32(purpose))
@@ -170,12 +177,11 @@ class Problem(Task):
 
         Say if it makes only a `few` hundred passes, which take a small model less than compiling.
         """
-        x = self.rows.x
-        context = self.rows.context
-        task = task.map_models(lambda model: model.given(context).traced(x).given(None))
-        model = task.model.given(context)
-        brief = few and is_small(model, x)
-        goal = identify_goal(task.goal, task.loss, survey(model, x).outputs, self.rows.aim)
+        task = task.map_models(self.traced)
+        model = task.model.given(self.rows.context)
+        brief = few and is_small(model, self.rows.x)
+        outputs = survey(model, self.rows.x).outputs
+        goal = identify_goal(task.goal, task.loss, outputs, self.rows.aim)
         arguments = goal, (task, *shared), (self.rows, *rows)
         return self.driver.launch(program, *arguments, self.widest, brief)
 
@@ -222,7 +228,8 @@ def read_problem(
     if search_model is not None:
         search_model = require_model(search_model, "search_model", x, first)
     real: Any = np.ones(len(x), bool)
-    models = [other.given(first) for other in (search_model or model, model, *other_models)]
+    others = [require_model(other, x=x, context=first) for other in other_models]
+    models = [other.given(first) for other in (search_model or model, model, *others)]
     return Problem(
         model=model,
         threat=threat,

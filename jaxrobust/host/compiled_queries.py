@@ -23,7 +23,7 @@ def can_compile(oracle: Oracle, policy: QueryPolicy, budget: int) -> bool:
     """Whether the compiled loop would do just what the Python one does."""
     model, interface = oracle.fn, oracle.interface
     limits = policy.total, policy.rate_limit, policy.time_limit, interface.decimals, interface.top_k
-    plain = isinstance(model, Model) and not (model.on_host or interface.random)
+    plain = isinstance(model, Model) and not (model.on_host or model.original or interface.random)
     return plain and budget > 2 and policy.confirm and all(limit is None for limit in limits)
 
 

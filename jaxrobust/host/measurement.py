@@ -13,20 +13,26 @@ from jaxrobust.checks.check import Check
 from jaxrobust.checks.model import check_model
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import excused, switched_off, verdicts, without_gradient
-from jaxrobust.core.problem import Rows
+from jaxrobust.core.problem import Problem, Rows
 from jaxrobust.core.records import Cost, Record, records_in
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.core.screening import SOFTMAX_MESSAGE, Screening
 from jaxrobust.core.state import Effort
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
+from jaxrobust.host.confirmation import Confirmation, confirm
+from jaxrobust.host.reference import reference_of
 from jaxrobust.host.reporting import budget_in_words, randomness_of, report_fields
-from jaxrobust.host.translation import confirmed
+from jaxrobust.host.source import Source, require_same_outputs
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.goals import Rule, Targeted
+from jaxrobust.objectives.losses import log_odds
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.union import UnionReport, is_worse, merge, on_survivors
 from jaxrobust.runtime import hosts
+from jaxrobust.runtime.driver import Driver
+from jaxrobust.runtime.placement import Where, choose_placement
+from jaxrobust.stages.presets import PRESETS
 from jaxrobust.threats.base import Threat
 
 
@@ -56,6 +62,7 @@ class Measurement(eqx.Module):
     is_checked: bool = eqx.field(static=True)
     draws: int = eqx.field(static=True)
     source_of_gradients: str = eqx.field(static=True)
+    source: Source = eqx.field(static=True)
 
     def __getitem__(self, index: Any) -> "Measurement":
         """One of those that `vmap` made."""
@@ -66,7 +73,11 @@ class Measurement(eqx.Module):
 
         Args:
             model: The model that was measured. With it the report has the fingerprint of its
-                weights, and a translation's successes are confirmed on the module itself.
+                weights, and a JAX function scores every row again, as a module or a file always
+                does.
+
+        Raises:
+            InputError: If the model is no longer the one that was measured.
         """
         self._require_one()
         devices = sorted(jnp.asarray(self.examples.status).devices(), key=lambda device: device.id)
@@ -78,9 +89,7 @@ class Measurement(eqx.Module):
         digests = provenance.fingerprint(
             model, found.threat, rows.x, rows.aim, settings, rows.context, rows.limits
         )
-        examples, spent = (
-            (found.examples, Cost()) if model is None else confirmed(found, model, found.examples)
-        )
+        examples, spent, _ = found._confirmed(model)
         return EvaluationReport(
             **report_fields(found, examples, found._checks(), records, budget),
             cost=Cost.of(found.effort) + spent,
@@ -91,6 +100,30 @@ class Measurement(eqx.Module):
             randomness=found.frozen and randomness_of(*found.draws_and_noise, found.frozen),
             detection=None,
         )
+
+    def _confirmed(self, model: Model | None) -> Confirmation:
+        if model is None:
+            self.source.require_unchanged(self.rows)
+        reference = self.source.original if model is None else reference_of(model)
+        if reference is None:
+            return Confirmation(self.examples, Cost(), 0)
+        model = model or reference
+        bound = model.given(self.rows.first_context).current(self.rows.x)
+        problem = Problem(
+            model=model,
+            threat=self.threat,
+            goal=self.goal,
+            key=self.key,
+            search_model=None,
+            loss=self.goal.choose_loss(None, log_odds),
+            rows=self.rows,
+            eot_samples=self.draws_and_noise[0],
+            draws=self.draws,
+            driver=Driver(choose_placement([bound], self.rows.x, Where(devices=1))),
+        )
+        cost = require_same_outputs(problem, reference, np.asarray(self.outputs))
+        found = confirm(problem, reference, self.examples, PRESETS["standard"])
+        return found._replace(cost=found.cost + cost)
 
     def _require_one(self) -> None:
         if is_traced(self):

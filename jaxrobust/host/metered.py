@@ -88,8 +88,9 @@ class MeteredJob:
         if is_traced((inputs, aim, context, threat, key)):
             raise InputError("This runs on the host. Under jit or vmap, use jrb.run.")
         budget = int(count(budget, "budget", low=0))
-        if isinstance(oracle.fn, Model) and context is not None:
-            require_model(oracle.fn, "The oracle's model", inputs[:1], first_row(context))
+        if isinstance(oracle.fn, Model):
+            model = require_model(oracle.fn, "The oracle's model", inputs[:1], first_row(context))
+            oracle = oracle.around(model)
         shared, limits = threat.split()
         return cls(
             oracle,
@@ -136,8 +137,12 @@ class MeteredJob:
     ) -> QueryRun:
         """Run the loop in Python."""
         n = len(self.x)
+        oracle = self.oracle
+        if isinstance(oracle.fn, Model) and oracle.fn.original is not None:
+            context = first_row(self.context)
+            oracle = oracle.around(require_model(oracle.fn.original, x=self.x[:1], context=context))
         meter = Meter(
-            self.oracle, self.threat, self.policy, self.budget, n, self.key, journal, self.context
+            oracle, self.threat, self.policy, self.budget, n, self.key, journal, self.context
         )
         assess = Assessor(self.oracle.interface, self.goal, loss, self.aim, n)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))

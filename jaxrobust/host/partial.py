@@ -20,9 +20,9 @@ from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.core.search import score
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
+from jaxrobust.host.confirmation import confirm
 from jaxrobust.host.reporting import report_fields
 from jaxrobust.host.session import Session
-from jaxrobust.host.translation import confirmed
 from jaxrobust.program.compat import Jitted
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.loading import load
@@ -76,7 +76,7 @@ class Keeper:
             yield
         except KeyboardInterrupt as stop:
             if self._may_save:
-                self._saved(self._unfinished("It was interrupted", confirm=False))
+                self._saved(self._unfinished("It was interrupted", confirmed=False))
             self._note_time()
             if (path := self.session.folder.path) is not None:
                 stop.add_note(f"{path} holds the run so far. Call again to go on.")
@@ -110,7 +110,7 @@ class Keeper:
 
     def out_of_time(self) -> EvaluationReport:
         """The report so far."""
-        report = self._unfinished("The time limit ran out", confirm=True)
+        report = self._unfinished("The time limit ran out", confirmed=True)
         self._note_time()
         return self._saved(report) if self._may_save else report
 
@@ -134,15 +134,14 @@ class Keeper:
     def _follow(self) -> None:
         session, watch = self.session, self.session.watch
         if session.problem.model.original is not None and np.isfinite(watch.limit):
-            # The original is to confirm the successes, and that too must end in time.
-            state, problem = session.state, session.problem
-            rows = np.sum(state.flipped | state.stochastic | state.maximises)
-            watch.reserve = rows * problem.draws * watch.searching / max(watch.passes, 1)
+            # The original is to score each clean row and each point, and that too must end in time.
+            passes = 2 * len(session.correct) * session.problem.draws
+            watch.reserve = passes * watch.searching / max(watch.passes, 1)
         if self._may_save and (begun := watch.elapsed) >= self._due:
-            self._saved(self._unfinished("It was last saved", confirm=False))
+            self._saved(self._unfinished("It was last saved", confirmed=False))
             self._due = watch.elapsed + max((watch.elapsed - begun) / _SAVE_SHARE, _SAVE_SECONDS)
 
-    def _unfinished(self, what: str, *, confirm: bool) -> EvaluationReport:
+    def _unfinished(self, what: str, *, confirmed: bool) -> EvaluationReport:
         """Every point has had its verdict from the model as given, so this takes no more passes."""
         session, problem = self.session, self.session.problem
         state, cost = session.whole_state(), session.cost
@@ -151,8 +150,8 @@ class Keeper:
         examples, checks = replace(examples, x_adv=state.points.copy()), self.checks
         stage = problem.driver.stage
         why = f'{what} during "{stage}".' if stage else f"{what} before the first attack."
-        if confirm:
-            examples, spent = confirmed(problem, problem.model, examples)
+        if confirmed:
+            examples, spent, _ = confirm(problem, problem.model.original, examples)
             cost += spent
         elif problem.model.original is not None:
             why += _UNCONFIRMED * bool(examples.success.any())

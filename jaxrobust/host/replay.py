@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import take_rows
+from jaxrobust.core.records import Cost
+from jaxrobust.host.reference import reference_of, rejudge
 from jaxrobust.host.session import Session
 from jaxrobust.threats.base import GRID_TOLERANCE, Threat
 from jaxrobust.threats.lp import LpThreat
@@ -17,8 +19,12 @@ _BLOCK = 256
 
 
 class Replayed(NamedTuple):
-    """The verdict on each point, whether it is within the ball, and if it is no valid input."""
+    """Verdicts on clean rows and points, and which are within the ball, or are no valid input.
 
+    Each verdict is a `Judgement` of NumPy arrays.
+    """
+
+    clean: Any
     judged: Any
     within: np.ndarray
     outside: np.ndarray
@@ -26,16 +32,23 @@ class Replayed(NamedTuple):
 
 def replay(session: Session, points: np.ndarray) -> Replayed:
     """Judge on the draws of a report's last verification, and check levels and groups too."""
-    judged, threat = session.judge(points), session.problem.threat
+    problem = session.problem
+    threat = problem.threat
+    clean = session.state.clean
+    judged = session.judge(points)
+    if (reference := reference_of(problem.model)) is not None:
+        clean = rejudge(problem, reference, problem.rows.x, clean)
+        judged = rejudge(problem, reference, points, judged)
+        session.charge(Cost(2 * len(points) * problem.draws))
     within = judged.feasible
     if not within.all():
         within = within | session.judge(points, threat=threat.without_box()).feasible
-    limits = session.problem.rows.limits
+    limits = problem.rows.limits
     blocks = [slice(at, at + _BLOCK) for at in range(0, len(points), _BLOCK)]
     outside = np.concatenate(
         [_outside_domain(threat.with_rows(take_rows(limits, b)), points[b]) for b in blocks]
     )
-    return Replayed(judged._replace(feasible=within & ~outside), within, outside)
+    return Replayed(clean, judged._replace(feasible=within & ~outside), within, outside)
 
 
 def _outside_domain(threat: Threat, points: np.ndarray) -> np.ndarray:

@@ -58,6 +58,7 @@ def checked_search(
     """
     model = check_model(session.state.clean.outputs, session.problem.rows.x)
     guided = has_gradient(session.problem.guide)
+    session.stages = stages
 
     def search_again() -> None:
         session.suffix = ", adapted"

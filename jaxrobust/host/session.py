@@ -24,11 +24,12 @@ from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.blocks import Blocks
+from jaxrobust.host.confirmation import confirm, with_margin
 from jaxrobust.host.folder import Folder, shared_folder
 from jaxrobust.host.outlook import Outlook, figure_so_far
 from jaxrobust.host.progress import Display, Standing, open_display
+from jaxrobust.host.reference import reference_of
 from jaxrobust.host.reporting import report_fields
-from jaxrobust.host.translation import confirmed
 from jaxrobust.host.witness import Witness
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.reports.parts import Provenance
@@ -60,6 +61,7 @@ class Session:
         folder: Where the run and its report are kept, and points that are too many for memory.
         watch: Times the run.
         outlook: Says how much of it is left.
+        stages: Those that search a doubtful row again, when the report is written.
         follower: Is called after each attack, when `state` has its findings.
     """
 
@@ -70,7 +72,9 @@ class Session:
         self.folder = folder or Folder()
         self._witness = Witness(self.folder)
         self.records: list[Record] = []
-        self.suffix, self._elsewhere = "", Cost()
+        self.stages: Sequence[Stage] = ()
+        self.suffix = ""
+        self._elsewhere = Cost()
         self._blocks = Blocks(self.problem, self.folder.path)
         self._fetch = problem.driver.placement.fetch
         self._sampled: np.ndarray | None = None
@@ -182,14 +186,19 @@ class Session:
 
         driver.go_through(lambda: self._blocks.visit(self.problem, self._sample_index, step))
 
-    def judge(self, points: np.ndarray, tie_margin: Any = None, **changes: Any) -> Any:
+    def judge(self, points: np.ndarray, **changes: Any) -> Any:
         """The verdict on a point for each row, on the draws of the last verification."""
 
-        def step(problem: Problem, state: State, points: Any, margin: Any) -> tuple[State, Any]:
-            judged = judge(problem, points, margin, draws=Draws.FINAL, **changes)
+        def step(problem: Problem, state: State, points: Any) -> tuple[State, Any]:
+            judged = judge(problem, points, state.tie_margin, draws=Draws.FINAL, **changes)
             return problem.driver.compute(State.charged, state, judged.passes), judged
 
-        return self.map(step, points, self.state.tie_margin if tie_margin is None else tie_margin)
+        return self.map(step, points)
+
+    def widen_margin(self, margin: float) -> None:
+        """From now on, search a row until its success leads by at least `margin`."""
+        if margin:
+            self.map(lambda problem, state: (with_margin(state, margin), None))
 
     def change(self, **changes: Any) -> None:
         """Go on with another goal's loss or another logit model, and the same successes."""
@@ -233,11 +242,12 @@ class Session:
     ) -> R:
         """`report`, with the folder left as it is."""
         self.problem.driver.announce("verifying the examples")
-        problem, examples = self.problem, self.map(_finish_without_points)
-        examples = replace(examples, x_adv=self.whole_state().points)
-        examples, spent = confirmed(problem, problem.model, examples)
-        self.charge(spent)
-        shared = report_fields(problem, examples, checks, self.records, budget, rule)
+        problem = self.problem
+        examples = replace(self.map(_finish_without_points), x_adv=self.whole_state().points)
+        confirmed = confirm(problem, reference_of(problem.model), examples, self.stages)
+        self.charge(confirmed.cost)
+        checks = confirmed.noted(checks)
+        shared = report_fields(problem, confirmed.examples, checks, self.records, budget, rule)
         seconds = self.watch.elapsed
         return kind(**shared, **fields, cost=self.cost, provenance=self.made, seconds=seconds)
 

@@ -7,7 +7,8 @@ import numpy as np
 from jaxrobust.core.problem import read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.errors import InputError
-from jaxrobust.host.session import Session
+from jaxrobust.host.reference import outputs_of, reference_of
+from jaxrobust.host.session import Session, on_host
 from jaxrobust.threats.inputs import read_inputs, require_threat
 
 
@@ -21,5 +22,9 @@ def own_predictions(
             "another goal, pass the model's own predictions as y."
         )
     labels = np.zeros(len(read_inputs(x, require_threat(threat))), int)
-    session = Session(read_problem(model, threat, x, labels, key=key, context=context))
+    problem = read_problem(model, threat, x, labels, key=key, context=context)
+    reference = reference_of(problem.model)
+    if reference is not None and not reference.stochastic:
+        return outputs_of(on_host(problem), reference).argmax(1), Cost(len(labels))
+    session = Session(problem)
     return session.state.clean.outputs.argmax(1), session.cost

@@ -190,15 +190,19 @@ class Model(eqx.Module):
         a compiled program is reused whenever it can be, and is never out of date.
         """
         model = self.current(x)
-        if model._is_traced():
+        if model.is_traced():
             return model
-        snapshot = Snapshot(functools.partial(model._jaxpr, x))
+        snapshot = model.take_snapshot(x)
         return model._replace(
             snapshot=snapshot,
             constants=snapshot.constants,
             function=Static(model.function.value, snapshot),
             settings=model.settings and Static(model.settings.value, snapshot),
         )
+
+    def take_snapshot(self, x: Any) -> Snapshot:
+        """Trace the function as it is now. The weights may be only shapes."""
+        return Snapshot(functools.partial(self._jaxpr, x))
 
     @property
     def original(self) -> "Model | None":
@@ -243,11 +247,14 @@ class Model(eqx.Module):
         """`given`, for one row's context without the row axis, as inside `vmap`."""
         return self.given(jax.tree.map(lambda leaf: leaf[None], context))
 
-    def _is_traced(self) -> bool:
-        """A function on the host is called anew each time, and a wrapper closes over nothing."""
+    def is_traced(self) -> bool:
+        """Whether `traced` has nothing to do.
+
+        A function on the host is called anew each time, and a wrapper closes over nothing.
+        """
         if self.snapshot is not None:
             return True
-        return all(part._is_traced() for part in self._parts()) if self.wraps else self.on_host
+        return all(part.is_traced() for part in self._parts()) if self.wraps else self.on_host
 
     def _jaxpr(self, x: Any, rows: int) -> Any:
         def batch(like: Any) -> jax.ShapeDtypeStruct:

@@ -1,6 +1,6 @@
 """A function as it is at one moment: its jaxpr, and the arrays that it closes over."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -29,6 +29,7 @@ class Snapshot:
 
     Attributes:
         constants: The arrays that the function closes over, for programs to take as arguments.
+        jaxpr: What was traced.
     """
 
     def __init__(self, trace_on: Callable[[int], Any]) -> None:
@@ -39,7 +40,8 @@ class Snapshot:
             # Constants that depend on the batch's size stay in the program.
             if self._constants and not self._are_mine(open_jaxpr(trace_on(2 * ROWS))[1]):
                 self._constants = ()
-            self._key = identify_steps(closed) if self._constants else identify(closed)
+        self.jaxpr = closed
+        self._key = identify_steps(closed) if self._constants else identify(closed)
         self._hash = hash(self._key)
         self.constants = tuple(map(_as_argument, self._constants))
 
@@ -48,11 +50,6 @@ class Snapshot:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Snapshot) and self._key == other._key)
-
-    @property
-    def state(self) -> Hashable:
-        """Equal for two snapshots only if their constants are too."""
-        return self._key, identify(self._constants)
 
     def call(self, fn: Callable[..., T], constants: Sequence[Array], *args: Any) -> T:
         """Trace `fn(*args)`, with `constants` in place of the arrays that it closes over."""

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxrobust.program import compat
+from jaxrobust.program.interpreter import equations
 from jaxrobust.program.sources import source_of
 from jaxrobust.storage.tensors import digest
 
@@ -43,6 +44,16 @@ def identify_steps(jaxpr: Any) -> Hashable:
 def identify(value: Any) -> Hashable:
     """Equal for equal arrays, and for jaxprs whose steps and constants are equal."""
     return _Reader(in_derivative=False).value(value)
+
+
+def digest_of_values(jaxpr: Any) -> str:
+    """Covers the operations' names and every constant, and not the settings that JAX traced in."""
+    values = list(compat.open_jaxpr(jaxpr)[1])
+    for eqn in equations(jaxpr):
+        inner = (param for param in jax.tree.leaves(eqn.params) if hasattr(param, "consts"))
+        values += [eqn.primitive.name, *(param.consts for param in inner)]
+        values += [atom.val for atom in eqn.invars if isinstance(atom, core.Literal)]
+    return digest([identify(value) for value in values])
 
 
 class _Reader:

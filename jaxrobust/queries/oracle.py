@@ -118,9 +118,13 @@ class Oracle:
 
     @classmethod
     def tree_unflatten(cls, oracle: "Oracle", children: tuple[Any]) -> "Oracle":
+        """Undo `tree_flatten`."""
+        return oracle.around(*children)
+
+    def around(self, fn: Any) -> "Oracle":
         """The same interface around another function."""
-        oracle = copy.copy(oracle)
-        (oracle.fn,) = children
+        oracle = copy.copy(self)
+        oracle.fn = fn
         return oracle
 
     def check_threat(self, threat: Threat) -> None:
@@ -149,7 +153,7 @@ class Oracle:
     ) -> Any:
         """Make one call, uncounted, in the oracle's encoding, and give its answers as they come."""
         if isinstance(self.fn, Model):
-            model = self.fn.given(context)
+            model = self.fn.given(context).traced(points)
             return _simulate(model, self.interface, points, key() if model.stochastic else None)
         sent = to_bytes(points, threat) if self.interface.encoding == "uint8" else points.copy()
         return self.fn(sent) if context is None else self.fn(sent, jax.tree.map(np.array, context))
@@ -207,7 +211,6 @@ def _simulate(model: Model, interface: Interface, points: np.ndarray, key: Any) 
     sizes = [1 << bit for bit in range(len(points).bit_length()) if len(points) >> bit & 1]
     parts = np.split(np.arange(len(points)), np.cumsum(sizes)[:-1])
     keys = [None] * len(parts) if key is None else jax.random.split(key, len(parts))
-    model = model.traced(points)
     scores = np.concatenate(
         [
             _forward(model.given(take_rows(model.context, at)), points[at], key)

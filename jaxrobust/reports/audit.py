@@ -16,7 +16,7 @@ _FAULTS = {
     "over_budget": "further than eps, or a frozen feature changed",
     "out_of_bounds": "outside the bounds, not a valid level or category, or not finite",
     "not_fooling": "the model still gets the example right",
-    "tied": "fooled by no more than rounding, which another batch may undo",
+    "tied": "level with the true class, which argmax prefers",
 }
 
 

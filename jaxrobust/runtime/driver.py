@@ -4,7 +4,7 @@ Under a trace it adds nothing, so the same stages are one pure program.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     Attributes:
         jitted: Compiles it.
         placement: Where it runs, and in what tiles.
-        captured: What the user's functions close over.
+        goal_id: Tells the user's loss and success rule, as they are now, from any others.
         program: The program.
         shared: What all rows share.
         rows: Per-row arrays.
@@ -47,7 +47,7 @@ class Launch(NamedTuple):
 
     jitted: Jitted[Any]
     placement: Placement
-    captured: Any
+    goal_id: Hashable
     program: Any
     shared: Any
     rows: Any
@@ -86,17 +86,17 @@ class Driver:
         return over_all_rows(self.placement.mesh, self.placement.axes, fn, *args)
 
     def launch(
-        self, program: Program[T], captured: Any, shared: Any, rows: Any, most: int, brief: bool
+        self, program: Program[T], goal_id: Hashable, shared: Any, rows: Any, most: int, brief: bool
     ) -> T:
         """Run `program` on each shard, unoptimised if `brief`, in tiles no wider than `most`."""
         jitted = briefly_on_each_shard if brief else on_each_shard
         if under_transformation():
-            return jitted(self.placement.capped(most), captured, program, shared, rows)
+            return jitted(self.placement.capped(most), goal_id, program, shared, rows)
         shared, rows = jax.tree.map(self._send_once, shared), self.put(rows)
         while True:
             placement = self.placement.capped(most)
             try:
-                return self._run(Launch(jitted, placement, captured, program, shared, rows))
+                return self._run(Launch(jitted, placement, goal_id, program, shared, rows))
             except _TooWideError as error:
                 (excess,) = error.args
             except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -149,9 +149,9 @@ def _mesh_and_axes(
 
 
 def _on_each_shard(
-    placement: Placement, captured: Any, program: Program[T], shared: Any, rows: Any
+    placement: Placement, goal_id: Hashable, program: Program[T], shared: Any, rows: Any
 ) -> T:
-    """Run a program with no collective. `captured` keeps it from using stale weights."""
+    """Run a program with no collective. `goal_id` keeps it from using a stale goal."""
 
     def tuned(on_cpu: bool) -> Callable[..., T]:
         tile = placement.tiling.cpu if on_cpu else placement.tiling.accelerator

@@ -42,7 +42,7 @@ class Wrapped:
         if reason not in self._on_host:
             note = f"The PyTorch module is called on the host, because {reason}."
             function = HostModule(self.classifier, note, self.stochastic)
-            self._on_host[reason] = self._model(function, on_host=True)
+            self._on_host[reason] = self.model(function, on_host=True)
         return self._on_host[reason]
 
     def translated(self, *, on_device: bool) -> Model:
@@ -55,9 +55,10 @@ class Wrapped:
             weights = self.weights.read(contents.weights, on_device=on_device)
         if self._latest is None or not self._latest.still_holds():
             self._latest = TranslatedModule(self)
-        return self._model(self._latest, weights)
+        return self.model(self._latest, weights)
 
-    def _model(self, *arguments: Any, on_host: bool = False) -> Model:
+    def model(self, *arguments: Any, on_host: bool = False) -> Model:
+        """A model of a function and any weights, with the options that `from_torch` was given."""
         return Model(*arguments, stochastic=self.stochastic, output=self.output, on_host=on_host)
 
 
@@ -102,8 +103,11 @@ class TranslatedModule(Translation):
     def current(self, model: Model, x: Any) -> Model:
         """See `Model.current`. Weights that the caller has traced or replaced stay."""
         context = model.context
-        if self._wrapped.weights.gave(model.weights):
+        weights = self._wrapped.weights
+        if weights.gave(model.weights):
             model = self._wrapped.translated(on_device=True)
+        elif weights.differ(model.weights):  # It is a JAX model now, and the module has no say.
+            return self._wrapped.model(self.__call__, model.weights)
         found = None if x is None else model.function.value._translate(model.weights, x, context)
         return found if isinstance(found, Model) else model
 

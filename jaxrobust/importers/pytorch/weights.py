@@ -4,10 +4,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 import torch
 
+from jaxrobust.arrays import is_traced
 from jaxrobust.importers.pytorch.tensors import jax_dtype, to_numpy
 
 
@@ -40,6 +42,17 @@ class Weights:
     def gave(self, arrays: Mapping[str, Any]) -> bool:
         """Whether all of these came from `read`, and were not traced, cast or edited since."""
         return all(a is not None and self._given.get(id(a)) is a for a in arrays.values())
+
+    def differ(self, arrays: Mapping[str, Any]) -> bool:
+        """Whether any is known not to be the last copy. A tracer has no values to tell."""
+        known = (name for name, array in arrays.items() if _has_values(array))
+        return not all(
+            _same(np.asarray(arrays[name]), np.asarray(self._copies.get(name))) for name in known
+        )
+
+
+def _has_values(array: Any) -> bool:
+    return eqx.is_array(array) and not is_traced(array)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

@@ -114,8 +114,7 @@ def diagnose(
     key = as_key(jax.random.key(0) if key is None else key)
     spread = np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)
     few, context = take_rows(jax.device_get((x, read_context(context, len(x)))), spread)
-    model = model.given(context)
-    jax.eval_shape(lambda x: model(x, key), few)  # Refuse outputs that are not logits.
+    model = model.given(context).traced(few)
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
     reach = _USUAL_REACH * (bounds[1] - bounds[0]) if reach is None else reach
