@@ -78,7 +78,7 @@ def test_mc_dropout_stays_on_and_scores_what_the_report_says():
     x_adv = torch.tensor(report.examples.x_adv)
     own = np.mean([net(x_adv).argmax(1).numpy() == Y for _ in range(500)], axis=0)
     assert 0.2 < own.mean() < 0.7
-    assert 1 - report.examples.failure_rate.mean() == pytest.approx(own.mean(), abs=0.04)
+    assert 1 - report.examples.failure_probability.mean() == pytest.approx(own.mean(), abs=0.04)
 
 
 def test_batch_norm_that_was_left_training_is_refused_by_name():
