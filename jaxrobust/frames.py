@@ -25,6 +25,18 @@ def labels_of(**values: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
     return tuple((name, tuple(value.index)) for name, value in series)
 
 
+def require_same_order(x: Any, other: Any, name: str) -> None:
+    """Refuse tables whose indices show them to hold the same rows in different orders."""
+    if not (is_pandas(x) and is_pandas(other)) or x.index.equals(other.index):
+        return
+    if len(x) == len(other) and x.index.is_unique and x.index.isin(other.index).all():
+        raise InputError(
+            f"{name} has the index of x in another order, but rows are paired by position. To pair "
+            f"them by index, pass {name}.loc[x.index]. If the positions are right, pass "
+            f"{name}.set_axis(x.index)."
+        )
+
+
 def to_numpy(table: Any, name: str) -> np.ndarray:
     """One array of a dtype that holds every column. A missing value becomes NaN."""
     if table.ndim == 1:

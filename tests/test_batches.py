@@ -1,8 +1,7 @@
 """What a batch may be, and what is said of one that cannot be read."""
 
-import functools
-
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrobust as jrb
@@ -74,7 +73,8 @@ def test_a_data_loader_of_dicts():
         ([{"x": X, "y": Y, "text": ["a"] * 7}], r"context\['text'\] must hold numbers"),
         ([{"x": X, "target": Y}], "y is missing"),
         ([({"x": X, "y": Y}, Y)], "Give each once"),
-        (iter([(X[0], Y[0])]), "single rows"),
+        (iter([(X, Y, 3)]), "single rows"),
+        ([(X[0], 0), (X[1, :3], 1)], "x hold rows of different shapes"),
     ],
 )
 def test_what_is_ambiguous_or_ragged_is_refused(batches, message):
@@ -87,17 +87,122 @@ def test_a_context_is_given_once():
         read_data([(X, Y, MASK)], None, MASK)
 
 
+def loader(**options):
+    data = peer("torch").utils.data
+    return data.DataLoader(list(zip(X, Y, strict=True)), **options)
+
+
+def stream(rows):
+    class Stream(peer("torch").utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows)
+
+    return Stream()
+
+
+def shuffling_batch_sampler():
+    data = peer("torch").utils.data
+    return loader(batch_sampler=data.BatchSampler(data.RandomSampler(X), 3, drop_last=False))
+
+
+def longest_first(rows):
+    return peer("torch").utils.data.default_collate(rows[::-1])
+
+
 @pytest.mark.parametrize(
     ("name", "beside"),
     [
         ("context", {"context": LENGTHS}),
         ("PerRow", {"threat": [jrb.L2(1), jrb.Linf(jrb.PerRow(LENGTHS))]}),
         ("targets", {"goal": jrb.Targeted(1 - Y)}),
+        ("row_ids", {"row_ids": np.arange(7)}),
     ],
 )
-def test_a_loader_that_shuffles_is_refused_beside_what_goes_by_position(name, beside):
-    loader = functools.partial(peer("torch").utils.data.DataLoader, list(zip(X, Y, strict=True)), 3)
-    with pytest.raises(jrb.InputError, match=f"shuffles.*{name}"):
-        read_data(loader(shuffle=True), None, **beside)
-    np.testing.assert_array_equal(read_data(loader(), None, **beside).x, X)
-    assert len(read_data(loader(shuffle=True), None, None, jrb.L2(1), jrb.Targeted(1)).x) == len(X)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: loader(batch_size=3, shuffle=True),
+        shuffling_batch_sampler,
+        lambda: loader(sampler=[6, 5, 4, 3, 2, 1, 0]),
+        lambda: loader(batch_size=3, collate_fn=longest_first),
+        lambda: loader(batch_size=3, in_order=False),
+        lambda: iter(loader(batch_size=3, shuffle=True)),
+        lambda: (batch for batch in loader(batch_size=3, shuffle=True)),
+        lambda: peer("torch").utils.data.DataLoader(stream(list(zip(X, Y, strict=True))), 3),
+    ],
+)
+def test_an_unknown_order_is_refused_beside_what_goes_by_position(make, name, beside):
+    with pytest.raises(jrb.InputError, match=f"order is not known.*{name}"):
+        read_data(make(), None, **beside)
+    assert len(read_data(make(), None, None, jrb.L2(1), jrb.Targeted(1)).x) == len(X)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: loader(batch_size=3),
+        lambda: loader(batch_size=None),
+        lambda: loader(batch_sampler=[[0, 1], [2, 3, 4, 5, 6]]),
+        lambda: shuffling_batch_sampler().dataset,
+        lambda: list(batch for batch in loader(batch_size=3)),  # noqa: C400
+    ],
+)
+def test_the_advice_for_an_unknown_order_works(make):
+    data = read_data(make(), None, LENGTHS, jrb.Linf(jrb.PerRow(LENGTHS)))
+    np.testing.assert_equal(tuple(data), (X, Y, LENGTHS))
+
+
+def test_labels_of_an_unknown_order_are_refused_too():
+    with pytest.raises(jrb.InputError, match=r"parted from y.*list\(x\)"):
+        read_data((X[part] for part in PARTS), Y)
+    with pytest.raises(jrb.InputError, match=r"parted from x.*list\(y\)"):
+        read_data([X[part] for part in PARTS], (Y[part] for part in PARTS))
+    data = read_data([X[part] for part in PARTS], [Y[part] for part in PARTS])
+    np.testing.assert_equal(tuple(data), (X, Y, None))
+
+
+def test_a_series_in_another_order_than_its_frame_is_refused():
+    x, y = pd.DataFrame(X[:, 0])[::-1], pd.Series(LENGTHS)
+    with pytest.raises(jrb.InputError, match=r"y\.loc\[x\.index\].*y\.set_axis\(x\.index\)"):
+        read_data(x, y)
+    assert read_data(x, y.loc[x.index]).y.tolist() == LENGTHS[::-1].tolist()
+    assert read_data(x, y.set_axis(x.index)).y.tolist() == LENGTHS.tolist()
+
+
+class Indexed:
+    """A dataset by PyTorch's protocol, which never raises an IndexError."""
+
+    def __init__(self, row):
+        self.row = row
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return self.row(index % len(X))
+
+
+def tensors(*arrays):
+    torch = peer("torch")
+    return torch.utils.data.TensorDataset(*map(torch.tensor, arrays))
+
+
+@pytest.mark.parametrize(
+    ("make", "y", "context"),
+    [
+        (lambda: tensors(X, Y), Y, None),
+        (lambda: tensors(X), None, None),
+        (lambda: tensors(X, MASK, LENGTHS), MASK, LENGTHS),
+        (lambda: peer("torch").utils.data.Subset(tensors(X, Y) + tensors(X, Y), range(7)), Y, None),
+        (lambda: Indexed(lambda i: (X[i], int(Y[i]))), Y, None),
+        (
+            lambda: Indexed(lambda i: {"x": X[i].tolist(), "label": Y[i], "m": MASK[i]}),
+            Y,
+            {"m": MASK},
+        ),
+        (lambda: stream(list(zip(X, Y, strict=True))), Y, None),
+        (lambda: list(zip(X, Y.tolist(), strict=True)), Y, None),
+    ],
+)
+def test_a_dataset_gives_its_rows(make, y, context):
+    np.testing.assert_equal(tuple(read_data(make(), None, needs_labels=False)), (X, y, context))

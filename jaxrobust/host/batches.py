@@ -1,11 +1,12 @@
-"""Data that comes as an iterable of batches, such as a PyTorch `DataLoader`.
+"""Data that comes as an iterable of batches, such as a PyTorch `DataLoader`, or as a dataset.
 
-A batch is `x`, a tuple `(x, y, context...)`, or a mapping. In a mapping, `x` is the one entry that
-`X_KEYS` names, `y` is the one that `Y_KEYS` names, and all the others are the context.
+A row or a batch is `x`, a tuple `(x, y, context...)`, or a mapping. In a mapping, `x` is the one
+entry that `X_KEYS` names, `y` is the one that `Y_KEYS` names, and all the others are the context.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -14,10 +15,15 @@ import numpy as np
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
+from jaxrobust.frames import require_same_order
+from jaxrobust.host.loaders import has_known_order, is_dataset, is_stream
+from jaxrobust.narrowing import narrowed_rows
 from jaxrobust.storage import files
 
 X_KEYS = ("x", "inputs_embeds", "pixel_values", "input_values", "input_features")
 Y_KEYS = ("y", "labels", "label")
+
+_ROWS_A_BATCH = 64
 
 _PAD = (
     "Pad every row to one length, the same in all batches. Give the model the padding mask or the "
@@ -43,20 +49,28 @@ def read_data(
     *,
     needs_labels: bool = True,
     folder: str | Path | None = None,
+    **by_row: Any,
 ) -> Data:
     """Write batches to scratch files as they come, and map those. Arrays are left as they are.
 
     The threat and the goal may have entries for each row too, and a goal may need no labels.
+    `by_row` is any other argument that goes with the rows by position, such as `row_ids`.
     """
+    beside = _paired_by_position(threat, goal, y=y, context=context, **by_row)
+    for name, value in beside.items():
+        require_same_order(x, value, name)
     batches = [x] if isinstance(x, Mapping) else x
-    if _is_batches(batches, y):
-        _require_fixed_order(batches, y, context, threat, goal)
-        carried, count = _read_batches(batches, folder)
+    if is_dataset(batches) or _is_batches(batches, y):
+        if beside:
+            _require_known_order(batches, "x", list(beside))
+        if is_stream(y):
+            _require_known_order(y, "y", ["x"])
+        carried, count = _read_batches(_in_batches(batches), folder)
         if carried.y is not None and y is not None:
             raise InputError("x gives (x, y) batches, so leave y out.")
         if carried.context is not None and context is not None:
             raise InputError("The batches of x carry a context, so leave context out.")
-        if _is_stream(y) or (isinstance(y, list | tuple) and len(y) == count and np.ndim(y[0])):
+        if is_stream(y) or (isinstance(y, list | tuple) and len(y) == count and np.ndim(y[0])):
             y = _join([_on_host(batch, "y") for batch in y], "y")
         x = carried.x
         y = carried.y if y is None else y
@@ -69,32 +83,36 @@ def read_data(
     return Data(x, y, context)
 
 
-def _require_fixed_order(batches: Any, y: Any, context: Any, threat: Any, goal: Any) -> None:
-    """Refuse a shuffling `DataLoader` beside anything that goes with its rows by position."""
-    sampler = getattr(batches, "sampler", None)
-    if not ("Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False)):
-        return
+def _paired_by_position(threat: Any, goal: Any, **arguments: Any) -> dict[str, Any]:
+    """All that has an entry for each row of `x`, by what messages call it."""
+    paired = {name: value for name, value in arguments.items() if value is not None}
     threats = threat if isinstance(threat, list | tuple) else [threat]
-    by_position = {
-        "y": y is not None,
-        "context": context is not None,
-        "the threat's PerRow": any(getattr(each, "per_row", ()) for each in threats),
-        "the goal's targets": np.ndim(getattr(goal, "targets", 0)) > 0,
-    }
-    if names := [name for name, given in by_position.items() if given]:
+    if any(getattr(each, "per_row", ()) for each in threats):
+        paired["the threat's PerRow"] = threat
+    if np.ndim(getattr(goal, "targets", 0)) > 0:
+        paired["the goal's targets"] = goal
+    return paired
+
+
+def _require_known_order(batches: Any, name: str, others: list[str]) -> None:
+    if not has_known_order(batches):
         raise InputError(
-            f"x shuffles its rows, which would part them from {' and '.join(names)}. Make the "
-            "DataLoader with shuffle=False."
+            f"{name} is a {type(batches).__name__} whose order is not known. If it shuffles, its "
+            f"rows would be parted from {' and '.join(others)}. Let the batches carry the labels "
+            "and the context, as (x, y, context). Or use a DataLoader with shuffle=False and no "
+            f"sampler or collate_fn, or its dataset. If you know the order, pass list({name})."
         )
 
 
-def _read_batches(batches: Iterable[Any], folder: str | Path | None) -> tuple[Data, int]:
+def _read_batches(batches: Iterable[Data], folder: str | Path | None) -> tuple[Data, int]:
     """All their rows, and how many batches there were. Only the labels are kept in memory."""
     labels, spools = [], []
     layout: Any = None
     with contextlib.ExitStack() as stack:
-        for number, batch in enumerate(map(_split, batches)):
+        for number, batch in enumerate(batches):
             _require_rows(batch, number)
+            if batch.x.dtype.kind == "f":  # Later, this would read all of x into memory.
+                batch = batch._replace(x=narrowed_rows({"x": batch.x})[0])
             if layout is None:
                 layout, first = jax.tree.structure(batch), batch._replace(y=None)
                 spools = [
@@ -120,14 +138,14 @@ class _Spool:
 
     def __init__(self, file: IO[bytes], name: str, first: np.ndarray) -> None:
         self.file, self.name, self.rows = file, name, 0
-        self.shape, self.dtype = first.shape[1:], _stored(first.dtype)
+        self.shape, self.dtype = first.shape[1:], first.dtype
 
     def write(self, batch: np.ndarray) -> None:
         _require_one_shape({self.shape, batch.shape[1:]}, self.name)
-        if (dtype := _stored(batch.dtype)) != self.dtype:
-            dtypes = sorted(map(str, (dtype, self.dtype)))
+        if batch.dtype != self.dtype:
+            dtypes = sorted(map(str, (batch.dtype, self.dtype)))
             raise InputError(f"The batches of {self.name} have different dtypes: {dtypes}.")
-        self.file.write(batch.astype(dtype, copy=False).tobytes())
+        self.file.write(batch.tobytes())
         self.rows += len(batch)
 
     def mapped(self) -> np.ndarray:
@@ -137,13 +155,34 @@ class _Spool:
         return np.memmap(self.file, self.dtype, "r").reshape(self.rows, *self.shape)
 
 
-def _stored(dtype: np.dtype) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if dtype.kind == "f" else dtype
+def _in_batches(source: Any) -> Iterator[Data]:
+    """Its batches, or its rows in batches. A single label shows that an iterable gives rows."""
+    if is_dataset(source):
+        yield from _stacked(_split(source[row], is_row=True) for row in range(len(source)))
+        return
+    items: Iterator[Data] = map(_split, source)
+    if (first := next(items, None)) is None:
+        return
+    items = itertools.chain([first], items)
+    yield from _stacked(items) if getattr(first.y, "ndim", None) == 0 else items
 
 
-def _split(batch: Any) -> Data:
+def _stacked(rows: Iterable[Data]) -> Iterator[Data]:
+    def stack(path: Any, *arrays: np.ndarray) -> np.ndarray:
+        _require_one_shape({array.shape for array in arrays}, _name(path))
+        return np.stack(arrays)
+
+    rows = iter(rows)
+    while group := list(itertools.islice(rows, _ROWS_A_BATCH)):
+        if len(set(map(jax.tree.structure, group))) > 1:
+            raise InputError("The rows of x do not all hold the same entries.")
+        yield jax.tree.map_with_path(stack, *group)
+
+
+def _split(batch: Any, is_row: bool = False) -> Data:
     """The parts of a batch, copied, since it may be on a device or its buffer may be used again."""
-    x, y, *others = (*batch, None)[: max(len(batch), 2)] if _is_tuple(batch) else (batch, None)
+    has_parts = _is_tuple(batch) or (is_row and isinstance(batch, tuple))
+    x, y, *others = (*batch, None)[: max(len(batch), 2)] if has_parts else (batch, None)
     context = others[0] if len(others) == 1 else tuple(others) or None
     if isinstance(x, Mapping):
         x, label, rest = _split_mapping(x)
@@ -186,8 +225,11 @@ def _on_host(value: Any, name: str) -> Any:
 
 
 def _named(batch: Data) -> list[tuple[str, np.ndarray]]:
-    leaves = jax.tree.leaves_with_path(batch)
-    return [(jax.tree_util.keystr(path).removeprefix("."), leaf) for path, leaf in leaves]
+    return [(_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(batch)]
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path).removeprefix(".")
 
 
 def _require_rows(batch: Data, number: int) -> None:
@@ -223,11 +265,6 @@ def _require_one_shape(shapes: set[tuple[int, ...]], name: str) -> None:
         )
 
 
-def _is_stream(value: Any) -> bool:
-    whole = isinstance(value, list | tuple | str | bytes | Mapping) or hasattr(value, "shape")
-    return isinstance(value, Iterable) and not whole
-
-
 def _is_tuple(batch: Any) -> bool:
     """Whether it is several arrays, and not one array written as a list."""
     if not (isinstance(batch, list | tuple) and batch):
@@ -238,17 +275,19 @@ def _is_tuple(batch: Any) -> bool:
 def _is_batches(x: Any, y: Any) -> bool:
     """A list of arrays is a list of rows, unless the labels show that it is one of batches."""
     if not (isinstance(x, list | tuple) and x):
-        return _is_stream(x)
+        return is_stream(x)
     if isinstance(first := x[0], Mapping):
         return True
     if _is_tuple(first) and len(first) > 1:
+        if np.ndim(first[1]) == 0 and y is None:  # Rows, each with its label.
+            return True
         # Three or more arrays of one shape are a row's channels or frames.
         alike = len(first) > 2 and len({getattr(part, "shape", None) for part in first}) == 1
         if isinstance(first[0], Mapping) or (first[0].ndim >= 2 and (y is None or not alike)):
             return True
     if y is None or isinstance(y, Mapping) or not all(getattr(b, "ndim", 0) >= 2 for b in x):
         return False
-    if _is_stream(y) or (
+    if is_stream(y) or (
         isinstance(y, list | tuple) and [np.shape(b)[:1] for b in y] == [b.shape[:1] for b in x]
     ):
         return True

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.frames import column_names
+from jaxrobust.narrowing import narrowed_rows
 
 
 def read_context(context: Any, rows: int) -> PyTree:
@@ -17,11 +18,10 @@ def read_context(context: Any, rows: int) -> PyTree:
     # A tokenizer's output and a frame map names to columns, but are no pytrees.
     if isinstance(context, Mapping) or column_names(context):
         context = dict(context.items())
-    return jax.tree.map_with_path(
-        lambda path, leaf: _read_array(leaf, f"context{jax.tree_util.keystr(path)}", rows),
-        context,
-        is_leaf=_is_list_of_numbers,
-    )
+    leaves, structure = jax.tree.flatten_with_path(context, is_leaf=_is_list_of_numbers)
+    named = {f"context{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
+    arrays = {name: _read_array(leaf, name, rows) for name, leaf in named.items()}
+    return jax.tree.unflatten(structure, narrowed_rows(arrays))
 
 
 def first_row(context: PyTree) -> PyTree:
@@ -46,12 +46,4 @@ def _read_array(value: Any, name: str, rows: int) -> AnyArray:
         )
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         raise InputError(f"{name} holds random keys. Pass their jax.random.key_data.")
-    if array.dtype == (dtype := jax.dtypes.canonicalize_dtype(array.dtype)):
-        return array
-    narrow = array.astype(dtype)
-    if dtype.kind in "iu" and (narrow != array).any():
-        raise InputError(
-            f"{name} holds integers from {array.min()} to {array.max()}, which do not fit in "
-            f"{dtype}. Renumber them, or turn on jax_enable_x64."
-        )
-    return narrow
+    return array

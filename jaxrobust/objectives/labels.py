@@ -1,16 +1,44 @@
 """Reading class labels in the forms that people have them."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
+from jaxrobust.narrowing import narrowed_rows
 
 _SUM_TOLERANCE = 0.01
 """Enough for probabilities that were rounded to bfloat16."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Widths:
+    """How many columns the labels had, by the argument's name, where they had one a class."""
+
+    columns: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, **labels: Any) -> "Widths | None":
+        """None if all are class indices."""
+        shapes = {name: as_array(value, name).shape for name, value in labels.items()}
+        columns = [(n, shape[1]) for n, shape in shapes.items() if shape[1:] and shape[1] > 1]
+        return cls(tuple(columns)) if columns else None
+
+    def require(self, classes: int) -> None:
+        """Refuse columns that cannot be the model's classes, one for one."""
+        for name, width in self.columns:
+            if width != classes:
+                raise InputError(
+                    f"{name} has {width} columns, but the model has {classes} classes. An encoder "
+                    "leaves out a class that the rows lack, which shifts the later ones. Pass the "
+                    f"class numbers, or encode them as np.eye({classes})[labels]."
+                )
 
 
 def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows"]:
@@ -59,7 +87,7 @@ def read_per_row(values: Any, rows: int) -> AnyArray:
     y = as_array(values, "y")
     if y.shape[:1] != (rows,):
         raise InputError(f"y must have {rows} rows, as x has: got shape {y.shape}.")
-    return y if is_traced(y) else np.asarray(y)
+    return narrowed_rows({"y": y if is_traced(y) else np.asarray(y)})[0]
 
 
 def _top_classes(y: Any, name: str) -> Any:

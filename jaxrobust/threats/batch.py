@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sized
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxrobust.arrays import AnyArray, as_array
@@ -20,7 +19,10 @@ _PADDING = (
 
 
 def read_batch(x: Any, any_numbers: bool) -> AnyArray:
-    """Integers are read only as a table, since bytes of an image are usually on the wrong scale."""
+    """Integers are read only as a table, since bytes of an image are usually on the wrong scale.
+
+    Doubles stay doubles.
+    """
     _check_one_array(x)
     x = as_array(x, "x")
     if x.ndim < 2 or 0 in x.shape:
@@ -29,15 +31,14 @@ def read_batch(x: Any, any_numbers: bool) -> AnyArray:
             "For one example pass x[None], and for one feature x[:, None]."
         )
     if any_numbers and x.dtype.kind in "biu":
-        x = x.astype(jax.dtypes.canonicalize_dtype(float))
+        x = x.astype(float)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise InputError(
             f"x has dtype {x.dtype}, but attacks need floats. For images on the 0-255 scale pass "
             "x / 255, and give eps on the same scale, such as 8 / 255. For tokens, attack their "
             "embeddings. For a table, give the threat levels for each feature."
         )
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    return x if x.dtype == dtype else x.astype(dtype)
+    return x
 
 
 def _check_one_array(x: Any) -> None:
@@ -52,11 +53,10 @@ def _check_one_array(x: Any) -> None:
         raise InputError(f"x must be one array, but is a {type(x).__name__} of several. {_CONTEXT}")
     if unlike:
         other = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
+        separate = f" If they are separate inputs: {_CONTEXT}" if isinstance(x, tuple) else ""
         raise InputError(
             f"The rows of x differ in shape: row 0 has {shapes[0]}, and row {other} has "
-            f"{shapes[other]}. {_PADDING}"
-            + f" If they are separate inputs: {_CONTEXT}"
-            * isinstance(x, tuple)
+            f"{shapes[other]}. {_PADDING}{separate}"
         )
 
 

@@ -12,8 +12,10 @@ from jaxtyping import Array, Bool
 from jaxrobust.arrays import AnyArray, is_sharded, is_traced, take_rows
 from jaxrobust.errors import InputError
 from jaxrobust.frames import column_names
+from jaxrobust.narrowing import FLOAT32_ADVICE, narrowed_rows
 from jaxrobust.threats.base import GRID_TOLERANCE, Point, Threat, fit
 from jaxrobust.threats.batch import read_batch
+from jaxrobust.threats.l0 import L0
 from jaxrobust.threats.linf import Linf
 from jaxrobust.threats.lp import LpThreat
 from jaxrobust.threats.per_row import ARGUMENTS
@@ -22,13 +24,16 @@ from jaxrobust.threats.validity import Names, check_columns, check_rows, feature
 _BLOCK_BYTES = 1 << 22
 _BOUND_TOLERANCE = 1e-5
 """How far outside its bounds rounding may leave a clean value, relative to their magnitude."""
+_FEWEST_STEPS = 16
+"""How many float32 values a radius must span, if the inputs were given as doubles."""
 
 
 def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     """Return `x` as a float batch. Values are checked where they are known, and shapes always."""
     names = column_names(x)
     table = threat if isinstance(threat, LpThreat) and threat.is_table else None
-    x = read_batch(x, any_numbers=names is not None or table is not None)
+    given = read_batch(x, any_numbers=names is not None or table is not None)
+    (x,) = narrowed_rows({"x": given})
     if threat is not None:
         _check_shapes(threat, x.shape)
         _check_labels(threat, names)
@@ -42,6 +47,8 @@ def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
             _check_own_range(threat, x, names)
             _check_scale(threat, x.ndim, seen)
             _check_grid(threat, seen.off_grid, float(jnp.finfo(x.dtype).eps))
+            if x.dtype != given.dtype:
+                _check_resolution(threat, seen, names)
         if table is not None:
             check_rows(table, x, names)
     return x
@@ -224,6 +231,26 @@ def _check_scale(threat: Threat, rank: int, seen: _Summary) -> None:
         raise InputError(
             f"x is on the 0-255 scale, where eps={eps:.4g} is a fraction of one grey level. "
             f"Pass eps={eps * 255:.4g}, or x / 255 with bounds=(0, 1)."
+        )
+
+
+def _check_resolution(threat: Threat, seen: _Summary, names: Names) -> None:
+    """Refuse doubles that, once rounded, could hardly move within eps."""
+    if isinstance(threat, L0) or (threat.is_discrete and not threat.is_table):
+        return
+    size = np.maximum(abs(seen.smallest), abs(seen.largest))[None]
+    eps = np.broadcast_to(threat.eps, size.shape)
+    coarse = (eps > 0) & (eps < _FEWEST_STEPS * np.spacing(size))
+    if threat.mask is not None:
+        coarse &= np.asarray(threat.mask)
+    if threat.levels is not None:
+        coarse &= np.asarray(threat.levels) == 0
+    if coarse.any():
+        at = int(coarse.argmax())
+        raise InputError(
+            f"x reaches {size.flat[at]:.6g} in {feature_name(at, names)}, where float32 moves in "
+            f"steps of {np.spacing(size.flat[at]):.2g}. That is too coarse for a radius of "
+            f"{eps.flat[at]:.4g}. {FLOAT32_ADVICE}"
         )
 
 
