@@ -2,16 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrobust.arrays import per_row
+from jaxrobust.arrays import per_row, widen
 from jaxrobust.core.judge import Judgement, judge
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.models.combine import with_one_key
+from jaxrobust.objectives.multi_label import MultiLabel
+from jaxrobust.objectives.segmentation import Segmentation
 from jaxrobust.runtime.loops import for_each
 
 SOFTMAX_MESSAGE = (
@@ -19,7 +22,16 @@ SOFTMAX_MESSAGE = (
     'as logits, they flatten the loss and weaken every attack. Pass output="probabilities", or '
     "better, remove the softmax."
 )
+_SIGMOID_MESSAGE = (
+    "The model's scores stay between 0 and 1, even far from the data, so it seems to end in a "
+    "sigmoid. Taken as logits, they always answer yes. For one score a row, pass "
+    'output="probabilities". For several labels, pass goal=jrb.MultiLabel(threshold=0.5). Or '
+    "better, remove the sigmoid."
+)
 _ROWS = 4
+_FAR = 1000
+"""How many times the size of the data a probe lies from it, so that a logit leaves [0, 1]."""
+_TOLERANCE = 0.01
 
 
 class Screening(NamedTuple):
@@ -29,11 +41,15 @@ class Screening(NamedTuple):
         unsteady: Its outputs changed between two calls on the same batch.
         coupled: They changed when its batch-mates did.
         softmax: They were declared as logits, and are a distribution.
+        sigmoid: They are compared with zero, and stay between 0 and 1 wherever they were probed.
+        improbable: They were declared as probabilities, and one is above 1.
     """
 
     unsteady: Bool[Array, " rows"]
     coupled: Bool[Array, " rows"]
     softmax: Bool[Array, " rows"]
+    sigmoid: Bool[Array, " rows"]
+    improbable: Bool[Array, " rows"]
 
     def fault(self) -> str:
         """What makes verdicts meaningless, if anything, and what to do about it."""
@@ -43,29 +59,52 @@ class Screening(NamedTuple):
                 "the randomness is part of the defence, wrap the model with stochastic=True. A JAX "
                 "function then takes a key as its last argument."
             )
-        return bool(self.coupled.any()) * (
-            "A row's outputs changed when the other rows of its batch did. The usual cause is "
-            "BatchNorm in training mode, or a normalisation over the whole batch. Switch the model "
-            "to inference, and use stored statistics."
-        )
+        if self.coupled.any():
+            return (
+                "A row's outputs changed when the other rows of its batch did. The usual cause is "
+                "BatchNorm in training mode, or a normalisation over the whole batch. Switch the "
+                "model to inference, and use stored statistics."
+            )
+        if self.improbable.any():
+            return (
+                "The model's outputs were declared as probabilities, but some are above 1. For "
+                'logits pass output="logits", or output="binary_logit" if there is one a row.'
+            )
+        return _SIGMOID_MESSAGE if self.sigmoid.all() else ""
+
+
+class _Probe(NamedTuple):
+    """A batch to score: the clean one, or one with its odd rows `changed`, or one `far` away."""
+
+    changed: Any = np.False_
+    far: Any = np.int32(0)
 
 
 def screen(problem: Problem, state: State) -> tuple[State, Screening]:
-    """Compare a few rows' outputs on a repeat, and with every other row changed."""
+    """Compare a few rows' outputs on a repeat, with every other row changed, and far away."""
     # Verdicts send a stochastic model's rows one by one, which would hide the fault.
     model = with_one_key(problem.model, problem.key) if problem.model.stochastic else problem.model
-    compute, x = problem.driver.compute, problem.rows.x
-    first = np.arange(len(x)) < _ROWS
+    compute = problem.driver.compute
+    goal = problem.goal
 
-    def predict(carry: None, changed: Array) -> tuple[None, Judgement]:
-        points = compute(_change_odd_rows, x, changed)
-        return carry, judge(problem, points, state.tie_margin, first, model=model)
+    def predict(carry: None, probe: _Probe) -> tuple[None, Judgement]:
+        points, rows = compute(_points, goal, problem.rows.x, state.clean.outputs, probe)
+        return carry, judge(problem, points, state.tie_margin, rows, model=model)
 
     # A pure function's repeats could only give the clean outputs again.
     pure = model is problem.model and not (model.on_host or problem.survey().has_callback)
-    _, answers = for_each(predict, None, [np.False_] * (0 if pure else 2) + [np.True_])
-    logits = np.asarray(problem.goal.classifies and problem.model.output == "logits")
-    return compute(_compare, problem.goal, state, problem.rows.real, answers, logits)
+    probes = [] if pure else [_Probe(), _Probe()]
+    probes.append(_Probe(changed=np.True_))
+    near = len(probes)
+    if problem.model.output != "probabilities" and _may_be_signs(goal, state.clean.outputs):
+        probes += [_Probe(far=np.int32(1)), _Probe(far=np.int32(-1))]
+    _, answers = for_each(predict, None, probes)
+    logits = np.asarray(goal.classifies and problem.model.output == "logits")
+    probabilities = np.asarray(problem.model.output == "probabilities")
+    real = problem.rows.real
+    return compute(
+        _compare, goal, state, real, answers[:near], answers[near:], logits, probabilities
+    )
 
 
 def refuse_faults(problem: Problem, state: State) -> tuple[State, bool]:
@@ -91,21 +130,61 @@ def differs(a: Any, b: Any, tolerance: float = 1e-3, xp: Any = np) -> Any:
     return abs(a - b).max(1) > tolerance * abs(b).max()
 
 
-def _change_odd_rows(x: Array, changed: Array) -> Array:
-    """Drawn halfway to one value, they stay within the range of the data."""
-    odd = (jnp.arange(len(x)) % 2 == 1).reshape(-1, *[1] * (x.ndim - 1))
-    return jnp.where(odd & changed, x / 2 + jnp.nanmin(x) / 2, x)
+def _may_be_signs(goal: Any, outputs: Any) -> bool:
+    """Whether the goal may decide by the sign of each score, as for a binary logit."""
+    if isinstance(goal, MultiLabel):
+        return goal.threshold == 0
+    if isinstance(goal, Segmentation):
+        return goal.class_axis is None
+    return goal.classifies and jax.eval_shape(goal.logits, outputs).shape[-1] == 2
+
+
+def _in_unit_range(goal: Any, outputs: Array) -> Bool[Array, ""]:
+    """Whether no score is outside [0, 1]. A binary logit is the second of two, after a zero."""
+    scores = goal.logits(outputs)
+    inside = ~((scores < 0) | (scores > 1)).any()
+    return inside & ~(scores[..., 0] > 0).any() if goal.classifies else inside
+
+
+def _points(goal: Any, x: Array, clean: Array, probe: _Probe) -> tuple[Array, Array]:
+    """A probe's batch, and which rows to score. Only a suspect model is sent far from the data."""
+    index = jnp.arange(len(x))
+    # Drawn halfway to one value, they stay within the range of the data.
+    odd = per_row(index % 2 == 1, x)
+    near = jnp.where(odd & probe.changed, x / 2 + jnp.nanmin(x) / 2, x)
+    suspect = _in_unit_range(goal, clean)
+    reach = _FAR * jnp.maximum(jnp.nanmax(abs(widen(x))), 1)
+    scattered = jnp.sin(jnp.outer(1.0 + index % _ROWS, 1.0 + jnp.arange(x[0].size)))
+    far = probe.far * reach * scattered.reshape(x.shape)
+    points = jnp.where(suspect & (probe.far != 0), far.astype(x.dtype), near)
+    return points, (index < _ROWS) & (suspect | (probe.far == 0))
 
 
 def _compare(
-    goal: Any, state: State, real: Array, answers: list[Judgement], logits: Array
+    goal: Any,
+    state: State,
+    real: Array,
+    near: list[Judgement],
+    far: list[Judgement],
+    logits: Array,
+    probabilities: Array,
 ) -> tuple[State, Screening]:
-    scored = per_row(jnp.arange(len(real)) < _ROWS, state.clean.outputs)
-    clean = jnp.where(scored, state.clean.outputs, 0)
-    plain, again, changed = [clean, clean, *(answer.outputs for answer in answers)][-3:]
+    outputs = state.clean.outputs
+    probed = jnp.arange(len(real)) < _ROWS
+    clean = jnp.where(per_row(probed, outputs), outputs, 0)
+    plain, again, changed = [clean, clean, *(answer.outputs for answer in near)][-3:]
+    sigmoid = jnp.asarray(False)
+    if far:
+        seen = jnp.concatenate([outputs, *(answer.outputs for answer in far)])
+        scored = jnp.concatenate([real, *(probed for _ in far)])
+        seen = jnp.where(per_row(scored, seen), seen, jnp.nan)
+        varies = (jnp.nanmax(seen, 0) > jnp.nanmin(seen, 0)).any()
+        sigmoid = _in_unit_range(goal, seen) & varies
     screening = Screening(
         unsteady=differs(again, plain, xp=jnp),
         coupled=differs(changed, plain, xp=jnp) & real & (jnp.arange(len(real)) % 2 == 0),
-        softmax=logits & (is_distribution(goal.logits(state.clean.outputs)) | ~real),
+        softmax=logits & (is_distribution(goal.logits(outputs)) | ~real),
+        sigmoid=jnp.broadcast_to(sigmoid, real.shape),
+        improbable=probabilities & real & (outputs > _TOLERANCE).reshape(len(real), -1).any(1),
     )
-    return state.charged(jnp.stack([answer.passes for answer in answers]).sum(0)), screening
+    return state.charged(jnp.stack([answer.passes for answer in near + far]).sum(0)), screening
