@@ -1,6 +1,7 @@
 """An ONNX model as onnxruntime runs it, called from within a JAX program."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,18 +53,20 @@ class Runtime:
 
     def __call__(self, inputs: Mapping[str, Array], result: Any) -> Array:
         """The output, shaped like `result`, for inputs shaped as the file declares them."""
-        names = list(inputs)
-        rank = inputs[names[0]].ndim
-
-        def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-            mapped = arrays[0].shape[: arrays[0].ndim - rank]  # The axes that `vmap` added.
-            outputs = np.empty((*mapped, *result.shape), result.dtype)
-            for at in np.ndindex(mapped):
-                feed = {
-                    name: np.array(array[at], self._dtypes[name])
-                    for name, array in zip(names, arrays, strict=True)
-                }
-                outputs[at] = self._session.run([self._output], feed)[0]
-            return [outputs]
-
+        ranks = tuple((name, array.ndim) for name, array in inputs.items())
+        # Unlike a closure, this is the same from one trace to the next.
+        on_host = functools.partial(self._on_host, ranks, result)
         return callback(on_host, [result], *inputs.values())[0]
+
+    def _on_host(
+        self, ranks: Sequence[tuple[str, int]], result: Any, *arrays: np.ndarray
+    ) -> list[np.ndarray]:
+        mapped = arrays[0].shape[: arrays[0].ndim - ranks[0][1]]  # The axes that `vmap` added.
+        outputs = np.empty((*mapped, *result.shape), result.dtype)
+        for at in np.ndindex(mapped):
+            feed = {
+                name: np.array(array[at], self._dtypes[name])
+                for (name, _), array in zip(ranks, arrays, strict=True)
+            }
+            outputs[at] = self._session.run([self._output], feed)[0]
+        return [outputs]
