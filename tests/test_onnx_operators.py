@@ -76,10 +76,11 @@ def expected_outputs(case):
 def test_the_manual_lists_these_operators():
     page = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| \w+ \| (.+) \|$", page.partition("## Operators")[2], re.MULTILINE)
-    assert sorted(", ".join(rows[1:]).split(", ")) == LISTED
+    unqualified = [name.rpartition(".")[2] for name in LISTED]
+    assert sorted(", ".join(rows[1:]).split(", ")) == sorted(unqualified)
 
 
-@pytest.mark.parametrize("name", LISTED)
+@pytest.mark.parametrize("name", [name for name in LISTED if "." not in name])
 def test_the_standards_own_cases(name):
     accepted = [case for case in cases()[name] if not re.search("|".join(REFUSED), case.name)]
     assert accepted

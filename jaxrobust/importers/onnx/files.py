@@ -1,5 +1,6 @@
 """Getting a model's proto, with its external data, from whatever the user has."""
 
+import copy
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,22 @@ def load_proto(source: Any) -> "onnx.ModelProto":
             f"from_onnx needs a path, bytes or an onnx.ModelProto: got a {type(source).__name__}."
         )
     return _inlined(proto) if proto.functions else proto
+
+
+def without_zip_maps(proto: "onnx.ModelProto") -> "onnx.ModelProto":
+    """With a tensor of scores where skl2onnx gives a dict of them for each row."""
+    import onnx
+
+    if all(node.op_type != "ZipMap" for node in proto.graph.node):
+        return proto
+    proto = copy.deepcopy(proto)
+    for node in proto.graph.node:
+        if node.op_type == "ZipMap":
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output))
+    for value in proto.graph.output:
+        if value.type.sequence_type.elem_type.HasField("map_type"):
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    return proto
 
 
 def _inlined(proto: "onnx.ModelProto") -> "onnx.ModelProto":

@@ -11,10 +11,10 @@ from jaxtyping import Array, PyTree
 
 from jaxrobust.arrays import is_traced
 from jaxrobust.errors import InputError
-from jaxrobust.importers.onnx.files import load_proto
+from jaxrobust.importers.onnx.files import load_proto, without_zip_maps
 from jaxrobust.importers.onnx.inputs import Input, Shape, attackable
 from jaxrobust.importers.onnx.network import OnnxNetwork, Tensors
-from jaxrobust.importers.onnx.reader import read_graph, true_inputs
+from jaxrobust.importers.onnx.reader import UnknownOperatorError, read_graph, true_inputs
 from jaxrobust.importers.onnx.runtime import Runtime, UnsupportedByRuntimeError
 from jaxrobust.models.model import Model, Output, Translation
 
@@ -50,11 +50,16 @@ def from_onnx(
         >>> from_onnx(proto)(jnp.array([[-1.0, 2.0], [3.0, -4.0]])).tolist()
         [[0.0, 2.0], [3.0, 0.0]]
     """
-    proto = load_proto(path_or_proto)
+    loaded = load_proto(path_or_proto)
+    proto = without_zip_maps(loaded)
     inputs = tuple(map(Input.of, true_inputs(proto)))
-    attackable(inputs)
+    attacked = attackable(inputs)
     scores = _only_scores(proto)
-    graph, weights = read_graph(proto, [scores])
+    try:
+        graph, weights = read_graph(proto, [scores])
+    except UnknownOperatorError as error:
+        advice = _through_queries(attacked.name, scores, zipped=proto is not loaded)
+        raise InputError(f"{error} {advice}") from None
     network = OnnxNetwork(graph, inputs)
     specs = {
         each.name: jax.ShapeDtypeStruct((each.shape[0] or 1, *each.shape[1:]), each.narrow_dtype)
@@ -130,6 +135,18 @@ def _differs(weight: Any, stored: Array) -> bool:
     if weight is stored or is_traced(weight) or not eqx.is_array(weight):
         return False
     return not np.array_equal(weight, stored, equal_nan=True)
+
+
+def _through_queries(x: str, scores: str, zipped: bool) -> str:
+    """How to attack a file that only onnxruntime can run."""
+    call = f"session.run([{scores!r}], {{{x!r}: x}})[0]"
+    if zipped:
+        call = f"[list(row.values()) for row in {call}]"
+    return (
+        "Attack it through queries, in Python: make session = onnxruntime.InferenceSession(path), "
+        f'and give jrb.evaluate_queries the oracle jrb.Oracle(lambda x: {call}, output="logits"). '
+        'Write "probabilities" there if that is what it gives.'
+    )
 
 
 def _only_scores(proto: "onnx.ModelProto") -> str:

@@ -1,6 +1,7 @@
 """From a proto to a graph and its weights. A file only ever names entries in our table."""
 
 import graphlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,10 @@ _OLDEST_OPSET = 7
 """onnxruntime's oldest too. Before it, broadcasting was not NumPy's."""
 _STANDARD = ("", "ai.onnx")
 _SHAPE_READERS = ("Shape", "Size")
+
+
+class UnknownOperatorError(InputError):
+    """The graph is sound, but our table lacks one of its operators."""
 
 
 def true_inputs(proto: "onnx.ModelProto") -> list["onnx.ValueInfoProto"]:
@@ -86,9 +91,8 @@ def _needed(
 
 def _refuse_unknown(nodes: Sequence["onnx.NodeProto"], opset: int) -> None:
     if unknown := sorted({_name(node) for node in nodes if not look_up(_name(node), opset)}):
-        raise InputError(
-            f"The model uses operators that are not supported: {', '.join(unknown)}. To attack it "
-            "through queries, wrap an onnxruntime session in jrb.from_numpy or jrb.Oracle."
+        raise UnknownOperatorError(
+            f"The model uses operators that are not supported: {', '.join(unknown)}."
         )
 
 
@@ -100,7 +104,7 @@ def _node(node: "onnx.NodeProto", opset: int, used: set[str]) -> Node:
         attributes["training_mode"] = 1
     if node.op_type == "Cast":
         attributes["to"] = _target(attributes.get("to", 0), node)
-    operator = look_up(node.op_type, opset)
+    operator = look_up(_name(node), opset)
     assert operator is not None
     outputs = tuple(name if name and name in used else "" for name in node.output)
     return Node(_label(node), operator, tuple(node.input), outputs, tuple(attributes.items()))
@@ -132,14 +136,15 @@ def _static_values(nodes: Sequence[Node], names: Sequence[str], inputs: set[str]
 
 
 def _attribute(attribute: "onnx.AttributeProto", node: "onnx.NodeProto") -> Any:
-    """A value that can be hashed."""
+    """A value that can be hashed. Every NaN is one object, so that graphs with one are equal."""
     readers: Mapping[int, Any] = {
-        attribute.FLOAT: lambda: attribute.f,
+        attribute.FLOAT: lambda: math.nan if math.isnan(attribute.f) else attribute.f,
         attribute.INT: lambda: attribute.i,
         attribute.STRING: lambda: attribute.s.decode(errors="replace"),
         attribute.TENSOR: lambda: Constant.of(_array(attribute.t)),
         attribute.FLOATS: lambda: tuple(attribute.floats),
         attribute.INTS: lambda: tuple(attribute.ints),
+        attribute.STRINGS: lambda: tuple(attribute.strings),
     }
     if attribute.type not in readers:
         kind = attribute.AttributeType.Name(attribute.type)

@@ -3,6 +3,7 @@
 from jaxrobust.importers.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
+    classical,
     indexing,
     layers,
     quantisation,

@@ -30,7 +30,7 @@ def _min(x: Array, **options: Any) -> Array:
     return jnp.min(x, **options, initial=None if x.size else _extremes(x.dtype)[1])
 
 
-def _l2(x: Array, **options: Any) -> Array:
+def l2_norm(x: Array, **options: Any) -> Array:
     """Its derivative at zero is zero, where that of a square root would make it NaN."""
     squares = jnp.sum(x * x, **options)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
@@ -38,7 +38,7 @@ def _l2(x: Array, **options: Any) -> Array:
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "ReduceL1": lambda x, **options: jnp.sum(jnp.abs(x), **options),
-    "ReduceL2": _l2,
+    "ReduceL2": l2_norm,
     "ReduceLogSumExp": lambda x, **options: jax.nn.logsumexp(widen(x), **options),
     "ReduceMax": _max,
     "ReduceMean": jnp.mean,
