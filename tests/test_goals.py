@@ -170,7 +170,7 @@ MISFITS = {
     r"y must hold whole class numbers": (DENSE, LAST, MASKS / 255),
     r"pass ignore_index=255": (DENSE, jrb.Segmentation(class_axis=-1), MASKS),
     r"needs axes for rows, classes and pixels": (MODEL, LAST, MASKS),
-    r"y has 2 probabilities a row, but the model has 4": (MODEL, None, np.full((6, 2), 0.5)),
+    r"y has 2 columns, but the model has 4": (MODEL, None, np.full((6, 2), 0.5)),
     r"The metric must give one value a row": (
         MODEL,
         jrb.Goal(jrb.margin, metric=lambda z, y: z.mean()),

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
-from jaxrobust.objectives.labels import check_classes, read_labels, read_soft_labels
+from jaxrobust.objectives.labels import Widths, check_classes, read_labels, read_soft_labels
 from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses, cross_entropy, margin
 from jaxrobust.objectives.rule import Aim, Flags, Margins, Rule, usable
 
@@ -29,10 +29,12 @@ class Classification(Rule):
 
     def valid(self, outputs: Array, aim: Aim) -> Flags:
         """Whether each row's label is a class that the model has."""
+        aim.widths.require(outputs.shape[1])
         return (aim.y >= 0) & (aim.y < outputs.shape[1])
 
     def check_labels(self, aim: Aim, classes: int) -> None:
         """Refuse labels that are out of range."""
+        aim.widths.require(classes)
         check_classes(aim.y, classes)
 
     def correct(self, outputs: Array, aim: Aim) -> Flags:
@@ -61,16 +63,7 @@ class Misclassify(Classification):
 
     def aim(self, y: Any, rows: int) -> Aim:
         """Read classes, one-hot rows or probabilities."""
-        return Aim(read_labels(y, rows), soft=read_soft_labels(y))
-
-    def valid(self, outputs: Array, aim: Aim) -> Flags:
-        """Whether each row's label is a class that the model has."""
-        if aim.soft is not None and aim.soft.shape[1] != outputs.shape[1]:
-            raise InputError(
-                f"y has {aim.soft.shape[1]} probabilities a row, but the model has "
-                f"{outputs.shape[1]} classes."
-            )
-        return super().valid(outputs, aim)
+        return Aim(read_labels(y, rows), soft=read_soft_labels(y), widths=Widths.of(y=y))
 
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:
         """The loss of the label, steered to a target if the attack chose one."""
@@ -121,7 +114,7 @@ class Targeted(Classification):
                 "The target equals the label in every row, so there is nothing to attack. Give "
                 "the classes to steer towards, such as (y + 1) % classes, or leave goal out."
             )
-        return Aim(labels, targets)
+        return Aim(labels, targets, widths=Widths.of(y=y, targets=self.targets))
 
     def shared(self) -> Rule:
         """The goal without its targets."""
@@ -141,7 +134,7 @@ class Targeted(Classification):
 
     def check_labels(self, aim: Aim, classes: int) -> None:
         """Refuse labels and targets that are out of range."""
-        check_classes(aim.y, classes)
+        super().check_labels(aim, classes)
         check_classes(aim.target, classes, "targets")
 
     def objective(self, loss: Loss, outputs: Array, aim: Aim) -> Losses:

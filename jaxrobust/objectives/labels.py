@@ -19,16 +19,15 @@ _SUM_TOLERANCE = 0.01
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Widths:
-    """How many columns the labels had, by the argument's name, where they had one a class."""
+    """The number of columns of each argument that gave its labels one-hot or as probabilities."""
 
-    columns: tuple[tuple[str, int], ...]
+    columns: tuple[tuple[str, int], ...] = ()
 
     @classmethod
-    def of(cls, **labels: Any) -> "Widths | None":
-        """None if all are class indices."""
-        shapes = {name: as_array(value, name).shape for name, value in labels.items()}
-        columns = [(n, shape[1]) for n, shape in shapes.items() if shape[1:] and shape[1] > 1]
-        return cls(tuple(columns)) if columns else None
+    def of(cls, **labels: Any) -> "Widths":
+        """From arguments by name. Those that hold class numbers are left out."""
+        arrays = {name: as_array(value, name) for name, value in labels.items()}
+        return cls(tuple((name, y.shape[1]) for name, y in arrays.items() if _has_columns(y)))
 
     def require(self, classes: int) -> None:
         """Refuse columns that cannot be the model's classes, one for one."""
@@ -52,7 +51,7 @@ def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows
     known = not is_traced(y)
     if known:
         y = np.asarray(y)
-    if y.ndim == 2 and y.shape[1] > 1:
+    if _has_columns(y):
         y = _top_classes(y, name)
     y = y.reshape(rows)
     if known and not (whole := np.isfinite(y) & (np.round(y) == y)).all():
@@ -72,7 +71,7 @@ def read_labels(labels: Any, rows: int, name: str = "y") -> Int[AnyArray, " rows
 def read_soft_labels(labels: Any) -> Float[AnyArray, "rows classes"] | None:
     """The probabilities that `read_labels` took the top classes of, unless all are 0 or 1."""
     y: Any = as_array(labels, "y")
-    if y.ndim != 2 or y.shape[1] == 1 or not jnp.issubdtype(y.dtype, jnp.floating):
+    if not _has_columns(y) or not jnp.issubdtype(y.dtype, jnp.floating):
         return None
     if not is_traced(y):
         y = np.asarray(y, np.float32)
@@ -88,6 +87,11 @@ def read_per_row(values: Any, rows: int) -> AnyArray:
     if y.shape[:1] != (rows,):
         raise InputError(f"y must have {rows} rows, as x has: got shape {y.shape}.")
     return narrowed_rows({"y": y if is_traced(y) else np.asarray(y)})[0]
+
+
+def _has_columns(y: AnyArray) -> bool:
+    """Whether the labels have one column a class."""
+    return y.ndim == 2 and y.shape[1] > 1
 
 
 def _top_classes(y: Any, name: str) -> Any:

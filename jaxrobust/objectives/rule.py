@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.errors import InputError
+from jaxrobust.objectives.labels import Widths
 from jaxrobust.objectives.losses import BUILT_IN, Labels, Loss, Losses
 
 Flags = Bool[Array, " rows"]
@@ -30,11 +31,13 @@ class Aim(NamedTuple):
         y: Its truth. For a classifier this is always one class.
         target: What to steer towards, or -1 for nothing in particular.
         soft: The probabilities that `y` is the top class of, if the labels were soft.
+        widths: How many classes the labels were encoded for.
     """
 
     y: PyTree
     target: Labels | None = None
     soft: Float[AnyArray, "rows classes"] | None = None
+    widths: Widths = Widths()
 
     @property
     def at_target(self) -> Any:

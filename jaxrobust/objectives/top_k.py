@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from jaxrobust.arrays import count, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.classification import likeliest_targets, require_class_logits
-from jaxrobust.objectives.labels import check_classes, read_labels
+from jaxrobust.objectives.labels import Widths, check_classes, read_labels
 from jaxrobust.objectives.losses import Losses
 from jaxrobust.objectives.ready import ReadyGoal
 from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
@@ -53,7 +53,7 @@ class TopK(ReadyGoal):
 
     def aim(self, y: Any, rows: int) -> Aim:
         """Read one class a row."""
-        return Aim(read_labels(y, rows))
+        return Aim(read_labels(y, rows), widths=Widths.of(y=y))
 
     def check_outputs(self, outputs: Array) -> None:
         """Refuse a model with so few classes that every label is among the top k."""
@@ -66,10 +66,12 @@ class TopK(ReadyGoal):
 
     def valid(self, outputs: Array, aim: Aim) -> Flags:
         """Whether each row's label is a class that the model has."""
+        aim.widths.require(outputs.shape[1])
         return (aim.y >= 0) & (aim.y < outputs.shape[1])
 
     def check_labels(self, aim: Aim, classes: int) -> None:
         """Refuse labels that are out of range."""
+        aim.widths.require(classes)
         check_classes(aim.y, classes)
 
     def correct(self, outputs: Array, aim: Aim) -> Flags:
