@@ -62,8 +62,11 @@ def test_only_a_suspect_model_is_called_outside_the_bounds():
     assert all(((x >= 0) & (x <= 1)).all() for x in seen)
 
 
-def test_logits_are_no_probabilities():
+@pytest.mark.parametrize(
+    "scores", [lambda x: 9 * logits(x), lambda x: jax.nn.log_softmax(logits(x))]
+)
+def test_logits_are_no_probabilities(scores):
     y = logits(X).argmax(1)
     with pytest.raises(jrb.InputError, match='output="logits"'):
-        clean_correct(jrb.from_function(lambda x: 9 * logits(x), output="probabilities"), y=y)
-    assert clean_correct(jrb.from_function(lambda x: 9 * logits(x)), y=y) == len(X)
+        clean_correct(jrb.from_function(scores, output="probabilities"), y=y)
+    assert clean_correct(jrb.from_function(scores), y=y) == len(X)

@@ -31,7 +31,9 @@ _SIGMOID_MESSAGE = (
 _ROWS = 4
 _FAR = 1000
 """How many times the size of the data a probe lies from it, so that a logit leaves [0, 1]."""
-_TOLERANCE = 0.01
+_LOG_ONE = 0.01
+_LOG_ZERO = -80
+"""The logarithms of 1 and of 0, as they are after rounding and clipping."""
 
 
 class Screening(NamedTuple):
@@ -42,7 +44,7 @@ class Screening(NamedTuple):
         coupled: They changed when its batch-mates did.
         softmax: They were declared as logits, and are a distribution.
         sigmoid: They are compared with zero, and stay between 0 and 1 wherever they were probed.
-        improbable: They were declared as probabilities, and one is above 1.
+        improbable: They were declared as probabilities, and one is above 1 or none is above 0.
     """
 
     unsteady: Bool[Array, " rows"]
@@ -67,8 +69,9 @@ class Screening(NamedTuple):
             )
         if self.improbable.any():
             return (
-                "The model's outputs were declared as probabilities, but some are above 1. For "
-                'logits pass output="logits", or output="binary_logit" if there is one a row.'
+                "The model's outputs were declared as probabilities, but are not between 0 and "
+                '1. For logits or log-probabilities pass output="logits", or output="binary_logit" '
+                "if there is one a row."
             )
         return _SIGMOID_MESSAGE if self.sigmoid.all() else ""
 
@@ -114,7 +117,7 @@ def refuse_faults(problem: Problem, state: State) -> tuple[State, bool]:
     goal.check_labels(fetch(problem.rows.aim), goal.logits(no_rows).shape[-1])
     state, screening = screen(problem, state)
     if fault := (screening := fetch(screening)).fault():
-        raise InputError(fault)
+        raise InputError(f"{fault} {problem.model.note}".strip())
     return state, bool(screening.softmax.all())
 
 
@@ -144,6 +147,12 @@ def _in_unit_range(goal: Any, outputs: Array) -> Bool[Array, ""]:
     scores = goal.logits(outputs)
     inside = ~((scores < 0) | (scores > 1)).any()
     return inside & ~(scores[..., 0] > 0).any() if goal.classifies else inside
+
+
+def _is_improbable(goal: Any, logarithms: Array) -> Bool[Array, " rows"]:
+    """Whether a row has a probability above 1, or a classifier gives no class a chance."""
+    largest = logarithms.reshape(len(logarithms), -1).max(1)
+    return (largest > _LOG_ONE) | (goal.classifies & (largest < _LOG_ZERO))
 
 
 def _points(goal: Any, x: Array, clean: Array, probe: _Probe) -> tuple[Array, Array]:
@@ -185,6 +194,6 @@ def _compare(
         coupled=differs(changed, plain, xp=jnp) & real & (jnp.arange(len(real)) % 2 == 0),
         softmax=logits & (is_distribution(goal.logits(outputs)) | ~real),
         sigmoid=jnp.broadcast_to(sigmoid, real.shape),
-        improbable=probabilities & real & (outputs > _TOLERANCE).reshape(len(real), -1).any(1),
+        improbable=probabilities & real & _is_improbable(goal, outputs),
     )
     return state.charged(jnp.stack([answer.passes for answer in near + far]).sum(0)), screening
