@@ -6,6 +6,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
+from scipy import special
 
 import jaxrobust as jrb
 from tests.models import KEY
@@ -19,9 +20,9 @@ STUMP = """classlabels_int64s = [0, 1], class_ids = [0, 1, 0, 1], class_nodeids 
     nodes_falsenodeids = [2, 0, 0]"""
 
 
-def graph(outputs, body):
+def graph(outputs, body, dtype="float"):
     header = '<ir_version: 8, opset_import: ["": 13, "ai.onnx.ml": 1]>'
-    text = f"{header} graph (float[N, 2] X) => ({outputs}) {{ {body} }}"
+    text = f"{header} graph ({dtype}[N, 2] X) => ({outputs}) {{ {body} }}"
     return onnx.parser.parse_model(text.replace("@", "ai.onnx.ml."))
 
 
@@ -66,16 +67,22 @@ def test_a_logistic_regression_with_its_zip_map():
     assert proto.SerializeToString() == before
 
 
+def test_a_zip_map_of_doubles_still_runs_in_onnxruntime():
+    body = "p = Softmax(X) chances = @ZipMap<classlabels_int64s = [0, 1]>(p)"
+    model = jrb.from_onnx(graph("seq(map(int64, double)) chances", body, "double"))
+    np.testing.assert_allclose(model.original(X), special.softmax(X, axis=1), 1e-6)
+
+
 @pytest.mark.parametrize(
-    ("output", "last"),
+    ("dtype", "output", "last"),
     [
-        ("float[N, 2] chances", "Identity"),
-        ("seq(map(int64, float)) chances", "@ZipMap<classlabels_int64s = [0, 1]>"),
+        ("double", "float[N, 2] chances", "Identity"),
+        ("float", "seq(map(int64, float)) chances", "@ZipMap<classlabels_int64s = [0, 1]>"),
     ],
 )
-def test_a_tree_is_refused_with_an_oracle_that_works(output, last):
+def test_a_tree_is_refused_with_an_oracle_that_works(dtype, output, last):
     body = f"label, p = @TreeEnsembleClassifier<{STUMP}>(X) chances = {last}(p)"
-    proto = graph(f"int64[N] label, {output}", body)
+    proto = graph(f"int64[N] label, {output}", body, dtype)
     with pytest.raises(jrb.InputError, match="TreeEnsembleClassifier") as refusal:
         jrb.from_onnx(proto)
     advice = re.search(r'jrb\.Oracle\(.*"logits"\)', str(refusal.value))[0]

@@ -44,8 +44,8 @@ def without_zip_maps(proto: "onnx.ModelProto") -> "onnx.ModelProto":
         if node.op_type == "ZipMap":
             node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output))
     for value in proto.graph.output:
-        if value.type.sequence_type.elem_type.HasField("map_type"):
-            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+        if dtype := value.type.sequence_type.elem_type.map_type.value_type.tensor_type.elem_type:
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, None))
     return proto
 
 

@@ -58,7 +58,7 @@ def from_onnx(
     try:
         graph, weights = read_graph(proto, [scores])
     except UnknownOperatorError as error:
-        advice = _through_queries(attacked.name, scores, zipped=proto is not loaded)
+        advice = _through_queries(attacked, scores, zipped=proto is not loaded)
         raise InputError(f"{error} {advice}") from None
     network = OnnxNetwork(graph, inputs)
     specs = {
@@ -137,9 +137,9 @@ def _differs(weight: Any, stored: Array) -> bool:
     return not np.array_equal(weight, stored, equal_nan=True)
 
 
-def _through_queries(x: str, scores: str, zipped: bool) -> str:
+def _through_queries(x: Input, scores: str, zipped: bool) -> str:
     """How to attack a file that only onnxruntime can run."""
-    call = f"session.run([{scores!r}], {{{x!r}: x}})[0]"
+    call = f"session.run([{scores!r}], {{{x.name!r}: x.astype({x.dtype.name!r})}})[0]"
     if zipped:
         call = f"[list(row.values()) for row in {call}]"
     return (
