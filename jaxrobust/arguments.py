@@ -6,7 +6,6 @@ import pkgutil
 import re
 import runpy
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,9 @@ from jaxrobust.models.model import Model, Output, require_model
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CHECKPOINT_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".py", ".safetensors")
+_NPY = b"\x93NUMPY"
+_NPZ = b"PK"
+_SAVE = 'np.savez("data.npz", x=x, y=y)'
 
 
 class Loaded(NamedTuple):
@@ -56,7 +58,7 @@ def number(text: str) -> float:
 def model(name: str, output: Output | None = None) -> Loaded:
     """An ONNX file, a timm or Hugging Face model by its name or folder, or a function's result."""
     path = Path(name)
-    if path.suffix.lower() == ".onnx" and ":" not in path.name:
+    if is_onnx(name):
         translated = from_onnx(path, output=output or "logits")
         return Loaded(translated, declared_shape(translated))
     if output is not None:
@@ -66,6 +68,12 @@ def model(name: str, output: Output | None = None) -> Loaded:
         module, mean, std = load_pretrained(name)
         return Loaded(from_torch(module, mean=mean, std=std), (None, len(mean), None, None))
     return Loaded(_called(name))
+
+
+def is_onnx(name: str) -> bool:
+    """Whether a model's name is that of an ONNX file."""
+    path = Path(name)
+    return path.suffix.lower() == ".onnx" and ":" not in path.name
 
 
 def _called(name: str) -> Model:
@@ -100,7 +108,7 @@ def data(
 ) -> tuple[Any, Any]:
     """The inputs and their labels. An .npy file is mapped, and not read into memory."""
     x = _array(path, "x")
-    if labels is None and not zipfile.is_zipfile(path):
+    if labels is None and _start(path).startswith(_NPY):
         raise InputError(f"{path} holds x alone. Name an .npy file of the labels after it.")
     y = _array(labels or path, "y")
     if rows is not None and rows < 1:
@@ -113,20 +121,48 @@ def data(
         )
     if divisor is not None and not 0 < divisor < np.inf:
         raise InputError(f"--divide must be above zero: got {divisor:g}.")
-    return x[:rows] if divisor is None else np.divide(x[:rows], divisor, dtype=np.float32), y[:rows]
+    if divisor is None:
+        return x[:rows], y[:rows]
+    return np.divide(x[:rows], divisor, dtype=np.promote_types(x.dtype, np.float32)), y[:rows]
+
+
+def _start(path: Path) -> bytes:
+    """A file's first bytes, which tell its format."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_NPY))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def _array(path: Path, name: str) -> np.ndarray:
+    start = _start(path)
+    if not start.startswith((_NPY, _NPZ)):
+        raise InputError(
+            f"{path} is not an .npy or .npz file. Read it in Python, and save its arrays with "
+            f'{_SAVE}. For a CSV file with a column "label": x = pd.read_csv(path), then '
+            'y = x.pop("label").'
+        )
     try:
-        stored = np.load(path, mmap_mode="r")
-        if not isinstance(stored, np.ndarray):
-            with stored:
-                names = {key.lower(): key for key in stored.files}
-                if name not in names:
-                    raise InputError(f"it holds {stored.files}, and no array named {name!r}")
-                stored = stored[names[name]]
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} cannot be read as an .npy or .npz file: {error}") from error
+        stored = np.load(path, mmap_mode="r") if start == _NPY else _member(path, name)
+    except InputError:
+        raise
+    except Exception as error:  # Damage surfaces in zipfile, in zlib or in Python's own parser.
+        raise InputError(
+            f"{path} cannot be read: it is damaged or cut short, or holds Python objects. Copy it "
+            f"again, or save arrays of numbers with {_SAVE}."
+        ) from error
     if stored.dtype.kind not in "fiub":
         raise InputError(f"{name} in {path} has dtype {stored.dtype}, but must hold numbers.")
     return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))
+
+
+def _member(path: Path, name: str) -> np.ndarray:
+    with path.open("rb") as file, np.load(file) as archive:
+        names = {key.lower(): key for key in archive.files}
+        if name not in names:
+            raise InputError(
+                f"{path} holds {archive.files[:10]}, and no array named {name!r}. Save the inputs "
+                f"and their labels with {_SAVE}."
+            )
+        return np.asarray(archive[names[name]])

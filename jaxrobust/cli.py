@@ -24,6 +24,7 @@ from jaxrobust.models.model import Model, Output
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.runtime.devices import use_cpu_cores
+from jaxrobust.spelling import for_command_line
 from jaxrobust.stages.presets import PRESETS
 from jaxrobust.threats import L0, L1, L2, Linf
 from jaxrobust.transforms.repairs import find_obstacles
@@ -49,10 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 use_cpu_cores()
         return _PASSED if options.command(options) else _FAILED_CHECK
     except InputError as error:
-        print(f"jaxrobust: {error}", file=sys.stderr)
+        print(f"jaxrobust: {_spelled(error, options)}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt as stop:
-        print("jaxrobust: Interrupted.", *getattr(stop, "__notes__", []), file=sys.stderr)
+        notes = [_spelled(note, options) for note in getattr(stop, "__notes__", [])]
+        print("jaxrobust: Interrupted.", *notes, file=sys.stderr)
         if arguments is None:  # Python would wait for whatever XLA is compiling or running.
             sys.stdout.flush()
             os._exit(_INTERRUPTED)
@@ -98,7 +100,7 @@ def _check(options: argparse.Namespace) -> bool:
     except NotDifferentiableError as error:
         print(f"gradient: fail. {error}")
         return False
-    print(check)
+    print(_spelled(check, options))
     return check.passed
 
 
@@ -125,11 +127,15 @@ def _model_and_data(options: argparse.Namespace) -> tuple[Model, Any, Any]:
 
 
 def _present(report: Report, options: argparse.Namespace) -> bool:
-    print(report.details() if options.details else report)
+    print(_spelled(report.details() if options.details else report, options))
     for name in _EXPORTS:
         if (path := getattr(options, name)) is not None:
             getattr(report, f"to_{name}")(path)
     return report.reportable
+
+
+def _spelled(message: object, options: argparse.Namespace) -> str:
+    return for_command_line(str(message), takes_output=read.is_onnx(getattr(options, "model", "")))
 
 
 def _bounds(options: argparse.Namespace) -> Any:

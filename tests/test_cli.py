@@ -4,11 +4,15 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust import arguments
 from jaxrobust.cli import main
+from jaxrobust.spelling import for_command_line
 from tests.models import KEY, linear
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +29,10 @@ def hidden():
     return jrb.from_function(lambda x: MODEL((x * 32).round() / 32))
 
 
+def softmax():
+    return jrb.from_function(lambda x: jax.nn.softmax(MODEL(x)))
+
+
 def broken():
     raise RuntimeError("no weights")
 
@@ -37,6 +45,7 @@ def command(tmp_path, monkeypatch, capsys):
     np.savez("named.npz", images=X, labels=Y)
     np.save("x.npy", X.astype(">f8"))
     np.save("y.npy", Y)
+    np.savez("scaled.npz", x=np.float32(BYTES), y=Y)
 
     def run(line):
         try:
@@ -52,7 +61,7 @@ def test_evaluate_show_and_verify(command, tmp_path):
     status, printed = command("evaluate @sound bytes.npz --divide 255 --eps 8/255 --folder out")
     expected = jrb.evaluate(MODEL, jrb.Linf(8 / 255), np.float32(BYTES / 255), Y, key=KEY)
     expected = replace(expected, seconds=jrb.load("out").seconds)
-    assert (status, printed) == (0, f"{expected}\n")
+    assert (status, printed) == (0, for_command_line(f"{expected}\n", takes_output=False))
     assert command("show out --markdown a.md --csv a.csv") == (0, printed)
     assert (tmp_path / "a.md").read_text() == expected.to_markdown()
     assert command("verify out @sound")[0] == 0
@@ -78,6 +87,9 @@ def test_a_failed_check_has_status_1(command):
         ("check tests.models:affine x.npy y.npy", 2, "takes arguments"),
         ("check sound x.npy y.npy", 2, "module:function"),
         ("check @broken x.npy y.npy", 3, "no weights"),
+        ("check @sound scaled.npz", 2, "pass --divide 255"),
+        ("evaluate @sound scaled.npz --bounds 0 255 --eps 8/255", 2, "Pass --eps 8, or --divide"),
+        ("evaluate @softmax x.npy y.npy --eps 0.1", 2, 'Pass output="probabilities"'),
         ("show .", 2, "not a saved report"),
     ],
 )
@@ -85,6 +97,34 @@ def test_bad_input_and_crashes_are_told_from_a_failed_check(command, line, statu
     found, printed = command(line)
     assert found == status
     assert message in printed
+
+
+def test_a_csv_file_is_refused_with_a_way_to_convert_it(command):
+    pd.DataFrame(X).assign(label=Y).to_csv("data.csv", index=False)
+    status, printed = command("check @sound data.csv")
+    assert status == 2
+    scope = {"np": np, "pd": pd, "path": "data.csv"}
+    for step in "x = pd.read_csv(path)", 'y = x.pop("label")', 'np.savez("data.npz", x=x, y=y)':
+        assert step in printed
+        exec(step, scope)
+    assert command("check @sound data.npz")[0] == 0
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_archive_gives_its_arrays_or_a_refusal(save, tmp_path):
+    save(path := tmp_path / "data.npz", x=X[:4], y=Y[:4])
+    whole = path.read_bytes()
+    cut = [whole[:length] for length in range(0, len(whole), 7)]
+    changed = [whole[:at] + bytes([whole[at] ^ 85]) + whole[at + 1 :] for at in range(len(whole))]
+    refusals = []
+    for damaged in cut + changed:
+        path.write_bytes(damaged)
+        try:
+            np.testing.assert_equal(arguments.data(path, None, None, None), (X[:4], Y[:4]))
+        except jrb.InputError as error:
+            refusals.append(str(error))
+    assert len(refusals) > len(cut)
+    assert all("np.savez" in refusal for refusal in refusals)
 
 
 def test_importing_starts_no_backend_and_loads_no_framework():

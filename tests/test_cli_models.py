@@ -45,6 +45,7 @@ def test_an_onnx_file_is_evaluated_on_images_in_the_other_layout(command):
     ("line", "message"),
     [
         ("check model.onnx small.npz", "takes rows of shape (3, 8, 8)"),
+        ("evaluate model.onnx images.npz --divide 255 --eps 0.1", "Pass --output probabilities"),
         ("check absent.onnx small.npz", "absent.onnx cannot be read"),
         ("check models:net small.npz --output logits", "only for an .onnx file"),
         ("check weights/net.pt small.npz", "Name the model as"),

@@ -194,7 +194,8 @@ def _check_range(threat: Threat, smallest: np.ndarray, largest: np.ndarray, name
     else:
         hint = (
             "If x is standardised, move that step into the model, or give the bounds and eps in "
-            "standardised units: (0 - mean) / std, (1 - mean) / std and eps / std."
+            "standardised units: (0 - mean) / std, (1 - mean) / std and eps / std. If x has no "
+            "bounds, pass bounds=None."
         )
     raise InputError(
         f"x runs from {smallest.min():.4g} to {largest.max():.4g}, outside the threat's bounds "
