@@ -112,7 +112,7 @@ def estimate(
     given = bound.arguments
     read_time_limit(given["time_limit"])
     goal = given["goal"]
-    data = read_data(x, y, given["context"], threat, goal)
+    data = read_data(x, y, given["context"], threat, goal, row_ids=given["row_ids"])
     given |= data._asdict() | {"folder": None, "time_limit": None}
     threats = threat if isinstance(threat, list | tuple) else [threat]
     if threats is threat:

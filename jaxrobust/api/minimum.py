@@ -110,7 +110,9 @@ def minimum_perturbation(
     if attacks is not None:
         attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
     stages = read_stages(preset, attacks, minimum_presets(require_threat(threat)))
-    x, y, context = read_data(x, y, context, threat, goal, needs_labels=False, folder=folder)
+    x, y, context = read_data(
+        x, y, context, threat, goal, needs_labels=False, folder=folder, row_ids=row_ids
+    )
     checked = checked_translation(model, x, key, context)
     model = checked.model
     labels, spent = (

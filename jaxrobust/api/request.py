@@ -40,7 +40,9 @@ class Request(NamedTuple):
             return {name: given[name] for name in names}
 
         goal, detector, key = given["goal"], given["detector"], given["key"]
-        x, y, context = read_data(**named("x", "y", "context", "threat", "goal", "folder"))
+        x, y, context = read_data(
+            **named("x", "y", "context", "threat", "goal", "folder", "row_ids")
+        )
         classifier = checked_translation(given["model"], x, key, context)
         surrogate, search_model = (
             m and guarded(m, goal, detector)[0] for m in (given["surrogate"], given["search_model"])

@@ -47,7 +47,9 @@ def evaluate_union(
     """
     began = time.monotonic()
     goal = options["goal"]
-    x, y, context = read_data(x, y, context, threat, goal, folder=folder)
+    x, y, context = read_data(
+        x, y, context, threat, goal, folder=folder, row_ids=options["row_ids"]
+    )
     options |= {"x": x, "y": y, "context": context}
     problems = for_each_threat(threat, lambda each: _fitting_problem(each, **options))
     placement = problems[0].driver.placement

@@ -49,14 +49,14 @@ def read_data(
     *,
     needs_labels: bool = True,
     folder: str | Path | None = None,
-    **by_row: Any,
+    row_ids: Any = None,
 ) -> Data:
     """Write batches to scratch files as they come, and map those. Arrays are left as they are.
 
-    The threat and the goal may have entries for each row too, and a goal may need no labels.
-    `by_row` is any other argument that goes with the rows by position, such as `row_ids`.
+    The threat, the goal and `row_ids` are given because they may have an entry for each row, and
+    so need the rows in a known order. A goal may also need no labels.
     """
-    beside = _paired_by_position(threat, goal, y=y, context=context, **by_row)
+    beside = _paired_by_position(threat, goal, y=y, context=context, row_ids=row_ids)
     for name, value in beside.items():
         require_same_order(x, value, name)
     batches = [x] if isinstance(x, Mapping) else x
