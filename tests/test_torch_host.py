@@ -102,9 +102,9 @@ def test_what_cannot_be_split_runs_on_the_host_whole(module):
     assert model.current(X).on_host
 
 
-def test_a_module_that_fails_on_real_tensors_raises_its_own_error():
+def test_a_module_that_fails_on_real_tensors_is_refused_with_its_own_error():
     model = jrb.from_torch(cnn(), compile=True)
-    with pytest.raises(RuntimeError, match="channels"):
+    with pytest.raises(jrb.InputError, match=r"takes channels first.*own error was.*channels"):
         model(X.transpose(0, 2, 3, 1))
     model(X)
     assert "host" not in model.note

@@ -17,6 +17,7 @@ from jaxrobust.arrays import as_array, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.models.callback import callback
 from jaxrobust.models.calls import context_and_key
+from jaxrobust.models.layouts import Shape, advising_on_layout
 
 Arrays = list[np.ndarray]
 Pullback = Callable[[Arrays], Sequence[Any]]
@@ -209,15 +210,25 @@ class BatchFunction(abc.ABC):
         arrays, structure = jax.tree.flatten((x, context))
         signature = structure, *((array.shape[1:], array.dtype) for array in arrays)
         if signature not in self._examples:
-            blank = np.zeros((2, *x.shape[1:]), x.dtype), jax.tree.map(_two_rows, context)
-            seed = 0 if self.stochastic else None
-            outputs = as_array(self.run(blank, seed, False)[0], "the output")
+            shape = (2, *x.shape[1:])
+            call = functools.partial(self._on_blank_rows, x.dtype, context)
+            with advising_on_layout(shape, call):
+                outputs = as_array(call(shape), "the output")
             if outputs.shape[:1] != (2,):
-                raise InputError(f"The model returned shape {outputs.shape} for a batch of 2.")
+                raise InputError(
+                    f"The model returned shape {outputs.shape} for a batch of 2. It must keep the "
+                    "batch axis: call it on each row, and stack the results."
+                )
             self._examples[signature] = outputs
         example = self._examples[signature]
         dtype = jax.dtypes.canonicalize_dtype(example.dtype)
         return jax.ShapeDtypeStruct((x.shape[0], *example.shape[1:]), dtype)
+
+    def _on_blank_rows(self, dtype: Any, context: PyTree, shape: Shape) -> Any:
+        """The output for a batch of zeros, of one row or two."""
+        context = jax.tree.map(lambda array: _two_rows(array)[: shape[0]], context)
+        seed = 0 if self.stochastic else None
+        return self.run((np.zeros(shape, dtype), context), seed, False)[0]
 
     def _flat(
         self, structure: Any, arrays: Arrays, seed: int | None, keep: bool

@@ -27,7 +27,7 @@ def advising_on_layout(shape: Shape, call: Callable[[Shape], object]) -> Iterato
     """Explain a call on a batch of `shape` that fails, if the model takes a batch of another.
 
     Args:
-        shape: The batch's.
+        shape: That of the batch in the call.
         call: Calls the model on a blank batch of the shape that it is given.
     """
     try:
@@ -35,8 +35,6 @@ def advising_on_layout(shape: Shape, call: Callable[[Shape], object]) -> Iterato
     except InputError:
         raise
     except Exception as error:  # A wrong shape raises whatever the model's framework likes.
-        if len(shape) < 2 or _works(call, shape):
-            raise
         for other, advice in _alternatives(shape):
             if _works(call, other):
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -44,6 +42,9 @@ def advising_on_layout(shape: Shape, call: Callable[[Shape], object]) -> Iterato
                     f"The model fails on a batch of rows of shape {shape[1:]}. {advice} Its own "
                     f"error was: {reason}."
                 ) from error
+        error.add_note(
+            f"The model was given a batch of shape {shape}. It must take any number of rows."
+        )
         raise
 
 
@@ -52,11 +53,10 @@ def _alternatives(shape: Shape) -> Iterator[tuple[Shape, str]]:
     if len(row) > 1:
         yield (rows, row[-1], *row[:-1]), "It takes channels first: pass np.moveaxis(x, -1, 1)."
         yield (rows, *row[1:], row[0]), "It takes channels last: pass np.moveaxis(x, 1, -1)."
-    yield (1, *row), _ONE_ROW
-    if len(row) > 1:
         yield (rows, math.prod(row)), "It takes flat rows: pass x.reshape(len(x), -1)."
     yield (rows, 1, *row), "It takes an axis of channels: pass x[:, None]."
     yield (rows, *row, 1), "It takes an axis of channels: pass x[..., None]."
+    yield (1, *row), _ONE_ROW
     yield tuple(row), _NO_BATCH
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import float_leaf, widen
 from jaxrobust.errors import InputError
+from jaxrobust.models.layouts import Shape, advising_on_layout
 from jaxrobust.models.snapshot import Snapshot
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.program.interpreter import trace
@@ -260,12 +261,19 @@ class Model(eqx.Module):
         def batch(like: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
 
-        def forward(model: Model, x: Array) -> Array:
+        def call(model: Model, x: Array) -> Any:
             key = jax.random.key(0, impl="threefry2x32") if model.stochastic else None
-            return _to_logits(model._call(x, key), model.output, rows)
+            return model._call(x, key)
+
+        def forward(model: Model, x: Array) -> Array:
+            return _to_logits(call(model, x), model.output, rows)
+
+        def attempt(shape: Shape) -> None:
+            trace(call, jax.tree.map(shape_and_dtype, self), jax.ShapeDtypeStruct(shape, x.dtype))
 
         model = self.given(jax.tree.map(batch, self.context))
-        return trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))[0]
+        with advising_on_layout(batch(x).shape, attempt):
+            return trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))[0]
 
     def _replace(self, **changes: Any) -> "Model":
         model = copy.copy(self)
