@@ -38,7 +38,8 @@ def session_of(proto):
         'h = Floor(X) y = @Normalizer<norm = "L2">(h)',
         'y = @Normalizer<norm = "L2">(X)',
         'h = Log(X) y = @Normalizer<norm = "MAX">(h)',
-        "h = Round(X) y = @Imputer<imputed_value_floats = [3.0, 4.0], replaced_value_float = 0.0>(h)",
+        "h = Round(X) y = @Imputer<imputed_value_floats = [3.0, 4.0], "
+        "replaced_value_float = 0.0>(h)",
         "i = Constant<value_ints = [1]>() y = @ArrayFeatureExtractor(X, i)",
         f"y = @LinearRegressor<{LINEAR}, targets = 3>(X)",
         f'l, y = @LinearClassifier<{LINEAR}, classlabels_strings = ["a", "b", "c"]>(X)',

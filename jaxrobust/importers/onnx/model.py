@@ -53,7 +53,7 @@ def from_onnx(
     loaded = load_proto(path_or_proto)
     proto = without_zip_maps(loaded)
     inputs = tuple(map(Input.of, true_inputs(proto)))
-    attacked = attackable(inputs)
+    attacked = true_inputs(proto)[inputs.index(attackable(inputs))]
     scores = _only_scores(proto)
     try:
         graph, weights = read_graph(proto, [scores])
@@ -137,9 +137,12 @@ def _differs(weight: Any, stored: Array) -> bool:
     return not np.array_equal(weight, stored, equal_nan=True)
 
 
-def _through_queries(x: Input, scores: str, zipped: bool) -> str:
+def _through_queries(x: "onnx.ValueInfoProto", scores: str, zipped: bool) -> str:
     """How to attack a file that only onnxruntime can run."""
-    call = f"session.run([{scores!r}], {{{x.name!r}: x.astype({x.dtype.name!r})}})[0]"
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    dtype = tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)
+    call = f"session.run([{scores!r}], {{{x.name!r}: x.astype({dtype.name!r})}})[0]"
     if zipped:
         call = f"[list(row.values()) for row in {call}]"
     return (
