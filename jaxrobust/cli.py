@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, get_args
@@ -73,6 +73,8 @@ def _keep_compiled_programs() -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> bool:
+    if not options.overwrite:
+        _require_new(_exports(options).values())
     run = {name: getattr(options, name) for name in ("folder", "time_limit", "progress")}
     return _present(evaluate(**_evaluation(options), **run), options)
 
@@ -128,10 +130,23 @@ def _model_and_data(options: argparse.Namespace) -> tuple[Model, Any, Any]:
 
 def _present(report: Report, options: argparse.Namespace) -> bool:
     print(_spelled(report.details() if options.details else report, options))
-    for name in _EXPORTS:
-        if (path := getattr(options, name)) is not None:
-            getattr(report, f"to_{name}")(path)
+    for name, path in _exports(options).items():
+        getattr(report, f"to_{name}")(path, overwrite=options.overwrite)
     return report.reportable
+
+
+def _exports(options: argparse.Namespace) -> dict[str, Path]:
+    """The file for each format that was asked for."""
+    return {name: path for name in _EXPORTS if (path := getattr(options, name)) is not None}
+
+
+def _require_new(paths: Iterable[Path]) -> None:
+    """Refuse now what an export would refuse only after the whole evaluation."""
+    for path in paths:
+        if path.is_file() and path.stat().st_size:
+            raise InputError(
+                f"{path} exists. Name another file, or pass --overwrite to replace it."
+            )
 
 
 def _spelled(message: object, options: argparse.Namespace) -> str:
@@ -237,3 +252,6 @@ def _add_exports(parser: argparse.ArgumentParser) -> None:
     )
     for name in _EXPORTS:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {name}")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace those files if they exist"
+    )

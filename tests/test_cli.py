@@ -87,8 +87,9 @@ def test_a_failed_check_has_status_1(command):
         ("check tests.models:affine x.npy y.npy", 2, "takes arguments"),
         ("check sound x.npy y.npy", 2, "module:function"),
         ("check @broken x.npy y.npy", 3, "no weights"),
-        ("check @sound scaled.npz", 2, "pass --divide 255"),
-        ("evaluate @sound scaled.npz --bounds 0 255 --eps 8/255", 2, "Pass --eps 8, or --divide"),
+        ("evaluate @sound scaled.npz --bounds 0 255 --eps 8/255", 2, "Pass --eps 8, or"),
+        ("evaluate @sound x.npy y.npy --eps 0.1 --levels 7", 2, "or drop --levels"),
+        ("evaluate @sound x.npy y.npy --eps 0.1 --time-limit -1", 2, "--time-limit must"),
         ("evaluate @softmax x.npy y.npy --eps 0.1", 2, 'Pass output="probabilities"'),
         ("show .", 2, "not a saved report"),
     ],
@@ -97,6 +98,38 @@ def test_bad_input_and_crashes_are_told_from_a_failed_check(command, line, statu
     found, printed = command(line)
     assert found == status
     assert message in printed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"show {ROOT}/tests/saved/v2/evaluation",
+        "evaluate @sound x.npy y.npy --eps 0.1 --preset quick",
+    ],
+)
+def test_an_export_replaces_a_file_only_with_overwrite(command, line, tmp_path):
+    (notes := tmp_path / "notes.md").write_text("mine")
+    status, printed = command(f"{line} --markdown notes.md")
+    assert (status, notes.read_text()) == (2, "mine")
+    assert "or pass --overwrite to replace it" in printed
+    assert command(f"{line} --markdown notes.md --overwrite")[0] == 0
+    assert "REPORTABLE" in notes.read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("check @sound scaled.npz", "--divide 255"),
+        ("check @sound centred.npz", "--unbounded"),
+        ("estimate @sound scaled.npz --bounds 0 255 --eps 8/255", "--divide 255 with --bounds 0 1"),
+    ],
+)
+def test_advice_names_flags_that_work(command, line, advice):
+    np.savez("centred.npz", x=X - 0.5, y=Y)
+    status, printed = command(line)
+    assert status == 2
+    assert advice in printed
+    assert command(f"{line} {advice.replace(' with', '')}")[0] == 0
 
 
 def test_a_csv_file_is_refused_with_a_way_to_convert_it(command):
