@@ -6,7 +6,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.host.batches import read_data
-from tests.models import peer
+from tests.models import KEY, peer
 
 X = np.random.default_rng(0).random((7, 4, 2), np.float32)
 Y, LENGTHS = np.arange(7) % 2, np.arange(7) % 4 + 1
@@ -150,6 +150,20 @@ def test_an_unknown_order_is_refused_beside_what_goes_by_position(make, name, be
 def test_the_advice_for_an_unknown_order_works(make):
     data = read_data(make(), None, LENGTHS, jrb.Linf(jrb.PerRow(LENGTHS)))
     np.testing.assert_equal(tuple(data), (X, Y, LENGTHS))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda *data: jrb.evaluate(*data, key=KEY, row_ids=LENGTHS),
+        lambda *data: jrb.minimum_perturbation(*data, key=KEY, row_ids=LENGTHS),
+        lambda *data: jrb.audit(*data, x_adv=X),
+    ],
+)
+def test_entry_points_refuse_an_unknown_order_beside_their_own_rows(call):
+    batches = ((X[part], Y[part]) for part in PARTS)
+    with pytest.raises(jrb.InputError, match=r"parted from (row_ids|x_adv)"):
+        call(jrb.from_function(lambda x: x[:, 0]), jrb.Linf(0.1), batches, None)
 
 
 def test_labels_of_an_unknown_order_are_refused_too():

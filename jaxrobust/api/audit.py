@@ -73,7 +73,7 @@ def audit(
     if require_model(model).stochastic and (key is None or y is None):
         raise InputError("To audit a stochastic model, pass both key and y.")
     key = jax.random.key(0) if key is None else key
-    x, y, context = read_data(x, y, context, threat, goal, needs_labels=False)
+    x, y, context = read_data(x, y, context, threat, goal, needs_labels=False, x_adv=x_adv)
     labels, spent = (
         own_predictions(model, threat, x, key, goal, context) if y is None else (y, Cost())
     )

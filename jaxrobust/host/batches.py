@@ -49,14 +49,14 @@ def read_data(
     *,
     needs_labels: bool = True,
     folder: str | Path | None = None,
-    row_ids: Any = None,
+    **by_row: Any,
 ) -> Data:
     """Write batches to scratch files as they come, and map those. Arrays are left as they are.
 
-    The threat, the goal and `row_ids` are given because they may have an entry for each row, and
-    so need the rows in a known order. A goal may also need no labels.
+    Whatever goes with the rows by position needs them in a known order. That may be a part of the
+    threat or the goal, or another argument in `by_row`, such as `row_ids`.
     """
-    beside = _paired_by_position(threat, goal, y=y, context=context, row_ids=row_ids)
+    beside = _paired_by_position(threat, goal, y=y, context=context, **by_row)
     for name, value in beside.items():
         require_same_order(x, value, name)
     batches = [x] if isinstance(x, Mapping) else x
