@@ -44,10 +44,10 @@ def test_exactly_the_rows_within_their_own_reach_flip(report):
 
 
 def test_shuffled_batches_keep_each_row_with_its_context(report):
-    batches = (
+    batches = [
         {"inputs_embeds": X[rows], "labels": Y[rows], **padded.context(rows)}
         for rows in np.split(ORDER, [5, 16])
-    )
+    ]
     threat = padded.threat("Linf", FALLS, ORDER)
     shuffled = evaluate(threat, batches, None, context=None, row_ids=ORDER)
     assert shuffled.reportable

@@ -1,4 +1,4 @@
-"""Outputs that are not what they were declared to be."""
+"""Models that are not what they were declared to be."""
 
 import jax
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 import jaxrobust as jrb
-from tests.models import KEY
+from tests.models import KEY, peer
 
 RNG = np.random.default_rng(0)
 X, W = RNG.random((32, 4), np.float32), RNG.normal(size=(4, 3)).astype(np.float32)
@@ -70,3 +70,26 @@ def test_logits_are_no_probabilities(scores):
     with pytest.raises(jrb.InputError, match='output="logits"'):
         clean_correct(jrb.from_function(scores, output="probabilities"), y=y)
     assert clean_correct(jrb.from_function(scores), y=y) == len(X)
+
+
+@pytest.mark.parametrize(
+    ("in_training", "fault"),
+    [
+        (lambda x: x + x.clone().normal_(), "two different answers"),
+        (lambda x: x - x.mean(0), "the other rows of its batch"),
+    ],
+)
+def test_a_layer_that_was_left_in_training_mode_is_named(in_training, fault):
+    nn = peer("torch").nn
+
+    class Defence(nn.Module):
+        def forward(self, x):
+            return in_training(x) if self.training else x
+
+    module = nn.Sequential(Defence(), nn.Linear(4, 2)).eval()
+    module[0].train()
+    with pytest.raises(jrb.InputError, match=f"{fault}.*training mode.*Defence"):
+        clean_correct(jrb.from_torch(module))
+    module[0].eval()
+    model = jrb.from_torch(module)
+    assert clean_correct(model, y=model(X).argmax(1)) == len(X)
