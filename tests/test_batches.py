@@ -166,6 +166,16 @@ def test_entry_points_refuse_an_unknown_order_beside_their_own_rows(call):
         call(jrb.from_function(lambda x: x[:, 0]), jrb.Linf(0.1), batches, None)
 
 
+def test_a_dataset_is_evaluated_and_refused_where_only_an_array_will_do():
+    model = jrb.from_function(lambda x: x.reshape(len(x), -1)[:, 0] - 0.5, output="binary_logit")
+    margins = X.reshape(len(X), -1)[:, 0] - 0.5
+    arguments = model, jrb.Linf(0.2, bounds=None), tensors(X, margins > 0), None
+    with pytest.raises(jrb.InputError, match=r"is a TensorDataset.*call jrb\.evaluate"):
+        jrb.run(jrb.FGSM(), *arguments, key=KEY)
+    report = jrb.evaluate(*arguments, key=KEY, attacks=[jrb.FGSM()], checks=False)
+    np.testing.assert_array_equal(report.examples.success, abs(margins) < 0.2)
+
+
 def test_labels_of_an_unknown_order_are_refused_too():
     with pytest.raises(jrb.InputError, match=r"parted from y.*list\(x\)"):
         read_data((X[part] for part in PARTS), Y)

@@ -33,6 +33,10 @@ def softmax():
     return jrb.from_function(lambda x: jax.nn.softmax(MODEL(x)))
 
 
+def flat():
+    return jrb.from_function(lambda x: MODEL(x @ np.eye(X.shape[1], dtype=np.float32)))
+
+
 def broken():
     raise RuntimeError("no weights")
 
@@ -130,6 +134,14 @@ def test_advice_names_flags_that_work(command, line, advice):
     assert status == 2
     assert advice in printed
     assert command(f"{line} {advice.replace(' with', '')}")[0] == 0
+
+
+def test_rows_in_another_layout_are_refused_with_what_to_save(command):
+    np.savez("data.npz", x=X.reshape(-1, 3, 4), y=Y)
+    status, printed = command("check @flat data.npz")
+    assert status == 2
+    assert "save x.reshape(len(x), -1) in the data file" in printed
+    assert command("check @flat x.npy y.npy")[0] == 0
 
 
 def test_a_csv_file_is_refused_with_a_way_to_convert_it(command):

@@ -102,7 +102,7 @@ def test_a_function_of_one_example():
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
-def test_any_other_failure_is_the_models_own_error(wrap):
-    with pytest.raises(ValueError, match=r"(?s)wrong shape.*was given a batch of shape") as failure:
+def test_any_other_failure_keeps_the_models_own_error(wrap):
+    with pytest.raises(jrb.InputError, match=r"any number of rows.*wrong shape") as refusal:
         classifies_every_row(wrap(strict((7,))))
-    assert not isinstance(failure.value, jrb.InputError)
+    assert str(refusal.value.__cause__) == "wrong shape"

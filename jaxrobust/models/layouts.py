@@ -20,14 +20,15 @@ _NO_BATCH = (
     "JAX, lambda x: torch.stack([fn(row) for row in x]) in PyTorch, and the same with np.stack in "
     "NumPy."
 )
+_ANY_BATCH = "It must take any number of rows, of the shape and dtype of those of x."
 
 
 @contextlib.contextmanager
 def advising_on_layout(shape: Shape, call: Callable[[Shape], object]) -> Iterator[None]:
-    """Explain a call on a batch of `shape` that fails, if the model takes a batch of another.
+    """Turn a model's failure on a batch into an `InputError` that says what it takes instead.
 
     Args:
-        shape: That of the batch in the call.
+        shape: The shape of that batch.
         call: Calls the model on a blank batch of the shape that it is given.
     """
     try:
@@ -35,17 +36,12 @@ def advising_on_layout(shape: Shape, call: Callable[[Shape], object]) -> Iterato
     except InputError:
         raise
     except Exception as error:  # A wrong shape raises whatever the model's framework likes.
-        for other, advice in _alternatives(shape):
-            if _works(call, other):
-                reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise InputError(
-                    f"The model fails on a batch of rows of shape {shape[1:]}. {advice} Its own "
-                    f"error was: {reason}."
-                ) from error
-        error.add_note(
-            f"The model was given a batch of shape {shape}. It must take any number of rows."
-        )
-        raise
+        fitting = (advice for other, advice in _alternatives(shape) if _works(call, other))
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"The model fails on a batch of shape {shape}. {next(fitting, _ANY_BATCH)} Its own "
+            f"error was {type(error).__name__}: {reason}."
+        ) from error
 
 
 def _alternatives(shape: Shape) -> Iterator[tuple[Shape, str]]:

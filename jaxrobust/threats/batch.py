@@ -1,6 +1,6 @@
 """Reading `x` as one array of floats, and saying what to do if it is something else."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,6 +51,11 @@ def _check_one_array(x: Any) -> None:
     unlike = len(set(shapes)) > 1
     if isinstance(x, Mapping) or (batches and (unlike or len({v.dtype for v in x}) > 1)):
         raise InputError(f"x must be one array, but is a {type(x).__name__} of several. {_CONTEXT}")
+    if _gives_parts(x):
+        raise InputError(
+            f"x must be one array here, but is a {type(x).__name__}. Stack its rows, or call "
+            "jrb.evaluate, which reads datasets and batches."
+        )
     if unlike:
         other = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
         separate = f" If they are separate inputs: {_CONTEXT}" if isinstance(x, tuple) else ""
@@ -58,6 +63,12 @@ def _check_one_array(x: Any) -> None:
             f"The rows of x differ in shape: row 0 has {shapes[0]}, and row {other} has "
             f"{shapes[other]}. {_PADDING}{separate}"
         )
+
+
+def _gives_parts(x: Any) -> bool:
+    """Whether it is a dataset or a loader, as opposed to an array or a sequence of rows."""
+    whole = isinstance(x, Sequence) or hasattr(x, "shape") or hasattr(x, "__array__")
+    return not whole and (isinstance(x, Iterable) or hasattr(x, "__getitem__"))
 
 
 def _shape(row: Any) -> tuple[int, ...]:
