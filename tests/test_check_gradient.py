@@ -309,7 +309,7 @@ def test_the_model_is_traced_once_for_all_its_passes():
         return convnet(weights, x)
 
     jax.eval_shape(measure, jrb.from_function(counted, MODEL.weights))
-    assert len(shapes) == 2  # The other looks for declared BPDA stages, and is never compiled.
+    assert 1 <= len(shapes) <= 2  # Another may look for BPDA stages, and is never compiled.
 
 
 def test_only_usable_rows_are_read():

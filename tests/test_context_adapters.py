@@ -81,7 +81,7 @@ class Packed(torch.nn.Module):
 
 def test_a_module_that_reads_its_lengths_is_tried_on_real_ones_and_called_on_the_host():
     module = Packed()
-    model, (check,), _ = checked_translation(jrb.from_torch(module), X, KEY, LENGTHS)
+    model, (check,), *_ = checked_translation(jrb.from_torch(module), X, KEY, LENGTHS)
     assert model.on_host
     assert "called on the host" in check.finding
     expected = module(torch.tensor(X), torch.tensor(LENGTHS)).detach()
@@ -108,7 +108,7 @@ def test_a_step_whose_shape_depends_on_the_context_is_not_given_a_fixed_one():
 
 
 def test_the_translation_is_compared_on_each_rows_own_context():
-    model, (check,), _ = checked_translation(jrb.from_torch(Pool()), X, KEY, {"mask": MASK})
+    model, (check,), *_ = checked_translation(jrb.from_torch(Pool()), X, KEY, {"mask": MASK})
     assert check.passed
     assert model.context is None
 

@@ -6,7 +6,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxrobust as jrb
-from tests.models import KEY, affine, linear, linear_params
+from tests.models import KEY, affine, compilations, linear, linear_params
 
 X = np.random.default_rng(0).random((8, 6), np.float32)
 
@@ -134,18 +134,19 @@ class Settings:
 
 def test_settings_that_a_function_closes_over_are_never_stale(monkeypatch):
     plain, x, y = linear()
-    flips, traces = 0, 0
+    flips = 0
 
     def apply(x):
-        nonlocal traces
-        traces += 1
         return (-1) ** flips * Settings.sign * plain(x)
 
     def right():
         model = jrb.from_function(apply)
         return bool(jrb.run(jrb.FGSM(), model, jrb.Linf(0.0), x, y, key=KEY).clean_correct.all())
 
-    assert (right(), before := traces, right(), traces) == (True, before, True, before)
+    assert right()
+    with compilations() as seen:
+        assert right()
+    assert not seen
     flips = 1
     assert not right()
     monkeypatch.setattr(Settings, "sign", -1.0)
@@ -154,11 +155,9 @@ def test_settings_that_a_function_closes_over_are_never_stale(monkeypatch):
 
 def test_a_new_pytree_class_elsewhere_does_not_compile_a_model_again():
     plain, x, y = linear()
-    traces, weight = 0, 0.5
+    weight = 0.5
 
     def apply(x):
-        nonlocal traces
-        traces += 1
         return plain(jax.nn.relu(x))
 
     class Unrelated:
@@ -166,10 +165,10 @@ def test_a_new_pytree_class_elsewhere_does_not_compile_a_model_again():
 
     model = jrb.from_function(apply)
     jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), x, y, key=KEY)
-    before = traces
     jax.tree_util.register_pytree_node(Unrelated, lambda _: ((), weight), lambda *_: Unrelated())
-    jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), x, y, key=KEY)
-    assert traces == before
+    with compilations() as seen:
+        jrb.run(jrb.FGSM(), model, jrb.Linf(0.1), x, y, key=KEY)
+    assert not seen
 
 
 def test_randomness_that_would_be_frozen_or_switched_off_is_refused():

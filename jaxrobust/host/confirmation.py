@@ -118,7 +118,7 @@ def _with_verdicts(
         **searched,
     )
     status = np.where(_disagree(examples, judged), judged.status, examples.status)
-    return replace(judged, status=status)
+    return jax.device_get(replace(judged, status=status))
 
 
 def _disagree(a: AttackResult, b: AttackResult) -> np.ndarray:

@@ -47,7 +47,7 @@ def from_onnx(
         ...     <ir_version: 8, opset_import: ["": 13]>
         ...     example (float[1, 2] x) => (float[1, 2] y) { y = Relu(x) }
         ... ''')
-        >>> from_onnx(proto)(jnp.array([[-1.0, 2.0], [3.0, -4.0]])).tolist()
+        >>> from_onnx(proto)(np.float32([[-1, 2], [3, -4]])).tolist()
         [[0.0, 2.0], [3.0, 0.0]]
     """
     loaded = load_proto(path_or_proto)
