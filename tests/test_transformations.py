@@ -80,6 +80,10 @@ def test_under_jit_bad_rows_are_flagged_and_the_rest_go_on(case):
     result = jax.jit(jrb.run)(WEAK, model, THREAT, x, y, key=KEY)
     assert (result.status[:3] == jrb.Status.INVALID_INPUT).all()
     np.testing.assert_array_equal(result.status[3:], expected.status[3:])
+    np.testing.assert_allclose(result.x_adv[3:], expected.x_adv[3:], atol=1e-6)
+    # They were not attacked, so nothing that is computed from them may look as if they were.
+    assert np.isnan(model(result.x_adv)[:3]).all()
+    assert np.isnan([result.loss[:3], result.distance[:3]]).all()
 
 
 def test_it_compiles_once_for_any_weights_eps_settings_and_key():

@@ -54,8 +54,8 @@ def run(
 
     It is pure, so it works under `jit` and `vmap`, and no gradient flows through it. It compiles
     once for any weights, eps, key and numeric settings. Beyond the attack's own cost, it makes two
-    forward passes a row. Under a trace it cannot refuse bad values, and marks their rows
-    `Status.INVALID_INPUT`.
+    forward passes a row. Under a trace it cannot refuse bad values, so their rows get
+    `Status.INVALID_INPUT`, and NaN in `x_adv`.
 
     Args:
         attack: Such as `PGD()`.
@@ -112,7 +112,7 @@ def run(
     require_fit(problem, attack)
     result, _ = problem.apply(_attack_and_verify, Orders(attack, np.asarray(until == "success")))
     if under_transformation():
-        return result
+        return result.voided()
     if (original := problem.model.original) is not None:
         again = [RunAttack(attack.name, attack)] if until == "success" else []
         result = confirm(on_host(problem), original, jax.device_get(result), again).examples

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrobust.arrays import AnyArray
+from jaxrobust.arrays import AnyArray, where_rows
 from jaxrobust.core.judge import Judgement
 from jaxrobust.objectives.goals import Aim, Rule
 
@@ -52,7 +53,7 @@ _MESSAGES = {
     ),
     Status.INVALID_INPUT: (
         "The input is not finite or is outside the bounds, or its label or target is not valid. "
-        "Make the same call outside jit for the details."
+        "It was not attacked. Make the same call outside jit for the details."
     ),
     Status.NO_START: (
         "It survived, but the attack found no point at any distance that meets the goal, and so "
@@ -79,6 +80,7 @@ class AttackResult(eqx.Module):
 
     Attributes:
         x_adv: The example found, or for a survivor the best point tried, in the dtype of `x`.
+            NaN for a row that was not valid, which only a trace lets through.
         clean_correct: Whether the model was right on the clean input.
         success: Whether it was right when clean, and `x_adv` is verified to meet the goal.
         distance: The norm of `x_adv - x`.
@@ -129,6 +131,17 @@ class AttackResult(eqx.Module):
     def eligible(self) -> Bool[AnyArray, " rows"]:
         """The rows that could be flipped: those right when clean, unless already of the target."""
         return self.clean_correct & (self.status != Status.ALREADY_TARGET.value)
+
+    def voided(self) -> "AttackResult":
+        """With NaN for the point of each invalid row, which must not pass for an attacked one."""
+        invalid = self.status == Status.INVALID_INPUT.value
+        blank = jnp.full_like(self.x_adv, jnp.nan)
+        return replace(
+            self,
+            x_adv=where_rows(invalid, blank, self.x_adv),
+            distance=jnp.where(invalid, jnp.nan, self.distance),
+            loss=jnp.where(invalid, jnp.nan, self.loss),
+        )
 
     @classmethod
     def of(
