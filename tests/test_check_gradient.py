@@ -162,6 +162,27 @@ def test_low_precision_is_never_called_a_fault(dtype):
     assert "fail" not in verdicts
 
 
+def partly_detached(params, x):
+    weights, detached, ignored = params
+    x = jnp.where(ignored, 0, jnp.where(detached, jax.lax.stop_gradient(x), x))
+    return convnet(weights, x.astype(weights[0].dtype)).astype(jnp.float32)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.5])
+def test_in_half_precision_zeroed_features_never_pass_and_ignored_ones_do(dtype, share):
+    weights = [part.astype(dtype) for part in MODEL.weights]
+    some = np.random.default_rng(0).random(X.shape[1:]) < share
+
+    def passes(detached, ignored):
+        model = jrb.from_function(partly_detached, (weights, detached, ignored))
+        return [jrb.check_gradient(model, X, Y, key=key).passed for key in jax.random.split(KEY, 5)]
+
+    none = np.zeros_like(some)
+    assert not any(passes(detached=some, ignored=none))
+    assert all(passes(detached=none, ignored=some))
+
+
 def tf32(value):
     torch = peer("torch")
     bits = (value.detach().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF

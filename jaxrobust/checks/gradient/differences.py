@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import take_rows, widen
 from jaxrobust.checks.gradient.points import Points
@@ -17,15 +17,22 @@ STEPS = 2 ** -np.array([22, 18, 14.5, 11.5, 9, 6.5, 4], np.float32)  # In units 
 
 _COORDINATE_STEPS = 2.0**-13, 2.0**-5
 _SIGNAL_TO_NOISE = 25  # What a coordinate's step aims for, on an entry of average size.
+_ZERO = 2.0**-10  # An entry below this share of the gradient's mean size is as good as zero.
+_FEWEST_ZEROS = 0.01  # A smaller share of the entries may be zero by chance, and matters little.
 
 
 class Slopes(NamedTuple):
-    """The loss's slope along the gradient's sign, then each coordinate, then random signs."""
+    """The loss's slope along the gradient's sign, then each coordinate, then random signs.
+
+    Where noise blurs single coordinates, the random signs are those of all the entries that the
+    gradient says are zero, if it has such. Together they show whether the loss ignores them.
+    """
 
     claimed: Float[Array, "2 inputs probes"]
     measured: Float[Array, "2 inputs probes"]
     doubt: Float[Array, "2 inputs probes"]  # How far noise and kinks may have moved `measured`.
     coordinates: Int[Array, "inputs coordinates"]
+    along_zeros: Bool[Array, " points"]  # Whether the last probe moved only such entries.
     step: Float[Array, " points"]  # For all but the first probe.
     noise: Float[Array, " points"]  # In units of the loss.
 
@@ -46,11 +53,17 @@ def measure_slopes(
     chosen = _choose_coordinates(for_coordinates, flat[: n // 2], coordinates)
     change = _loss_change(subject, outputs, take_rows(points.aims, 1))
 
+    zeros = abs(flat) <= _ZERO * abs(flat).mean(1, keepdims=True)
+
+    def along_zeros(step: Array) -> Array:
+        return (step >= _COORDINATE_STEPS[1]) & (zeros.mean(1) >= _FEWEST_ZEROS)
+
     def probe(table: Array, turn: Array) -> tuple[Array, None]:
         # All probes share one loop, so that the model is compiled once for them.
         one = jax.nn.one_hot(jnp.tile(chosen[:, turn - len(STEPS)], 2), flat.shape[1], dtype=bool)
-        unit = jnp.where(turn == turns[-1], guesses * flat.shape[1] ** -0.5, one)
-        move = _along_sign(table)[-1][:, None] * unit
+        step = _along_sign(table)[-1]
+        spread = jnp.where(along_zeros(step)[:, None], 2 * zeros, flat.shape[1] ** -0.5)
+        move = step[:, None] * jnp.where(turn == turns[-1], guesses * spread, one)
         move = jnp.where(turn < len(STEPS), jnp.asarray(STEPS)[turn] * signs, move)
         move = jnp.clip(move.reshape(centre.shape) * points.scale, -points.room, points.room)
         ends = jnp.stack([centre + move, centre - move]).astype(points.batches.dtype)
@@ -71,7 +84,7 @@ def measure_slopes(
     doubt = bend + jnp.where(noisy, noise[:, None] / jnp.where(span > 0, span, jnp.inf), 0)
     found = jnp.dstack([along_sign, jnp.stack([claimed, measured, doubt])])
     claimed, measured, doubt = found.reshape(3, 2, n // 2, -1)
-    return Slopes(claimed, measured, doubt, chosen, step, noise)
+    return Slopes(claimed, measured, doubt, chosen, along_zeros(step), step, noise)
 
 
 def _along_sign(table: Array) -> tuple[Array, Array, Array]:

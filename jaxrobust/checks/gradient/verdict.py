@@ -12,6 +12,7 @@ from jaxrobust.checks.gradient.measurement import GradientEvidence
 _TOLERANCE = 0.05  # The relative error up to which a probe agrees.
 _CERTAINTY = 2  # By how many times its doubt an error must exceed that, to be a fault.
 _MOST_DOUBT = 0.25  # A slope that is known less well shows nothing.
+_MOST_ALONG_ZEROS = 0.2  # The slope that zero entries may have, as a share of a typical one.
 _NEARLY_ALL = 0.85
 _CHANGED = 0.01  # A gradient that changes by more has not just been rounded differently.
 
@@ -95,6 +96,14 @@ def _compare(evidence: GradientEvidence) -> Check:
     if not passed:
         finding = f"Only {tally}, but the loss is too noisy or rough for them to be trusted."
         fix = "Run the model in float32. If it already is, wrap its non-smooth step in jrb.bpda."
+        return Check("gradient", Verdict.INCONCLUSIVE, finding, fix, figures)
+    along_zeros = error[..., -1].ravel()[evidence.slopes.along_zeros]
+    if along_zeros.size and np.sqrt(np.mean(along_zeros**2)) > _MOST_ALONG_ZEROS:
+        finding = (
+            "The loss changes with features whose gradient is zero, and rounding hides whether "
+            "those entries are wrong or only lie beside a kink."
+        )
+        fix = "Look for a step that detaches some features, or run the model in float32."
         return Check("gradient", Verdict.INCONCLUSIVE, finding, fix, figures)
     if noisy := np.sum(agrees.any(0) & ~close.any(0)):
         tally += f", and {noisy} more do so within the model's rounding noise"
