@@ -171,8 +171,8 @@ def require_class_logits(outputs: Array) -> None:
 
 
 def likeliest_targets(logits: Array, y: Labels, most: int) -> Array:
-    """Each row's wrong classes, from the highest logit down."""
+    """Each row's wrong classes, from the highest logit down, and -1 for any that is masked."""
     classes = logits.shape[1]
-    # The label goes last even among logits of minus infinity.
-    others = jnp.where(jnp.arange(classes) == y[:, None], -jnp.inf, jnp.nan_to_num(logits))
-    return jax.lax.top_k(others, min(most, classes - 1))[1]
+    others = jnp.where((jnp.arange(classes) == y[:, None]) | jnp.isnan(logits), -jnp.inf, logits)
+    values, targets = jax.lax.top_k(others, min(most, classes - 1))
+    return jnp.where(values > -jnp.inf, targets, -1)

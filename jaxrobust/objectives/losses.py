@@ -20,6 +20,8 @@ Labels = Int[AnyArray, " rows"]
 Losses = Float[Array, " rows"]
 Loss = Callable[..., Losses]
 
+_OVERSHOOT = 2
+
 
 def margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     """The best other logit, or the target's, minus the true one. It never saturates.
@@ -86,6 +88,22 @@ def dlr(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
 def dlr_or_margin(logits: Logits, y: Labels, target: Labels | None = None) -> Losses:
     """DLR, or the margin where there are too few classes for it."""
     return (dlr if logits.shape[-1] >= 4 else margin)(logits, y, target)
+
+
+def all_positive(margins: Float[Array, "rows margins"]) -> Losses:
+    """A loss that is positive just where every margin is, and is there the least of them.
+
+    Elsewhere each margin pulls in proportion to how far it trails a level. Were only the least to
+    pull, each step would undo the one before. The level, which is held constant, is above zero by
+    twice the least margin's shortfall, so that a search crosses the boundary and does not settle
+    on it.
+    """
+    least = margins.min(1)
+    behind = (least < 0) & jnp.isfinite(least)
+    shortfall = jax.lax.stop_gradient(jnp.where(behind, -least, 1))
+    gaps = jnp.maximum(_OVERSHOOT - margins / shortfall[:, None], 0)
+    distance = jnp.linalg.norm(jnp.where(behind[:, None], gaps, 1), axis=1)
+    return jnp.where(behind, -shortfall * distance / (1 + _OVERSHOOT), least)
 
 
 BUILT_IN: dict[str, Loss] = {

@@ -7,17 +7,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import is_traced, setting, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
 from jaxrobust.objectives.losses import Losses
-from jaxrobust.objectives.ready import ReadyGoal, flat, matched, soft_flips
+from jaxrobust.objectives.parts import Parts, soft_flips
+from jaxrobust.objectives.ready import flat, matched
 from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
 
-class MultiLabel(ReadyGoal):
+class MultiLabel(Parts):
     """Make any one of a row's labels wrong, or else as many of them as possible.
 
     The model gives one score a label, and `y` has a 0 or a 1 for each.
@@ -50,11 +51,6 @@ class MultiLabel(ReadyGoal):
         return label_margin if self.metric is None else flipped_labels
 
     @property
-    def steerable(self) -> bool:
-        """If one wrong label will do, each is a target."""
-        return self.has_success
-
-    @property
     def has_success(self) -> bool:
         """Whether there is no metric."""
         return self.metric is None
@@ -69,12 +65,18 @@ class MultiLabel(ReadyGoal):
         """No."""
         return False
 
+    def count_parts(self, outputs: Array) -> int:
+        """The labels."""
+        return flat(outputs).shape[1]
+
     def count_targets(self, outputs: Array) -> int:
-        """The labels, if they are targets."""
-        return flat(outputs).shape[1] if self.steerable else 1
+        """If one wrong label will do, each is a target."""
+        return self.count_parts(outputs) if self.has_success else super().count_targets(outputs)
 
     def likeliest_targets(self, outputs: Array, aim: Aim, most: int) -> Int[Array, "rows targets"]:
         """The labels whose scores are nearest to being wrong."""
+        if not self.has_success:
+            return super().likeliest_targets(outputs, aim, most)
         margins = jnp.nan_to_num(self.margins(outputs, aim))
         return jax.lax.top_k(margins, min(most, margins.shape[1]))[1]
 
@@ -100,13 +102,17 @@ class MultiLabel(ReadyGoal):
         above = flat(widen(outputs)) - self.threshold
         return jnp.where(matched(aim.y, outputs) == 1, -above, above)
 
+    def wrong(self, outputs: Array, aim: Aim) -> Bool[Array, "rows labels"]:
+        """Whether each label is wrong."""
+        return (flat(widen(outputs)) > self.threshold) != (matched(aim.y, outputs) == 1)
+
     def measure(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
         """The share of right labels."""
-        return jnp.where(usable(outputs), self._right(outputs, aim).mean(1), jnp.nan)
+        return jnp.where(usable(outputs), jnp.mean(~self.wrong(outputs, aim), axis=1), jnp.nan)
 
     def correct(self, outputs: Array, aim: Aim) -> Flags:
         """Whether every label is right, if a row can flip."""
-        return usable(outputs) & (self._right(outputs, aim).all(1) | (not self.has_success))
+        return usable(outputs) & ~(self.has_success & self.wrong(outputs, aim).any(1))
 
     def leads(self, outputs: Array, aim: Aim, by: Margins) -> Flags:
         """Whether some score is so far on the wrong side of the threshold."""
@@ -116,9 +122,6 @@ class MultiLabel(ReadyGoal):
         """The goal, in words."""
         aim = "some label is wrong" if self.has_success else "as many labels as possible are wrong"
         return f"{aim}, where a score above {self.threshold:g} means present"
-
-    def _right(self, outputs: Array, aim: Aim) -> Array:
-        return (flat(widen(outputs)) > self.threshold) == (matched(aim.y, outputs) == 1)
 
 
 def label_margin(goal: MultiLabel, outputs: Array, aim: Aim) -> Losses:
@@ -134,4 +137,4 @@ def label_margin(goal: MultiLabel, outputs: Array, aim: Aim) -> Losses:
 
 def flipped_labels(goal: MultiLabel, outputs: Array, aim: Aim) -> Losses:
     """A smooth share of the labels that are wrong."""
-    return soft_flips(goal.margins(outputs, aim))
+    return goal.steered(soft_flips(goal.margins(outputs, aim)), outputs, aim)

@@ -6,15 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import BUILT_IN, Loss, Losses, loss_name
 from jaxrobust.objectives.rule import Aim, Rule
-
-_NEAR = 0.05
-"""A margin within this share of its row's mean size is near to flipping."""
 
 
 class ReadyGoal(Rule):
@@ -66,20 +62,3 @@ def matched(y: Any, outputs: Array) -> Array:
 def long_axes(shape: tuple[int, ...]) -> list[int]:
     """The lengths other than 1 of a row's axes. Those of length 1 leave no doubt about order."""
     return [length for length in shape[1:] if length != 1]
-
-
-def soft_flips(margins: Float[Array, "rows parts"], weights: Any = 1.0) -> Losses:
-    """A smooth, weighted share of a row's parts that have flipped, as a positive margin says.
-
-    Its gradient goes to the parts that are near to flipping, and fades as the inverse square of
-    the margin. So parts that have flipped, or are out of reach, leave the budget to the others,
-    and no gradient underflows. Nearness is relative to the row's mean margin, held constant, so
-    the scale of the logits does not matter.
-    """
-    weights = jnp.broadcast_to(weights, margins.shape).astype(margins.dtype)
-    counted = (weights > 0) & ~jnp.isinf(margins)
-    margins = jnp.where(counted, margins, 0)
-    typical = lax.stop_gradient(jnp.abs(margins).sum(1) / jnp.maximum(counted.sum(1), 1))
-    scaled = margins / jnp.where(typical > 0, _NEAR * typical, 1)[:, None]
-    flips = (1 + scaled / (1 + jnp.abs(scaled))) / 2
-    return jnp.sum(weights * flips, axis=1) / jnp.maximum(weights.sum(1), 1)

@@ -1,5 +1,6 @@
 """The goal against a model that gives each pixel, voxel, frame or token a class."""
 
+import math
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Literal
@@ -13,7 +14,8 @@ from jaxrobust.arrays import is_traced, setting, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.labels import read_per_row
 from jaxrobust.objectives.losses import Losses, margin
-from jaxrobust.objectives.ready import ReadyGoal, flat, long_axes, soft_flips
+from jaxrobust.objectives.parts import Parts, soft_flips
+from jaxrobust.objectives.ready import flat, long_axes
 from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
 Metric = Literal["pixel_accuracy", "iou"]
@@ -21,7 +23,7 @@ _NAMES = {"pixel_accuracy": "pixel accuracy", "iou": "mean IoU"}
 _NOT_A_CLASS = np.iinfo(np.int32).min
 
 
-class Segmentation(ReadyGoal):
+class Segmentation(Parts):
     """Make each row's pixel accuracy, or its mean IoU, as low as possible.
 
     `y` has a class for each pixel, so its shape is that of the outputs less the class axis.
@@ -163,6 +165,21 @@ class Segmentation(ReadyGoal):
         counted = jnp.ones(y.shape, bool) if self.ignore_index is None else y != self.ignore_index
         return logits.reshape(*y.shape, -1), y, counted
 
+    def count_parts(self, outputs: Array) -> int:
+        """The pixels."""
+        classes = 1 if self.class_axis is None else outputs.shape[self.class_axis]
+        return math.prod(outputs.shape[1:]) // classes
+
+    def margins(self, outputs: Array, aim: Aim) -> Float[Array, "rows pixels"]:
+        """By how much another class leads each pixel's label."""
+        logits, y, counted = self.pixels(outputs, aim)
+        return jnp.where(counted, margin(logits, jnp.where(counted, y, 0)), -jnp.inf)
+
+    def wrong(self, outputs: Array, aim: Aim) -> Bool[Array, "rows pixels"]:
+        """Whether each pixel counts, and is given another class."""
+        logits, y, counted = self.pixels(outputs, aim)
+        return counted & (logits.argmax(2) != y)
+
     def measure(self, outputs: Array, aim: Aim) -> Float[Array, " rows"]:
         """The metric of the model's predictions. As in `argmax`, the lowest class wins a tie."""
         logits, _, _ = self.pixels(outputs, aim)
@@ -176,8 +193,8 @@ class Segmentation(ReadyGoal):
         """Whether the metric is below the threshold, even if each label wins its near ties."""
         if self.threshold is None:
             return jnp.zeros(len(outputs), bool)
-        logits, y, counted = self.pixels(outputs, aim)
-        beaten = margin(logits, jnp.where(counted, y, 0)) > by[:, None]
+        logits, y, _ = self.pixels(outputs, aim)
+        beaten = self.margins(outputs, aim) > by[:, None]
         return self._score(outputs, aim, jnp.where(beaten, logits.argmax(2), y)) < self.threshold
 
     def describe(self) -> str:
@@ -199,13 +216,28 @@ class Segmentation(ReadyGoal):
 
 
 def flipped_pixels(goal: Segmentation, outputs: Array, aim: Aim) -> Losses:
-    """A smooth share of the pixels that are wrong. For the IoU, every class weighs the same."""
+    """A smooth share of the pixels that are wrong, or for the IoU a smooth share of it lost."""
+    margins = goal.margins(outputs, aim)
     logits, y, counted = goal.pixels(outputs, aim)
-    weights = counted.astype(logits.dtype)
     if goal.metric == "iou":
-        sizes = _one_hot(y, counted, logits).sum(1)
-        weights /= jnp.maximum(jnp.take_along_axis(sizes, y, axis=1, mode="clip"), 1)
-    return soft_flips(margin(logits, jnp.where(counted, y, 0)), weights)
+        return goal.steered(_lost_iou(margins, logits, y, counted), outputs, aim)
+    return goal.steered(soft_flips(margins, counted), outputs, aim)
+
+
+def _lost_iou(margins: Array, logits: Array, y: Array, counted: Array) -> Losses:
+    """Each labelled class weighs the same, and any other that wins a pixel adds a zero IoU."""
+    sizes = _one_hot(y, counted, logits).sum(1)
+    weights = counted / jnp.maximum(jnp.take_along_axis(sizes, y, axis=1, mode="clip"), 1)
+    kept = 1 - soft_flips(margins, weights)
+
+    is_top = jnp.arange(logits.shape[2]) == logits.argmax(2)[..., None]
+    top = logits.max(2, keepdims=True)
+    second = jnp.where(is_top, -jnp.inf, logits).max(2, keepdims=True)
+    leads = jnp.where(counted[..., None], logits - jnp.where(is_top, second, top), -jnp.inf)
+    absent = sizes == 0
+    spurious = absent.sum(1) * soft_flips(leads.max(1), absent)
+    labelled = jnp.maximum(jnp.sum(~absent, axis=1), 1)
+    return 1 - kept * labelled / (labelled + spurious)
 
 
 def _one_hot(classes: Array, counted: Array, logits: Array) -> Bool[Array, "rows pixels classes"]:

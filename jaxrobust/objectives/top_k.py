@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
 from jaxrobust.arrays import count, widen
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.classification import likeliest_targets, require_class_logits
 from jaxrobust.objectives.labels import Widths, check_classes, read_labels
-from jaxrobust.objectives.losses import Losses
+from jaxrobust.objectives.losses import Losses, all_positive
 from jaxrobust.objectives.ready import ReadyGoal
 from jaxrobust.objectives.rule import Aim, Flags, Margins, usable
 
@@ -35,21 +36,26 @@ class TopK(ReadyGoal):
 
     @property
     def loss(self) -> Callable[["TopK", Array, Aim], Losses]:
-        """The margin of the k-th best wrong class."""
+        """How far k wrong classes are from all beating the label."""
         return top_k_margin
 
     @property
     def steerable(self) -> bool:
-        """Yes: a target is a class that must be among those that beat the label."""
+        """Yes: target c puts class c among the k rivals, and target c + classes leaves it out."""
         return True
 
     def count_targets(self, outputs: Array) -> int:
-        """The wrong classes, less the k - 1 best, which join any target."""
-        return outputs.shape[1] - self.k
+        """Each wrong class may be put in, and each of the k best left out."""
+        return outputs.shape[1] - 1 + self.k
 
     def likeliest_targets(self, outputs: Array, aim: Aim, most: int) -> Int[Array, "rows targets"]:
-        """The wrong classes, from the k-th best down."""
-        return likeliest_targets(outputs, aim.y, most + self.k - 1)[:, self.k - 1 :]
+        """In turn, a class to put in, from the k-th best down, and one to leave out, from it up."""
+        ranked = likeliest_targets(outputs, aim.y, most + self.k - 1)
+        put_in = jnp.roll(ranked, 1 - self.k, axis=1)
+        best = jnp.flip(ranked[:, : self.k], axis=1)
+        left_out = jnp.where(best >= 0, best + outputs.shape[1], -1)
+        turns = np.r_[np.arange(put_in.shape[1]), np.arange(self.k)]
+        return jnp.hstack([put_in, left_out])[:, np.argsort(turns, kind="stable")[:most]]
 
     def aim(self, y: Any, rows: int) -> Aim:
         """Read one class a row."""
@@ -93,11 +99,15 @@ class TopK(ReadyGoal):
 
 
 def top_k_margin(goal: TopK, outputs: Array, aim: Aim) -> Losses:
-    """The least lead over the label among the k best wrong classes, with any target put first."""
-    logits, classes = widen(outputs), jnp.arange(outputs.shape[1])
+    """How near k wrong classes are to all beating the label: the best, as any target allows."""
+    logits = widen(outputs)
+    classes = jnp.arange(outputs.shape[1])
     is_true = classes == aim.y[:, None]
     ranking = jnp.where(is_true, -jnp.inf, jnp.nan_to_num(logits))
     if aim.target is not None:
-        ranking = jnp.where(classes == aim.target[:, None], jnp.inf, ranking)
-    rivals = jnp.take_along_axis(logits, jax.lax.top_k(ranking, goal.k)[1], axis=1)
-    return rivals.min(1) - jnp.sum(jnp.where(is_true, logits, 0), axis=1)
+        target = aim.target[:, None]
+        last_resort = jnp.finfo(ranking.dtype).min / 2  # It still comes before a masked class.
+        ranking = jnp.where(classes == target, jnp.inf, ranking)
+        ranking = jnp.where(classes + len(classes) == target, last_resort, ranking)
+    rivals = jnp.take_along_axis(logits, lax.top_k(ranking, goal.k)[1], axis=1)
+    return all_positive(rivals - jnp.sum(jnp.where(is_true, logits, 0), axis=1, keepdims=True))

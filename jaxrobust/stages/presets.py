@@ -1,5 +1,6 @@
 """The presets of `evaluate` and `measure`. Each is a list of stages, to read and to extend."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,11 +8,15 @@ from typing import Any
 from jaxrobust.attacks import MIM, PGD, Attack, SigmaZero, Square, TableSearch
 from jaxrobust.attacks.base import require_attack
 from jaxrobust.core.problem import Problem
+from jaxrobust.core.search import MOST_TARGETS
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.losses import margin
+from jaxrobust.objectives.parts import FEW_PARTS, Parts
+from jaxrobust.objectives.regression import Regression
+from jaxrobust.objectives.top_k import TopK
 from jaxrobust.stages.round import Among, Round
 from jaxrobust.stages.stage import RunAttack, Stage
-from jaxrobust.threats import L0
+from jaxrobust.threats import L0, L1
 
 # Long smoothed steps find the widest basin from any start, so restarting them adds little. Short
 # steps from a corner stay in the basin where they began, so restarts explore.
@@ -54,12 +59,42 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
 
 def _any_direction(restarts: int) -> Stage:
     """An error over several outputs has many local maxima, and each target leads to only one."""
+    attack = smooth(10, restarts, start="boundary")
+    return Round("restarts in any direction", attack, targets=0, each=1, when=_is_regression)
+
+
+def _other_rivals(steps: int) -> list[Stage]:
+    """From each row's best point, swap one of the k rivals, and follow up the best swaps."""
+    run = partial(Round, warm=True, when=lambda problem: isinstance(problem.goal, TopK))
+    return [
+        run("each change of rivals", local(steps // 10), targets=MOST_TARGETS, each=MOST_TARGETS),
+        run("nearest sets of rivals", local(steps), share=1),
+    ]
+
+
+def _one_more_part(steps: int, targets: int) -> list[Stage]:
+    """Try to add each label or pixel that is still right to those that are wrong."""
+    attack = smooth(steps)
+    run = partial(Round, "one more part", attack, targets, each=targets, when=_counts_few_parts)
+    return [run(), run(among=Among.PAYING, warm=True)]
+
+
+def _fine_steps(steps: int) -> Stage:
+    """APGD's steps under L1 stay too long to balance several rivals, or to reach a summit."""
 
     def applies(problem: Problem) -> bool:
-        return problem.goal.has_metric and problem.goal.steerable
+        return isinstance(problem.threat, L1) and not problem.goal.classifies
 
-    attack = smooth(10, restarts, start="boundary")
-    return Round("restarts in any direction", attack, targets=0, each=1, when=applies)
+    return Round("L1: fine steps", smooth(steps), each=1, share=3, warm=True, when=applies)
+
+
+def _is_regression(problem: Problem) -> bool:
+    return isinstance(problem.goal, Regression)
+
+
+def _counts_few_parts(problem: Problem) -> bool:
+    counts = isinstance(problem.goal, Parts) and problem.goal.has_metric
+    return counts and math.prod(problem.rows.aim.y.shape[1:]) <= FEW_PARTS
 
 
 def _has_given_targets(problem: Problem) -> bool:
@@ -96,6 +131,9 @@ PRESETS: dict[str, list[Stage]] = {
         _again("longest runs, small steps", local_smooth(100)),
         Round("restarts, small steps", local(60, 8), share=0.1, reach=2),
         _again("restarts, small smoothed steps", local_smooth(60, 8)),
+        *_other_rivals(100),
+        _fine_steps(100),
+        *_one_more_part(50, targets=9),
         *_special_cases(100),
         *_tables(50, targets=9, restarts=4),
         *_black_box(500, 0.1),
@@ -112,6 +150,9 @@ PRESETS: dict[str, list[Stage]] = {
         _again("restarts, small smoothed steps", local_smooth(100, 16)),
         Round("more restarts, small steps", local(100, 64), share=1.5, reach=4),
         _again("more restarts, small smoothed steps", local_smooth(100, 64)),
+        *_other_rivals(500),
+        _fine_steps(300),
+        *_one_more_part(200, targets=19),
         *_special_cases(300),
         *_tables(100, targets=19, restarts=16),
         *_black_box(5000, 0.5),

@@ -83,7 +83,7 @@ class Round(Stage):
         }
         if problem.goal.has_metric and not problem.nearest and self.attack.uses_gradient:
             numbers["each"] = max(self.each, 1)  # A mean has no rows that are nearer to falling.
-        return replace(self, attack=guided(self.attack, problem), when=None, **numbers)
+        return replace(self, attack=guided(self.attack, problem, self.warm), when=None, **numbers)
 
     def least_steps(self, columns: int) -> Any:
         """Those of the pairs that every row has in it."""
@@ -99,15 +99,18 @@ class Round(Stage):
         return replace(after, race=compute(_conclude, race, found, state))
 
 
-def guided(attack: Attack, problem: Problem) -> Attack:
-    """The attack with the problem's loss, EOT and smoothing, or its nearest that suits the norm."""
+def guided(attack: Attack, problem: Problem, warm: bool = False) -> Attack:
+    """The attack with the problem's loss, EOT and smoothing, or its nearest that suits the norm.
+
+    Under L1 that is APGD, unless the start is `warm`, which APGD's wider radius would throw away.
+    """
     if isinstance(attack, RadiusSearch):
         return RadiusSearch(guided(attack.attack, problem), attack.runs)
     if isinstance(attack, Square) and not isinstance(problem.threat, Square.norms):
         return NES(attack.queries)
     if not attack.uses_gradient:
         return attack
-    if isinstance(attack, PGD) and isinstance(problem.threat, L1):
+    if isinstance(attack, PGD) and isinstance(problem.threat, L1) and not warm:
         attack = APGD(attack.steps, attack.restarts, smoothing=attack.smoothing)
     changes: dict[str, Any] = {"loss": attack.loss or problem.loss}
     if isinstance(attack, PGD | APGD | MIM | TableSearch):
