@@ -46,7 +46,7 @@ def test_a_sound_regressor_gets_its_worst_case():
     report = evaluate(attacks=jrb.PGD(20, start="clean"))
     assert report.metric.worst == pytest.approx(WORST.mean(), rel=1e-3)
     compared = "more_steps", "more_restarts", "convergence", "black_box", "radius", "huge_budget"
-    assert all(report.checks[name].passed for name in (*compared, "response"))
+    assert all(report.checks[name].passed for name in (*compared, "response", "slopes"))
     assert report.checks["boundary"].verdict == "skipped"
 
 
@@ -71,6 +71,73 @@ def test_a_search_that_stopped_early_is_caught_and_what_the_checks_found_counts(
 
 def test_a_gradient_that_does_no_harm_in_any_budget_is_caught():
     assert {"gradient", "huge_budget"} <= failed(evaluate(slope=0.0))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("share", "factor"), [(0, 0), (0.05, 0), (0.2, 0), (0.1, -1)])
+def test_a_gradient_that_is_masked_on_a_few_rows_withholds_the_metric(share, factor):
+    x = np.random.default_rng(1).uniform(0.3, 0.7, (60, 24)).astype(np.float32)
+    x[:, 0] = np.where(np.arange(60) < share * 60, 0.9, 0.1)
+
+    def vjp(x, cotangent):
+        return np.where(x[:, :1] > 0.5, factor, 1) * cotangent[:, None] * W
+
+    model = jrb.from_numpy(lambda x: x @ W, vjp=vjp)
+    options = {"key": KEY, "goal": jrb.Regression(), "preset": "quick"}
+    report = jrb.evaluate(model, jrb.Linf(EPS), x, x @ W, **options)
+    assert report.checks["slopes"].evidence["wrong"] == share * 60
+    assert report.reportable == (share == 0)
+
+
+def label_scores(params, x):
+    """Each label has four features of its own. A misleading score grows as the true one shrinks."""
+    steepness, misleads = params
+    z = ((x - 0.5) * W).reshape(len(x), 6, 4).sum(2)
+    return jnp.where(misleads, jnp.tanh(steepness * z) * (0.5 + 2 * jnp.exp(-4 * abs(z))), z)
+
+
+def label_accuracy(scores, y):
+    return jnp.mean((scores > 0) == y, axis=1)
+
+
+def soft_errors(scores, y):
+    return jnp.tanh(5 * jnp.where(y, -scores, scores)).mean(1)
+
+
+LABEL_ACCURACY = {
+    "ready": jrb.MultiLabel(metric="label_accuracy"),
+    "by pixel": jrb.Segmentation(class_axis=None),
+    "custom": jrb.Goal(soft_errors, metric=label_accuracy, higher_is_worse=False),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("steepness", [None, 1e9, 300], ids=["sound", "with a jump", "with none"])
+@pytest.mark.parametrize("goal", LABEL_ACCURACY.values(), ids=LABEL_ACCURACY)
+def test_a_metric_made_of_decisions_is_exact_or_withheld(goal, steepness):
+    z = np.asarray(label_scores((1.0, False), X))
+    exact = np.mean(abs(z) > 0.03 * abs(W).reshape(6, 4).sum(1))
+    model = jrb.from_function(label_scores, (np.float32(steepness or 1), np.bool_(steepness)))
+    options = {"key": KEY, "goal": goal, "preset": "quick", "adapt": False}
+    report = jrb.evaluate(model, jrb.Linf(0.03), X, z > 0, **options)
+    if steepness is None:
+        assert report.metric.worst == pytest.approx(exact)
+    else:
+        assert "boundary" in failed(report)
+
+
+@pytest.mark.slow
+def test_measure_checks_a_metrics_decisions_under_jit():
+    y = np.asarray(label_scores((1.0, False), X)) > 0
+
+    @jax.jit
+    def measured(model):
+        options = {"goal": LABEL_ACCURACY["ready"], "attacks": jrb.PGD(20), "adapt": False}
+        return jrb.measure(model, jrb.Linf(0.03), X, y, key=KEY, **options)
+
+    for misleads in (False, True):
+        model = jrb.from_function(label_scores, (np.float32(1e9), np.bool_(misleads)))
+        assert measured(model).report().checks["boundary"].passed != misleads
 
 
 def test_less_harm_in_a_larger_radius_is_caught():

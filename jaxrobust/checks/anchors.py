@@ -37,8 +37,15 @@ class Anchors(NamedTuple):
     reachable: Bool[Array, " rows"]
 
 
-def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample: Sample) -> Anchors:
-    """Take a row of each predicted class first, and put each row's likeliest classes first."""
+def find_anchors(goal: Rule, room: Threat, rows: Rows, state: State, sample: Sample) -> Anchors:
+    """Take a row of each predicted class first, and put each row's likeliest classes first.
+
+    The input may say which classes are masked. Unless the search could change that, a row with
+    other masked classes is of no use: the way there crosses an edge that no gradient shows.
+    """
+    clean = state.clean
+    masks_move = jnp.any(clean.valid & _masks_differ(clean.outputs, state.best.outputs))
+    any_mask = masks_move | (rows.context is not None)
     n, most = len(rows.x), min(_MOST, len(rows.x))
     logits = goal.logits(clean.outputs) if goal.classifies else jnp.zeros((n, 1))
     classes = logits.argmax(1)
@@ -54,7 +61,8 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
         within = room.map(
             lambda own, x: own.contains(widen(anchor[0]), widen(x)), rows.limits, rows.x
         )
-        return goal.met(outputs, rows.aim), within
+        alike = any_mask | ~_masks_differ(outputs, clean.outputs)
+        return goal.met(outputs, rows.aim) & alike, within
 
     inputs = gather(rows.x)
     met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))
@@ -63,6 +71,10 @@ def find_anchors(goal: Rule, room: Threat, rows: Rows, clean: Judgement, sample:
     order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
     reachable = (met & within).any(1) & (rows.context is None)
     return Anchors(inputs, order, met.sum(1, dtype=jnp.int32), reachable)
+
+
+def _masks_differ(outputs: Array, others: Array) -> Bool[Array, " rows"]:
+    return (jnp.isneginf(outputs) != jnp.isneginf(others)).reshape(len(outputs), -1).any(1)
 
 
 def borrowed(room: Threat, rows: Rows, others: Array) -> Array:

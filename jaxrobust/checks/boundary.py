@@ -23,7 +23,14 @@ from jaxrobust.checks.challenge import (
 )
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.crossing import MISLED, Crossing, Path, cross
-from jaxrobust.checks.room import NO_ROOM, attack_without_limit, can_move, has_room, huge_threat
+from jaxrobust.checks.room import (
+    NO_ROOM,
+    attack_without_limit,
+    can_move,
+    has_room,
+    huge_threat,
+    ignored,
+)
 from jaxrobust.checks.sample import FIRST_SAMPLE, Sample, draw_sample
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.judge import Judgement
@@ -53,7 +60,9 @@ _MISLEADS = (
 )
 
 
-class _Evidence(NamedTuple):
+class BoundaryEvidence(NamedTuple):
+    """What `Boundary` saw. `by_metric` says that a metric is reported, with checks of its own."""
+
     rows: dict[str, Array]
     crossing: Crossing
     attack: Outcome
@@ -83,6 +92,7 @@ class Boundary(SanityCheck):
         anchors, rows, lacking = _prepare(goal, problem.threat, huge, problem.rows, state, sample)
         now, far, record = attack_without_limit(problem, state, key, lacking, self.full)
         now, ends = with_borrowed(problem, now, huge, anchors, far)
+        now, inert = ignored(problem, now, key, _unreachable(lacking, anchors, ends))
 
         loss = margin if goal.classifies else problem.loss
         scores = problem.logit_model is not None
@@ -117,23 +127,25 @@ class Boundary(SanityCheck):
             record,
             Record(_NAME, None, loss_name(loss), effort_between(problem, now, after)),
         ]
-        seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far, ends)
-        return after, _Evidence(seen, crossing, attack, records, approximate, state.maximises)
+        seen = _by_row(goal, problem.threat, problem.rows, state, probed, anchors, far, ends, inert)
+        return after, BoundaryEvidence(
+            seen, crossing, attack, records, approximate, state.maximises
+        )
 
     def verdicts(self, evidence: Any) -> list[Check]:
-        """With a metric, `MetricResponse` gives the first two."""
+        """With a metric, `MetricResponse` gives the first two, and `MetricBoundary` any other."""
         if evidence is None:
-            return [skipped("boundary", "The goal has only a metric, and so no decision boundary.")]
+            return []
         rows = evidence.rows
         if rows["standing"].any():
             checks = [_huge_budget(rows), _response(rows, evidence.crossing)]
             checks.append(self._boundary(evidence))
         else:
-            why = NO_SURVIVOR if rows["room"].any() else NO_ROOM
+            why = NO_ROOM if rows["stuck"].any() else NO_SURVIVOR
             checks = [skipped(name, why) for name in ("huge_budget", "response", "boundary")]
         return checks[2:] if evidence.by_metric else checks
 
-    def _boundary(self, evidence: _Evidence) -> Check:
+    def _boundary(self, evidence: BoundaryEvidence) -> Check:
         found, sides = evidence.crossing.found, evidence.crossing.sides
         against = sides.against[evidence.rows["standing"]]
         counts = tally(evidence.attack, evidence.rows["valid"].sum())
@@ -182,10 +194,15 @@ def _prepare(
     goal: Rule, threat: Threat, huge: Threat, rows: Rows, state: State, sample: Sample
 ) -> tuple[Anchors, Array, Array]:
     """The anchors, the rows to examine, and those of them that get the huge budget."""
-    anchors, room = find_anchors(goal, huge, rows, state.clean, sample), has_room(threat, rows)
+    anchors, room = find_anchors(goal, huge, rows, state, sample), has_room(threat, rows)
     left = standing(state) & room
     some = sample.among(state.clean.correct & room, _SAMPLE) & left.any()
     return anchors, left | some, some | (left & ~anchors.reachable)
+
+
+@Jitted
+def _unreachable(rows: Array, anchors: Anchors, ends: Findings) -> Array:
+    return rows & ~anchors.reachable & ~ends.judged.met
 
 
 def _no_path(x: Array, state: State, anchors: Anchors, far: Findings, scale: Any) -> Path:
@@ -237,10 +254,11 @@ def _by_row(
     anchors: Anchors,
     far: Findings,
     ends: Findings,
+    inert: Array,
 ) -> dict[str, Array]:
-    room = has_room(threat, rows)
+    room = has_room(threat, rows) & ~inert
     return {
-        "room": room,
+        "stuck": standing(before) & ~room,
         "valid": before.clean.valid,
         "standing": standing(before) & room,
         "movable": can_move(threat, rows),
@@ -267,7 +285,8 @@ def _huge_budget(rows: dict[str, Any]) -> Check:
 
 def _response(rows: dict[str, Any], crossing: Crossing) -> Check:
     """Fail if the loss falls on the way to the boundary, or if nothing moves it."""
-    clean, slack = rows["clean"], 1e-6 * np.abs(rows["clean"])
+    clean = rows["clean"]
+    slack = np.where(np.isfinite(clean), 1e-6 * np.abs(clean), 0)
     movable = rows["standing"] & rows["movable"]
     paths, survivors = int(crossing.found.sum()), int(movable.sum())
     falling = int(np.sum(crossing.found & (crossing.loss < clean - slack)))

@@ -311,7 +311,9 @@ def _radius(evidence: _Evidence) -> Check:
         )
         counts = {"tried": tried, "damage": once, "wider_damage": twice}
         return judged("radius", twice < _MOSTLY * once, finding, counts)
-    lower = int(np.sum(both & ~wider.met & (wider.loss < plain.loss - 0.01 * np.abs(plain.loss))))
+    with np.errstate(invalid="ignore"):  # A masked class makes a loss infinite.
+        fell = wider.loss < plain.loss - 0.01 * np.abs(plain.loss)
+    lower = int(np.sum(both & ~wider.met & fell))
     finding = (
         f"Doubling eps should make PGD stronger. It reached at least as high a loss on "
         f"{tried - lower} of {tried} surviving inputs."

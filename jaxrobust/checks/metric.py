@@ -74,7 +74,7 @@ def _prepare(
     goal: Rule, threat: Threat, huge: Threat, rows: Rows, state: State, sample: Sample
 ) -> tuple[Array, Array]:
     """The rows to examine, and another row's input for each."""
-    anchors = find_anchors(goal, huge, rows, state.clean, sample)
+    anchors = find_anchors(goal, huge, rows, state, sample)
     chosen = sample.among(state.clean.valid & has_room(threat, rows), _SAMPLE)
     others = anchors.inputs[(sample.place + 1) % len(anchors.inputs)]
     return chosen, borrowed(huge, rows, others)

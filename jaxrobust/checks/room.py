@@ -2,19 +2,24 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrobust.arrays import is_traced, widen
+from jaxrobust.arrays import is_traced, per_row, widen
 from jaxrobust.checks.challenge import plain_pgd
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.judge import Judgement
+from jaxrobust.core.problem import Problem, Rows, row_keys
 from jaxrobust.core.records import Record, effort_between
-from jaxrobust.core.search import attack_rows
+from jaxrobust.core.search import attack_rows, score
 from jaxrobust.core.state import Findings, State
+from jaxrobust.program.compat import Jitted
+from jaxrobust.runtime.loops import repeat
 from jaxrobust.threats.base import Point, Threat
 
-NO_ROOM = "The threat model allows no perturbation."
+NO_ROOM = "The threat model allows no perturbation, or none that changes the model's outputs."
+_RANDOM_POINTS = 16
 _HUGE_FACTOR, _FAR = 100, 1000
 FROM_NEARBY: dict[str, Any] = {"step_size": 0.1, "decay": 1, "start_radius": 1 / _HUGE_FACTOR}
 """PGD's settings in a huge budget. Over the whole domain, noise alone flips most rows, and small
@@ -39,6 +44,39 @@ def can_move(threat: Threat, rows: Rows) -> Bool[Array, " rows"]:
         return jnp.any(furthest(own, inward.astype(low.dtype), clean) != clean)
 
     return threat.map(moves, rows.limits, rows.x) if threat.is_discrete else has_room(threat, rows)
+
+
+def ignored(problem: Problem, state: State, key: PRNGKeyArray, rows: Array) -> tuple[State, Array]:
+    """Those of some rows whose outputs no point changes: the best, or random ones with no limit.
+
+    A mask may free only features that the model does not read.
+    """
+    huge = huge_threat(problem)
+
+    def again(carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+        state, left, turn = carry
+        points = _random_points(huge, problem.rows, key, turn)
+        judged = score(problem, points, state.tie_margin, left, threat=huge)
+        state = problem.driver.compute(State.charged, state, judged.passes)
+        return state, _unchanged(state, judged, left), turn + np.int32(1)
+
+    start = state, _unchanged(state, state.best, rows), np.int32(0)
+    return repeat(lambda carry: carry[1].any() & (carry[2] < _RANDOM_POINTS), again, start)[:2]
+
+
+@Jitted
+def _random_points(threat: Threat, rows: Rows, key: PRNGKeyArray, turn: Any) -> Array:
+    def draw(own: Threat, clean: Point, key: PRNGKeyArray) -> Point:
+        return furthest(own, jax.random.normal(key, clean.shape, widen(clean).dtype), clean)
+
+    return threat.map(draw, rows.limits, rows.x, row_keys(key, rows.ids, turn))
+
+
+@Jitted
+def _unchanged(state: State, judged: Judgement, rows: Array) -> Array:
+    outputs = state.clean.outputs
+    same = jnp.isclose(judged.outputs, outputs, rtol=0, atol=per_row(state.tie_margin, outputs))
+    return rows & same.reshape(len(rows), -1).all(1)
 
 
 def furthest(threat: Threat, direction: Point, clean: Point) -> Point:

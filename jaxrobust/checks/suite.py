@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxrobust.checks.boundary import Boundary
 from jaxrobust.checks.check import Check, Verdict, skipped
+from jaxrobust.checks.decisions import MetricBoundary
 from jaxrobust.checks.ladder import MaskingLadder
 from jaxrobust.checks.metric import MetricResponse
 from jaxrobust.checks.model import Gradient
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.slopes import Slopes
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
@@ -49,7 +51,13 @@ def search_checks(
 ) -> list[SanityCheck]:
     """The ladder comes first, since it needs the points as the search left them."""
     full = full or strict
-    return [MaskingLadder(strict, surrogate, full), Boundary(strict, full), MetricResponse(full)]
+    return [
+        MaskingLadder(strict, surrogate, full),
+        Boundary(strict, full),
+        MetricResponse(full),
+        Slopes(),
+        MetricBoundary(strict, full),
+    ]
 
 
 def run_checks(

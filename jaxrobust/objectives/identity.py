@@ -9,15 +9,11 @@ from jaxtyping import Array
 from jaxrobust.arrays import widen
 from jaxrobust.models.snapshot import ROWS
 from jaxrobust.objectives.custom import Goal
+from jaxrobust.objectives.decisions import Worse
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.objectives.rule import Aim, Rule, row_losses
 from jaxrobust.program.identity import identify
 from jaxrobust.program.interpreter import trace
-
-
-def is_built_in(goal: Rule, loss: Loss) -> bool:
-    """Whether neither holds a function of the user's."""
-    return goal.trusts(loss) and not isinstance(goal, Goal)
 
 
 def identify_goal(goal: Rule, loss: Loss, outputs: Any, aim: Aim) -> Hashable:
@@ -25,7 +21,7 @@ def identify_goal(goal: Rule, loss: Loss, outputs: Any, aim: Aim) -> Hashable:
 
     Only the types of `outputs` and `aim` count, and not how many rows they have.
     """
-    if is_built_in(goal, loss):
+    if goal.trusts(loss) and not isinstance(goal, Goal | Worse):
         return None
 
     def batch(like: Any) -> jax.ShapeDtypeStruct:

@@ -151,10 +151,9 @@ class Rule(eqx.Module):
         """Whether the outputs are an answer at all. If not, they are no success."""
         return usable(outputs)
 
-    def met(self, outputs: Array, aim: Aim, margin: Margins | None = None) -> Flags:
-        """Whether the model fails, by the rule that judges clean rows, and by over any `margin`."""
-        met = self.has_success & self.can_judge(outputs, aim) & self.fails(outputs, aim)
-        return met if margin is None else met & self.leads(outputs, aim, margin)
+    def met(self, outputs: Array, aim: Aim) -> Flags:
+        """Whether the model fails, by the rule that judges clean rows."""
+        return self.has_success & self.can_judge(outputs, aim) & self.fails(outputs, aim)
 
     def decide(self, outputs: Array, aim: Aim, margin: Margins) -> Decision:
         """Whether the goal is met, and how firmly."""

@@ -64,7 +64,7 @@ def measure_gradient(
     widened = widen_half and not model.on_host and uses_half_precision(traced, example, key)
     if widened:
         model, x = in_float32(model, x.dtype), widen(x)
-    subject = Subject.of(model, goal, loss, key, x, context)
+    subject = Subject.of(model, goal, loss, key, x, aim, context)
     points = choose_points(subject, x, aim, context, bounds, usable, inputs)
     return replace(compare(subject, points, coordinates), widened=widened)
 

@@ -93,7 +93,7 @@ def check_gradient(
     chosen, given = rule.choose_loss(read_loss(loss), cross_entropy), loss_gradient
     if given is None and goal is None and chosen is cross_entropy:
         given = own_loss_gradient(model)
-    subject = Subject.of(model, rule.shared(), chosen, key, batch, context)
+    subject = Subject.of(model, rule.shared(), chosen, key, batch, aim, context)
     stride = 1 + batch.nbytes // _MOST_BYTES if isinstance(batch, np.ndarray) else 1
     sample: Any = batch, aim, context
     sample = take_rows(sample, np.s_[::stride]) if stride > 1 else sample
@@ -183,7 +183,7 @@ def gradient_errors(
     model = require_model(model, "model", x, first_row(context))
     sampling, draws = jax.random.split(as_key(key))
     chosen = rule.choose_loss(read_loss(loss), cross_entropy)
-    subject = Subject.of(model, rule, chosen, draws, x, context).given(context)
+    subject = Subject.of(model, rule, chosen, draws, x, aim, context).given(context)
     if loss_gradient is None:
         gradient = subject.gradient(x, aim, smooth=False)[0]
     else:

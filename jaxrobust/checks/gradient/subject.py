@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.arrays import widen
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
-from jaxrobust.objectives.identity import is_built_in
+from jaxrobust.objectives.identity import identify_goal
 from jaxrobust.objectives.losses import Loss
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.transforms.bpda import through_surrogates
@@ -33,12 +33,12 @@ class Subject(eqx.Module):
 
     @classmethod
     def of(
-        cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any, context: Any
+        cls, model: Model, goal: Rule, loss: Loss, key: PRNGKeyArray, x: Any, aim: Aim, context: Any
     ) -> Self:
-        """The subject, for inputs like `x` with a context like this. It is not yet bound to it."""
+        """The subject, for rows like these. It is not yet bound to their context."""
         model = model.given(context).traced(x)
         seen = survey(model, x)
-        goal_id = None if is_built_in(goal, loss) else object()
+        goal_id = identify_goal(goal, loss, seen.outputs, aim)
         return cls(model.given(None), goal, loss, key, goal_id, seen.bpda_stages)
 
     def given(self, context: Any) -> Self:
