@@ -1,6 +1,8 @@
 """A seeded slice of the calibration benchmark, and the truth that it rests on."""
 
+import importlib
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import jaxrobust as jrb
 from benchmarks.calibration.__main__ import judge
 from benchmarks.calibration.cases import CUSTOM, Opaque, Setting, in_jax, make_case
-from benchmarks.calibration.truth import can_reach
+from benchmarks.calibration.truth import can_reach, most_at_once
 from benchmarks.calibration.wrappers import MISLEADING, SOUND
 from tests.models import KEY, peer
 
@@ -39,6 +41,37 @@ def test_no_mask_goal_or_detector_hides_a_misleading_gradient(opaque, goal):
     assert report.checks["boundary"].verdict == "fail"
     # The search goes on down the gradient that was found to point the wrong way.
     assert report.counts.n_survivors - case.robust <= 2 * (goal == "detector")
+
+
+@pytest.mark.parametrize(
+    ("problem", "settings"),
+    [
+        ("top_k", {"norm": "L1", "eps": 1.0, "k": 3, "classes": 8}),
+        ("multi_label", {"norm": "L2", "eps": 0.04, "labels": 6, "metric": None}),
+        ("multi_label", {"norm": "L2", "eps": 0.2, "labels": 6, "metric": "label_accuracy"}),
+        ("regression", {"norm": "L1", "eps": 0.8, "tolerance": None}),
+        ("segmentation", {"eps": 0.08, "classes": 4, "metric": "iou"}),
+    ],
+)
+def test_each_ready_goal_reaches_its_truth(problem, settings):
+    peer("torch")
+    goals = importlib.import_module("benchmarks.calibration.goals")
+    draw = partial(getattr(goals, problem), rows=16, **settings)
+    case = goals.make_case(draw, "plain", goals.Wrapped(), 0)
+    report = judge(case).report
+    assert (report.reportable, report.counts.n_survivors) == (True, case.robust)
+    if case.metric is not None:
+        assert report.metric.worst == pytest.approx(case.metric, rel=1e-3, abs=0.005)
+
+
+def test_the_most_half_spaces_at_once_agrees_with_a_grid():
+    rng, x = np.random.default_rng(0), np.full(2, 0.5)
+    grid = np.array(list(itertools.product(np.linspace(0.3, 0.7, 401), repeat=2)))
+    reaches = partial(can_reach, x=x, norm="Linf", eps=0.2, free=None)
+    for slopes in rng.normal(size=(10, 6, 2)):
+        offsets = -slopes @ x - 0.2 * rng.random(6)
+        expected = (grid @ slopes.T + offsets > 0).sum(1).max()
+        assert most_at_once(slopes, offsets, reaches, 6) == expected
 
 
 @pytest.mark.slow

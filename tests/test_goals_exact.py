@@ -1,6 +1,7 @@
 """Each ready goal against a linear model, where a closed form or brute force gives the answer."""
 
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxrobust as jrb
-from tests.models import FEATURES, KEY, ROWS, affine, linear, splitting_eps
+from benchmarks.calibration.truth import can_reach, most_at_once
+from tests.models import FEATURES, KEY, ROWS, affine, linear, peer, splitting_eps
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)
@@ -83,13 +85,31 @@ def top_k_distance(logits, label, k):
     return min(radius(list(rivals)) for rivals in itertools.combinations(others, k))
 
 
-@slow
-@pytest.mark.parametrize("k", [2, 3])
+@pytest.mark.integration
+@pytest.mark.parametrize("k", [2, pytest.param(3, marks=slow)])
 def test_top_k_flips_exactly_the_rows_in_reach(k, tmp_path):
     distances = np.array([top_k_distance(*row, k) for row in zip(LOGITS, Y, strict=True)])
     eps = splitting_eps(distances)
     report = evaluated(MODEL, jrb.Linf(eps), X, Y, jrb.TopK(k), tmp_path)
     assert np.array_equal(report.examples.success, distances < eps)
+
+
+@pytest.mark.integration
+def test_top_3_on_the_digits_leaves_only_the_rows_that_linear_programs_do():
+    x, y = peer("sklearn.datasets").load_digits(return_X_y=True)
+    x = x.astype(np.float32) / 16
+    fitted = peer("sklearn.linear_model").LogisticRegression(max_iter=500).fit(x[200:], y[200:])
+    w, b = np.float32(fitted.coef_), np.float32(fitted.intercept_)
+
+    def falls(row, label):
+        others = np.arange(10) != label
+        reaches = partial(can_reach, x=row, norm="Linf", eps=0.17, free=None)
+        return most_at_once(w[others] - w[label], b[others] - b[label], reaches, 3) == 3
+
+    model, x, y = jrb.from_function(affine, (w.T, b)), x[:200], y[:200]
+    report = jrb.evaluate(model, jrb.Linf(0.17), x, y, key=KEY, goal=jrb.TopK(3))
+    assert report.reportable
+    assert report.counts.n_survivors == len(x) - sum(map(falls, x, y))
 
 
 # Each pixel's logits depend on its own three channels, so each falls or stands by itself.

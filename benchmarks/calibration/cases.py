@@ -18,7 +18,7 @@ ANGLES = (15, 30, 60, 90)
 
 
 class Case(NamedTuple):
-    """The arguments of `evaluate`, and how many rows truly survive."""
+    """The arguments of `evaluate`, how many rows truly survive, and a metric's true worst mean."""
 
     name: str
     misleading: bool
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     y: np.ndarray
     options: dict[str, Any]
     robust: int
+    metric: float | None = None
 
 
 class Setting(NamedTuple):

@@ -1,5 +1,8 @@
 """Which rows of a linear model can be made to meet a goal, by closed forms and a solver."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 from scipy import optimize
 
@@ -14,7 +17,7 @@ def can_reach(
     free = np.ones(len(x), bool) if free is None else free
     slopes, values, x = region[0][:, free], region[0] @ x + region[1], x[free]
     alone = [
-        value + _most_gain(slope, x, norm, eps) for slope, value in zip(slopes, values, strict=True)
+        value + most_gain(slope, x, norm, eps) for slope, value in zip(slopes, values, strict=True)
     ]
     if len(values) == 1 or min(alone) <= 0:
         return min(alone) > 0
@@ -23,7 +26,26 @@ def can_reach(
     return _best_slack(slopes, values, x, norm, eps) > 0
 
 
-def _most_gain(slope: np.ndarray, x: np.ndarray, norm: str, eps: float) -> float:
+def most_at_once(
+    slopes: np.ndarray, offsets: np.ndarray, reaches: Callable[[Region], bool], enough: int
+) -> int:
+    """The most of some half-spaces that one input lies in, up to `enough`, by branch and bound."""
+
+    def extend(chosen: list[int], others: Sequence[int], best: int) -> int:
+        best = max(best, len(chosen))
+        if best >= enough:
+            return best
+        fitting = [i for i in others if reaches((slopes[[*chosen, i]], offsets[[*chosen, i]]))]
+        for place, index in enumerate(fitting):
+            if best < min(enough, len(chosen) + len(fitting) - place):
+                best = extend([*chosen, index], fitting[place + 1 :], best)
+        return best
+
+    return extend([], range(len(offsets)), 0)
+
+
+def most_gain(slope: np.ndarray, x: np.ndarray, norm: str, eps: float) -> float:
+    """The most that a linear function rises within the threat."""
     size, room = np.abs(slope), np.where(slope > 0, 1 - x, x)
     if norm == "Linf":
         return float(size @ np.minimum(room, eps))
@@ -59,4 +81,7 @@ def _best_slack(
     place = np.arange(2 * n + 1 + flags)
     bounds = optimize.Bounds(np.where(place == 2 * n, -np.inf, 0), np.r_[room, 1, np.ones(flags)])
     cost, whole = -1.0 * (place == 2 * n), place > 2 * n
-    return -optimize.milp(cost, constraints=limits, integrality=whole, bounds=bounds).fun
+    solve = partial(optimize.milp, cost, constraints=limits, integrality=whole, bounds=bounds)
+    result = solve()
+    # HiGHS's presolve fails on a few integer programs.
+    return -(result if result.success else solve(options={"presolve": False})).fun
