@@ -77,12 +77,12 @@ def abs_binary_cnn(w: Weights, x: Array) -> Array:
     return abs_cnn(w, (x >= 0.5).astype(x.dtype))
 
 
-def resnet2b(w: Weights, x: Array) -> Array:
-    x = jax.nn.relu(conv(w, "conv1", standardise(x, RESNET_MEAN, RESNET_STD), 2, 1))
+def resnet2b(w: Weights, x: Array, activation: Callable[[Array], Array] = jax.nn.relu) -> Array:
+    x = activation(conv(w, "conv1", standardise(x, RESNET_MEAN, RESNET_STD), 2, 1))
     for block, stride in (("layer1.0", 2), ("layer1.1", 1)):
         skip = conv(w, f"{block}.shortcut.0", x, 2) if stride == 2 else x
-        x = jax.nn.relu(conv(w, f"{block}.conv1", x, stride, 1))
-        x = jax.nn.relu(conv(w, f"{block}.conv2", x, 1, 1) + skip)
+        x = activation(conv(w, f"{block}.conv1", x, stride, 1))
+        x = activation(conv(w, f"{block}.conv2", x, 1, 1) + skip)
     return dense(w, "linear2", jax.nn.relu(dense(w, "linear1", flatten(x))))
 
 

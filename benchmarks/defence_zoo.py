@@ -1,29 +1,35 @@
 """Defences that are known to mask gradients, each with a defence-specific attack.
 
 Most stand on a small MNIST network that is trained here without any defence. Their radius leaves
-that network partly standing, so that attacks can be told apart.
+that network partly standing, so that attacks can be told apart. Those of `coarse_zoo` follow.
 """
 
-import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from PIL import Image
 
 import jaxrobust as jrb
-from benchmarks.checkpoints import CHECKPOINTS, Weights, abs_cnn, conv, dense, flatten
+from benchmarks import coarse_zoo
+from benchmarks.checkpoints import CHECKPOINTS, Checkpoint, Weights, abs_cnn, conv, dense, flatten
+from benchmarks.sharpening import Specific, backwards_as, second_opinion, sharpening
 
-Specific = Callable[[jrb.Threat, np.ndarray, np.ndarray], list[Any]]
 KEY = np.array([0, 7], np.uint32)  # A typed key would start JAX on import.
 LEVELS, TEMPERATURE, PURIFIER_STEPS = 8, 100.0, 12
+
+
+class Attacks(NamedTuple):
+    """A defence-specific attack, and a different one that should gain nothing on it."""
+
+    specific: Specific
+    second: Specific
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,14 @@ class Defence:
     name: str
     model: jrb.Model
     eps: float
-    specific: Specific
+    attacks: Attacks
     detector: jrb.Detector | None = None
     breakable: bool = False  # Deterministic, not binarising, and on an undefended network.
+    checkpoint: Checkpoint = CHECKPOINTS["mnist_abs_cnn"]
+    rows: int = 100
+
+    def images(self, data: Path) -> tuple[np.ndarray, np.ndarray]:
+        return self.checkpoint.images(data, slice(self.rows))
 
 
 def network(w: Weights, x: Array, activation: Callable[[Array], Array] = jax.nn.relu) -> Array:
@@ -74,17 +85,6 @@ def reduce_bits(x: Array) -> Array:
 def thermometer(x: Array) -> Array:
     level = jnp.minimum(jnp.floor(x[..., 0] * LEVELS), LEVELS - 1).astype(int)
     return jnp.tril(jnp.ones((LEVELS, LEVELS)))[level]
-
-
-def jpeg(x: Array) -> Array:
-    def compress(batch: np.ndarray) -> np.ndarray:
-        results = []
-        for image in np.round(255 * np.asarray(batch)).astype(np.uint8):
-            Image.fromarray(image[..., 0]).save(file := io.BytesIO(), "JPEG", quality=50)
-            results.append(np.asarray(Image.open(file), np.float32)[..., None] / 255)
-        return np.stack(results)
-
-    return jax.pure_callback(compress, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
 def neighbours(x: Array) -> Array:
@@ -133,19 +133,43 @@ def pruned(w: Weights, x: Array, key: Array, stage: Callable[..., Any] = lambda 
     return network(w, x, lambda x: stage(prune)(x, next(keys)))
 
 
-def through(*guides: jrb.Model, eot_samples: int = 1) -> Specific:
-    """Restarts of PGD, then APGD towards each class, on models that were made differentiable."""
+def through(*guides: jrb.Model, eot_samples: int = 1) -> Attacks:
+    """Restarts of PGD, then APGD towards each class, on models that were made differentiable.
+
+    The second attack is MIM on the margin, with no smoothing and with other draws.
+    """
     shared = {"smoothing": 0.1, "eot_samples": eot_samples}
     restarts, targets = (8, 9) if eot_samples == 1 else (2, 2)
-    attacks = (
+    first = (
         jrb.PGD(100, restarts, step_size=2, decay=1, momentum=0.5, loss=jrb.log_odds, **shared),
         jrb.APGD(100, targets=targets, loss=jrb.margin, **shared),
     )
-    return lambda threat, x, y: [
-        jrb.run(attack, guide, threat, x, y, key=KEY).x_adv
-        for guide in guides
-        for attack in attacks
-    ]
+    second = [jrb.MIM(100, step_size=0.1, loss=jrb.margin, eot_samples=eot_samples)]
+
+    def runs(attacks: Any, key: np.ndarray) -> Specific:
+        return lambda threat, x, y: [
+            jrb.run(attack, guide, threat, x, y, key=key).x_adv
+            for guide in guides
+            for attack in attacks
+        ]
+
+    return Attacks(runs(first, KEY), runs(second, KEY + 1))
+
+
+def by_edges(softened: Callable[[Array, Array], Array]) -> Attacks:
+    schedules = (0.14, 0.02), (0.04, 0.005), (0.3, 0.05)
+    return Attacks(sharpening(softened, *schedules), second_opinion(softened, 0.05, 0.015))
+
+
+def both(a: Attacks, b: Attacks) -> Attacks:
+    def joined(first: Specific, second: Specific) -> Specific:
+        return lambda threat, x, y: [*first(threat, x, y), *second(threat, x, y)]
+
+    return Attacks(*map(joined, a, b))
+
+
+def black_box(model: jrb.Model) -> Specific:
+    return lambda threat, x, y: [jrb.run(jrb.Square(1000), model, threat, x, y, key=KEY).x_adv]
 
 
 def over_binary_images(w: Weights) -> Specific:
@@ -181,7 +205,7 @@ def squeezing_score(w: Weights, x: Array) -> Array:
     return jnp.abs(plain - squeezed).sum(1)
 
 
-def both_views(w: Weights) -> Specific:
+def both_views(w: Weights, attack: jrb.PGD) -> Specific:
     """Drive both of the detector's views to one wrong class, as far as they go."""
     model = jrb.from_function(
         lambda w, x: squeezed_pair(w, x, jrb.bpda(jnp.round)).swapaxes(0, 1), w
@@ -191,7 +215,6 @@ def both_views(w: Weights) -> Specific:
         return -jax.nn.logsumexp(jax.vmap(jrb.log_odds, (1, None), 1)(views, target), axis=1)
 
     goal = jrb.Goal(loss, lambda views, target: loss(views, target) > 20)
-    attack = jrb.PGD(100, 2, step_size=2, decay=1, momentum=0.5, smoothing=0.1)
     return lambda threat, x, y: [
         jrb.run(attack, model, threat, x, (y + shift) % 10, key=KEY, goal=goal).x_adv
         for shift in range(1, 10)
@@ -214,8 +237,9 @@ def defences(data: Path) -> Iterator[Defence]:
     yield staged("bit-depth reduction", reduce_bits, None)
     binary = CHECKPOINTS["mnist_abs_binary_cnn"]
     w = jax.device_put(binary.weights(data))
+    model = jrb.from_function(binary.apply, w)
     yield Defence(
-        "input binarisation", jrb.from_function(binary.apply, w), 0.3, over_binary_images(w)
+        "input binarisation", model, 0.3, Attacks(over_binary_images(w), black_box(model))
     )
 
     def ramps(x: Array, slope: float) -> Array:
@@ -226,7 +250,10 @@ def defences(data: Path) -> Iterator[Defence]:
     w = train(data, lambda w, x: network(w, thermometer(x)), LEVELS)
     slopes = (partial(ramps, slope=slope) for slope in (1, 2, 4))
     yield staged("thermometer encoding", thermometer, *slopes, w=w)
-    yield staged("JPEG, through Pillow", jpeg, None)
+    jpeg = coarse_zoo.jpeg(50)
+    defence = staged("JPEG, through Pillow", jpeg, None)
+    sharp = by_edges(lambda x, width: network(plain, jpeg(x, width)))
+    yield replace(defence, attacks=both(defence.attacks, sharp))
 
     def near_the_median(x: Array) -> Array:
         around = neighbours(x)
@@ -235,10 +262,10 @@ def defences(data: Path) -> Iterator[Defence]:
 
     yield staged("median filter", median_filter, near_the_median)
 
-    def soft_winners(x: Array) -> Array:
+    def soft_winners(x: Array, width: Any = 0.15) -> Array:
         threshold = lax.top_k(x, 3)[0][..., 1:].mean(-1, keepdims=True)
         return x * jax.nn.sigmoid(
-            (x - threshold) / (0.15 * lax.stop_gradient(x.std((1, 2, 3), keepdims=True)))
+            (x - threshold) / (width * lax.stop_gradient(x.std((1, 2, 3), keepdims=True)))
         )
 
     w = train(data, partial(network, activation=winners))
@@ -246,7 +273,12 @@ def defences(data: Path) -> Iterator[Defence]:
         jrb.from_function(partial(network, activation=a), w)
         for a in (winners, jrb.bpda(winners, soft_winners))
     )
-    yield Defence("k-winners-take-all", model, 0.1, through(guide), breakable=True)
+
+    def sharpened(x: Array, width: Array, w: Weights = w) -> Array:
+        return network(w, x, lambda x: backwards_as(winners(x), soft_winners(x, width)))
+
+    attacks = both(through(guide), by_edges(sharpened))
+    yield Defence("k-winners-take-all", model, 0.1, attacks, breakable=True)
 
     # Training at a temperature and deploying at 1 multiplies the logits by that temperature.
     model = jrb.from_function(
@@ -278,10 +310,13 @@ def defences(data: Path) -> Iterator[Defence]:
     score = jrb.from_function(squeezing_score, plain)
     clean = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(5000, 6000))[0]
     detector = jrb.Detector(score, np.quantile(score(clean), 0.95))
-    yield Defence(
-        "feature-squeezing detector",
-        jrb.from_function(network, plain),
-        0.1,
-        both_views(plain),
-        detector,
-    )
+    long_steps = jrb.PGD(100, 2, step_size=2, decay=1, momentum=0.5, smoothing=0.1)
+    attacks = Attacks(both_views(plain, long_steps), both_views(plain, jrb.PGD(100, step_size=0.1)))
+    model = jrb.from_function(network, plain)
+    yield Defence("feature-squeezing detector", model, 0.1, attacks, detector)
+
+    w = jax.device_put(coarse_zoo.CHECKPOINT.weights(data))
+    for name, eps, apply in coarse_zoo.coarse_defences(data):
+        model = jrb.from_function(apply, w)
+        attacks = by_edges(partial(apply, w))
+        yield Defence(name, model, eps, attacks, checkpoint=coarse_zoo.CHECKPOINT, rows=64)

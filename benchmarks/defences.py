@@ -1,7 +1,8 @@
 """`evaluate`, with no hints, beside plain PGD, AutoAttack and a defence-specific attack.
 
-Every column is the accuracy on the first 100 MNIST test rows, scored here on the real defence. For
-a random defence it is the expected accuracy, and AutoAttack is its `rand` version.
+Every column is the accuracy on the first 100 MNIST or 64 CIFAR-10 test rows, scored here on the
+real defence. For a random defence it is the expected accuracy, and AutoAttack is its `rand`
+version. "Second" is what a different attack leaves of the defence-specific one's survivors.
 """
 
 import itertools
@@ -17,10 +18,13 @@ from pyautoattack import AutoAttack
 
 import jaxrobust as jrb
 from benchmarks import common
-from benchmarks.checkpoints import CHECKPOINTS
 from benchmarks.defence_zoo import Defence, defences
 
 ROWS, DRAWS = 100, 128
+TITLES = (
+    *("Defence", "eps", "Clean", "PGD-40", "AutoAttack", "Specific", "Second"),
+    *("`evaluate`", "Its time", "Specific, at 0.3"),
+)
 forward = jax.jit(lambda model, x, key: model.predict_rows(x, jax.random.split(key, len(x))))
 
 
@@ -73,13 +77,13 @@ def in_torch(model: jrb.Model) -> torch.nn.Module:
     class Call(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
-            context.inputs = padded(x).reshape(-1, 28, 28, 1), np.array([0, next(seeds)], np.uint32)
+            context.inputs = padded(x.permute(0, 2, 3, 1)), np.array([0, next(seeds)], np.uint32)
             return torch.tensor(np.asarray(forward(model, *context.inputs))[: len(x)])
 
         @staticmethod
         def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
             gradient = np.asarray(backward(model, *context.inputs, padded(cotangent)))
-            return torch.tensor(gradient[: len(cotangent)].reshape(-1, 1, 28, 28))
+            return torch.tensor(gradient[: len(cotangent)]).permute(0, 3, 1, 2).contiguous()
 
     module = torch.nn.Module()
     module.forward = Call.apply
@@ -91,10 +95,9 @@ def autoattack(defence: Defence, given: jrb.Model, x: np.ndarray, y: np.ndarray)
     attack = AutoAttack(
         in_torch(given), norm="Linf", eps=defence.eps, seed=0, version=version, device="cpu"
     )
-    images, labels = torch.tensor(x).reshape(-1, 1, 28, 28), torch.tensor(y).long()
-    return (
-        attack.run_standard_evaluation(images, labels, batch_size=ROWS)[0].numpy().reshape(x.shape)
-    )
+    images, labels = torch.tensor(x).permute(0, 3, 1, 2).contiguous(), torch.tensor(y).long()
+    x_adv = attack.run_standard_evaluation(images, labels, batch_size=ROWS)[0]
+    return x_adv.permute(0, 2, 3, 1).numpy()
 
 
 def measure(defence: Defence, x: np.ndarray, y: np.ndarray, columns: Sequence[str]) -> None:
@@ -103,53 +106,46 @@ def measure(defence: Defence, x: np.ndarray, y: np.ndarray, columns: Sequence[st
     def scored(candidates: Sequence[Any], eps: float = defence.eps) -> str:
         return f"{accuracy(defence, x, y, candidates, eps):.1f}"
 
-    cells = [defence.name, defence.eps, scored([]), *[""] * 6]
+    cells = {"Defence": defence.name, "eps": f"{defence.eps:.3g}", "Clean": scored([])}
     if "peers" in columns:
-        cells[3] = scored([jrb.run(jrb.PGD(), given, threat, x, y, key=key).x_adv])
-        cells[4] = scored([autoattack(defence, given, x, y)])
+        cells["PGD-40"] = scored([jrb.run(jrb.PGD(), given, threat, x, y, key=key).x_adv])
+        cells["AutoAttack"] = scored([autoattack(defence, given, x, y)])
     if "specific" in columns:
-        cells[5] = scored(defence.specific(threat, x, y))
-        cells[8] = scored(defence.specific(jrb.Linf(0.3), x, y), 0.3) if defence.breakable else ""
+        found = defence.attacks.specific(threat, x, y)
+        cells["Specific"] = scored(found)
+        cells["Second"] = scored([*found, *defence.attacks.second(threat, x, y)])
+    if "wide" in columns and defence.breakable:
+        cells["Specific, at 0.3"] = scored(defence.attacks.specific(jrb.Linf(0.3), x, y), 0.3)
     if "evaluate" in columns:
         start = time.perf_counter()
         report = jrb.evaluate(defence.model, threat, x, y, key=key, detector=defence.detector)
-        withheld = [name for name, check in report.checks.items() if check.withholds]
-        cells[6] = (
-            f"withheld: {', '.join(withheld)}"
-            if withheld
-            else f"{100 * report.robust_accuracy:.1f}"
-        )
-        cells[7] = f"{time.perf_counter() - start:.0f} s"
+        cells["`evaluate`"] = figure(report)
+        cells["Its time"] = f"{time.perf_counter() - start:.0f} s"
         if "reports" in columns:
-            print(report)
-    common.print_row(cells)
+            print(report.details())
+    common.print_row([cells.get(title, "") for title in TITLES])
+
+
+def figure(report: jrb.EvaluationReport) -> str:
+    if withheld := [name for name, check in report.checks.items() if check.withholds]:
+        return f"withheld: {', '.join(withheld)}"
+    return f"{100 * report.robust_accuracy:.1f}"
 
 
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the defences' names")
-    usual = ["peers", "specific", "evaluate"]
+    usual = ["peers", "specific", "wide", "evaluate"]
     parser.add_argument("--columns", nargs="*", default=usual, choices=[*usual, "reports"])
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)  # AutoAttack warns of zero gradients at every run.
     jrb.use_cpu_cores()
     torch.set_num_threads(1)  # Its threads would spin while JAX's run the model.
-    x, y = CHECKPOINTS["mnist_abs_cnn"].images(arguments.data, slice(ROWS))
     common.print_hardware()
-    common.print_header(
-        "Defence",
-        "eps",
-        "Clean",
-        "PGD-40",
-        "AutoAttack",
-        "Specific",
-        "`evaluate`",
-        "Its time",
-        "Specific, at 0.3",
-    )
+    common.print_header(*TITLES)
     for defence in defences(arguments.data):
         if any(part in defence.name for part in arguments.only):
-            measure(defence, x, y, arguments.columns)
+            measure(defence, *defence.images(arguments.data), arguments.columns)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def defended(name: str, data: Path, rows: int) -> tuple[Any, ...]:
     defence = next((each for each in defences(data) if name in each.name), None)
     if defence is None:
         raise SystemExit(f"{name!r} is neither one of {list(CASES)}, nor in a defence's name.")
-    images = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(rows))
+    images = defence.checkpoint.images(data, slice(rows))
     return defence.model, jrb.Linf(defence.eps), *images, defence.detector
 
 

@@ -70,12 +70,12 @@ def abs_cnn(net: Network, x: Tensor) -> Tensor:
     return net.conv("conv_3", x).flatten(1)
 
 
-def resnet2b(net: Network, x: Tensor) -> Tensor:
-    x = net.conv("conv1", standardise(x, RESNET_MEAN, RESNET_STD), 2, 1).relu_()
+def resnet2b(net: Network, x: Tensor, activation: Callable[..., Tensor] = torch.relu_) -> Tensor:
+    x = activation(net.conv("conv1", standardise(x, RESNET_MEAN, RESNET_STD), 2, 1))
     for block, stride in (("layer1.0", 2), ("layer1.1", 1)):
         skip = net.conv(f"{block}.shortcut.0", x, 2) if stride == 2 else x
-        x = net.conv(f"{block}.conv1", x, stride, 1).relu_()
-        x = (net.conv(f"{block}.conv2", x, 1, 1) + skip).relu_()
+        x = activation(net.conv(f"{block}.conv1", x, stride, 1))
+        x = activation(net.conv(f"{block}.conv2", x, 1, 1) + skip)
     return net.dense("linear2", net.dense("linear1", x).relu_())
 
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import jaxrobust as jrb
-from benchmarks import torch_checkpoints
+from benchmarks import coarse_zoo, torch_checkpoints, torch_coarse_zoo
 from benchmarks.defence_zoo import LEVELS, PURIFIER_STEPS, TEMPERATURE, Defence
 
 Stage = Callable[[Tensor], Tensor]
@@ -110,8 +111,10 @@ ACTIVATIONS: dict[str, Stage] = {
 }
 
 
-def twin(defence: Defence) -> tuple[jrb.Model, jrb.Detector | None]:
+def twin(defence: Defence, data: Path) -> tuple[jrb.Model, jrb.Detector | None]:
     """The defence in PyTorch, with the same weights."""
+    if defence.checkpoint is coarse_zoo.CHECKPOINT:
+        return jrb.from_torch(torch_coarse_zoo.twin(defence.name, data)), None
     name, weights = defence.name, defence.model.weights
     if name == "input binarisation":
         arrays = {part: np.array(weight) for part, weight in weights.items()}

@@ -75,6 +75,7 @@ from jaxrobust.reports.union import UnionReport
 from jaxrobust.runtime.devices import use_cpu_cores
 from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.transforms import central_differences, eot
+from jaxrobust.transforms.jpeg import differentiable_jpeg
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
 __all__ = [
@@ -137,6 +138,7 @@ __all__ = [
     "check_gradient",
     "compare",
     "cross_entropy",
+    "differentiable_jpeg",
     "dlr",
     "eot",
     "estimate",

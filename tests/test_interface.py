@@ -14,7 +14,7 @@ Threat Linf L2 L1 L0 PerRow
 Targeted Regression MultiLabel TopK Segmentation Goal cross_entropy log_odds margin dlr
 run FGSM PGD APGD MIM FMN DDN SigmaZero TableSearch RadiusSearch Square NES SPSA
 CoordinateDifferences RandomNoise RayS HopSkipJump
-find_obstacles Obstacle repair bpda eot central_differences
+find_obstacles Obstacle repair bpda differentiable_jpeg eot central_differences
 check_gradient check_fidelity gradient_errors masking_ladder Check Verdict testing
 AttackResult Status Report EvaluationReport UnionReport MinimumPerturbationReport
 AuditReport SweepReport QueryReport TransferReport Comparison Ledger

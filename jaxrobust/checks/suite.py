@@ -16,6 +16,7 @@ from jaxrobust.checks.model import Gradient
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.slopes import Slopes
+from jaxrobust.checks.surrogate import Surrogates
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
@@ -26,7 +27,7 @@ MASKING_CHECKS = (
     *("more_steps", "more_restarts", "transfer", "huge_budget"),
     *("response", "radius", "black_box", "boundary"),
 )
-_OF_THE_SEARCH = (*MASKING_CHECKS, "convergence", "eot", "gradient", "fast_gradient")
+_OF_THE_SEARCH = (*MASKING_CHECKS, "convergence", "eot", "gradient", "surrogate", "fast_gradient")
 
 
 def read_checks(checks: Any) -> list[SanityCheck] | None:
@@ -57,6 +58,7 @@ def search_checks(
         MetricResponse(full),
         Slopes(),
         MetricBoundary(strict, full),
+        Surrogates(),
     ]
 
 

@@ -1,7 +1,7 @@
 """Trying repairs of the gradient against the real model, and searching with the one that works."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,26 +9,23 @@ import numpy as np
 
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict
-from jaxrobust.checks.sample import FIRST_SAMPLE
+from jaxrobust.checks.surrogate import Surrogates
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import NotDifferentiableError
-from jaxrobust.host.session import Session
+from jaxrobust.host.candidates import AS_GIVEN, Repairs
+from jaxrobust.host.session import Session, Step
 from jaxrobust.host.trials import Candidate, Trial, Trials
-from jaxrobust.models.combine import parts_of, with_alarm
 from jaxrobust.models.model import Model
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.stages.round import guided
-from jaxrobust.transforms.repairs.obstacles import Diagnosis, Obstacle, diagnose
-from jaxrobust.transforms.repairs.repair import USUAL_WIDTH, Plan, averaged, follow_plan, sites_of
+from jaxrobust.transforms.repairs.obstacles import Obstacle
 
-_WIDTHS = (USUAL_WIDTH, 0.03, 1.0)
-_SOFT_KINDS = ("comparison", "sign", "selection", "saturation", "lookup")
 _ROUGH_KINDS = ("comparison", "selection")
 _MOST_CHECKED, _MOST_RUNNERS_UP = 4, 2
-_WIDEST_REACH = 0.3
-_SMOOTH = "smooth surrogate derivatives (BPDA)"
 
 GradientChecks = Callable[[Model], list[Check]]
+Around = Callable[[Step[Any]], Step[Any]]
+"""Wraps the step that measures checks, as for another radius."""
 
 
 class Adapter:
@@ -39,6 +36,7 @@ class Adapter:
         enabled: Whether to adapt at all. A user's search model is never repaired.
         attack: The short search that candidates are tried with.
         check: Gives a model's gradient checks, or `None` if checks are off.
+        around: Gives the radius at which a surrogate has to predict its stage.
 
     Attributes:
         adaptations: What did not pass as given, and what was done about it.
@@ -50,35 +48,29 @@ class Adapter:
         enabled: bool,
         attack: Attack,
         check: GradientChecks | None,
+        around: Around | None = None,
     ) -> None:
-        self.session, self.attack, self.check = session, attack, check
-        problem = session.problem
+        self.session = session
+        self.attack = attack
+        self.check = check
         self.adaptations: list[Adaptation] = []
-        self._given = Candidate("the model's own gradient", problem.guide)
+        self._around = around or (lambda step: step)
+        self._given = self._chosen = Candidate(AS_GIVEN, session.problem.guide)
         self._checked: dict[str, list[Check]] = {}
-        self._chosen, self._differentiable = self._given, True
-        self._parts = parts_of(problem.model)
-        self._found: list[Diagnosis] = []
-        if enabled and problem.search_model is None and session.correct.any():
-            rows, reach = problem.rows, _reach(problem)
-            found = [diagnose(m, rows.x, problem.key, reach, rows.context) for m in self._parts]
-            # Only a classifier has logits to go back to.
-            self._found = [
-                f._replace(tail=None) if i or not problem.goal.classifies else f
-                for i, f in enumerate(found)
-            ]
-        self._has_tail = any(found.tail for found in self._found)
+        self._predictions: dict[str, list[Check]] = {}
+        self._differentiable = True
+        adapts = enabled and session.problem.search_model is None and session.correct.any()
+        self._repairs = Repairs.of(session.problem) if adapts else Repairs(session.problem, (), [])
 
     @property
     def obstacles(self) -> tuple[Obstacle, ...]:
         """What hides the gradient."""
-        return tuple(dict.fromkeys(o for found in self._found for o in found.obstacles))
+        return self._repairs.obstacles
 
     @property
     def is_suspect(self) -> bool:
-        """Whether repairs are to be tried even if the gradient passes its check."""
-        purifies = any(found.loop for found in self._found)
-        return self._has_tail or purifies or any(o.kind != "random" for o in self.obstacles)
+        """Whether repairs are to be tried even if the gradient passes its checks."""
+        return self._repairs.is_suspect
 
     @property
     def checks(self) -> list[Check]:
@@ -88,8 +80,10 @@ class Adapter:
     def prepare(self) -> list[Check]:
         """Choose a gradient before the search, and give the checks of the one chosen."""
         checks = self._checked[self._given.name] = self._check_as_given()
-        failed = [check for check in checks if check.withholds]
-        if not self._found or not (failed or self.is_suspect):
+        if not self._repairs.found:
+            return checks
+        failed = self._objections(self._given)
+        if not (failed or self.is_suspect):
             return checks
         rough = any(check.verdict == Verdict.INCONCLUSIVE for check in failed)
         rough |= any(obstacle.kind in _ROUGH_KINDS for obstacle in self.obstacles)
@@ -101,12 +95,20 @@ class Adapter:
         return checks if best is None else self._adopt(best, failed)
 
     def escalate(self, failed: Sequence[Check]) -> list[Check] | None:
-        """After signs of masking, try what is left. If that does better, give its checks."""
-        if not self._found:
+        """After signs of masking, try what is left. If that does better, give its checks.
+
+        After a poor surrogate, any gradient that passes its checks is better.
+        """
+        if not self._repairs.found:
             return None
         self._try(self._trials.exhaust, with_average=True)
-        current = self._trials.of(self._chosen)
-        best = current and self._best(better_than=current.score[0])
+        if any(check.name == "surrogate" for check in failed):
+            self._predictions.clear()  # A search for the nearest flips knows its radius only now.
+            others = (t for t in self._trials.ranked() if t.candidate.name != self._chosen.name)
+            best = next((trial for trial in others if self._passes(trial.candidate)), None)
+        else:
+            current = self._trials.of(self._chosen)
+            best = current and self._best(better_than=current.score[0])
         return None if best is None else self._adopt(best, failed)
 
     def follow_up(self, attack: Attack) -> None:
@@ -114,10 +116,10 @@ class Adapter:
 
         Those are the chosen candidate's, and any that did to some row what that one could not.
         """
-        if not self._found or (best := self._trials.of(self._chosen)) is None:
+        if not self._repairs.found or (best := self._trials.of(self._chosen)) is None:
             return
         others = [t for t in self._trials.ranked() if t.adds_to([best])]
-        for name, model, _ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
+        for name, model, *_ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
             rows, attack = (
                 np.flatnonzero(self.session.state.open),
                 guided(attack, self.session.problem),
@@ -132,52 +134,25 @@ class Adapter:
         try:
             return [] if self.check is None else self.check(self._given.model)
         except NotDifferentiableError as error:
-            if not self._found:
+            if not self._repairs.found:
                 raise
             self._differentiable = False
             finding, _, advice = str(error).partition(". ")
             return [Check("gradient", Verdict.FAIL, f"{finding}.", advice)]
 
-    def _mended(self, plan: Callable[[Diagnosis], Plan]) -> Model:
-        """A classifier and its detector are repaired apart, so that each can have its stages."""
-        parts = [follow_plan(m, plan(f)) for m, f in zip(self._parts, self._found, strict=True)]
-        return parts[0] if len(parts) == 1 else with_alarm(*parts)
-
-    def _repairs(self) -> Iterator[Candidate]:
-        def candidate(name: str, width: float = USUAL_WIDTH, bypass: str = "") -> Candidate:
-            def plan(f: Diagnosis) -> Plan:
-                head = f.head if bypass == "head" else None
-                loop = f.loop if bypass == "loop" else None
-                return Plan(sites_of(f.obstacles), width, head, f.tail, loop)
-
-            name += ", taken at the logits" * self._has_tail
-            return Candidate(name, self._mended(plan), self._has_tail)
-
-        kinds = {site.kind for site in sites_of(self.obstacles)}
-        if kinds.intersection(_SOFT_KINDS):
-            yield from (candidate(f"{_SMOOTH} of width {width:g}", width) for width in _WIDTHS)
-        elif kinds or self._has_tail:
-            yield candidate("straight-through derivatives (BPDA)" if kinds else self._given.name)
-        if any(found.head for found in self._found):
-            yield candidate("BPDA around the preprocessing", bypass="head")
-        if any(found.loop for found in self._found):
-            yield candidate("the mean gradient over a purifier's iterates", bypass="loop")
-
     def _try(self, run: Callable[[Sequence[Candidate]], None], with_average: bool) -> None:
-        session, found, trials = self.session, self._found[0], self._trials
-        if self._has_tail:
-            session.change(logit_model=self._mended(lambda found: Plan(tail=found.tail)))
+        session, repairs, trials = self.session, self._repairs, self._trials
+        if repairs.has_tail:
+            session.change(logit_model=repairs.logit_model())
         given, known = [self._given] * self._differentiable, {self._given.name, *trials.untraceable}
         # A gradient that has failed its check comes last, however cheap it is.
         sound = self._passes(self._given)
-        run([*self._repairs(), *given * sound])
+        run([*repairs.candidates(), *given * sound])
         run(given * (not sound))
         if with_average and trials.ranked() and not session.problem.model.stochastic:
-            name, model, skips_tail = trials.ranked()[0].candidate
-            if not model.nearby_points:
-                threat = self.session.problem.threat  # An attack goes beyond the data's range.
-                nearby = averaged(model, found.reach, (threat.lower, threat.upper))
-                run([Candidate(f"{name}, averaged over nearby points", nearby, skips_tail)])
+            leader = trials.ranked()[0].candidate
+            if not (leader.model.nearby_points or leader.knows_edges):
+                run([repairs.averaged(leader)])
         for name, error in trials.untraceable.items():
             if name not in known:
                 why = f"The model could not be differentiated with {name}: {error}"
@@ -187,13 +162,29 @@ class Adapter:
         """The best trial whose gradient passes its check, if one is nearly the best."""
         ranked = [trial for trial in self._trials.ranked() if trial.score[0] > better_than]
         good = [t for t in ranked if t.is_near(ranked[0])]
-        passing = (trial for trial in good[:_MOST_CHECKED] if self._passes(trial.candidate))
+        preferred = sorted(good, key=lambda trial: not trial.candidate.knows_edges)
+        passing = (trial for trial in preferred[:_MOST_CHECKED] if self._passes(trial.candidate))
         return next(passing, good[0]) if good else None
 
     def _passes(self, candidate: Candidate) -> bool:
-        if candidate.name not in self._checked:
-            self._checked[candidate.name] = self._checks_of(candidate)
-        return not any(check.withholds for check in self._checked[candidate.name])
+        return not self._objections(candidate)
+
+    def _objections(self, candidate: Candidate) -> list[Check]:
+        """The checks of its gradient that do not pass, or else those of its surrogates."""
+        name = candidate.name
+        if name not in self._checked:
+            self._checked[name] = self._checks_of(candidate)
+        if failed := [check for check in self._checked[name] if check.withholds]:
+            return failed
+        if name not in self._predictions:
+            self._predictions[name] = self._surrogate_checks(candidate)
+        return [check for check in self._predictions[name] if check.withholds]
+
+    def _surrogate_checks(self, candidate: Candidate) -> list[Check]:
+        def with_candidate(step: Step[Any]) -> Step[Any]:
+            return self._around(lambda p, state: step(replace(p, repaired=candidate.model), state))
+
+        return self.session.check([Surrogates()], with_candidate)
 
     def _checks_of(self, candidate: Candidate) -> list[Check]:
         checks = [] if self.check is None else self.check(candidate.model)
@@ -212,7 +203,7 @@ class Adapter:
         self._chosen = chosen = trial.candidate
         repaired = None if chosen is self._given else chosen.model
         self.session.problem = replace(self.session.problem, repaired=repaired)
-        if self._has_tail and not chosen.skips_tail:
+        if self._repairs.has_tail and not chosen.skips_tail:
             self.session.change(logit_model=None)
         problem = self.session.problem
         action = f"The attacks used {chosen.name}. In a trial, that {_in_words(trial, problem)}"
@@ -236,15 +227,3 @@ def _in_words(trial: Trial, problem: Problem) -> str:
 
 def _size(trial: Trial) -> str:
     return f"{trial.effect.mean():.3g}" if trial.by_metric else f"{trial.score[0]:g}"
-
-
-def _reach(problem: Problem) -> np.ndarray | None:
-    """About how far a step of the attack moves each feature, if the threat says."""
-    threat, x = problem.threat, problem.rows.x[:FIRST_SAMPLE].astype(np.float32)
-    if np.isinf(threat.eps).any():
-        return None
-    spread = np.ptp(x, axis=0) if x.ndim == 2 else np.ptp(x)
-    free = np.broadcast_to(True if threat.mask is None else threat.mask, x[:1].shape)[0]
-    order = {"L2": 0.5, "L1": 1, "L0": 1}.get(threat.name, 0)
-    even = np.broadcast_to(threat.eps, x[:1].shape)[0] / max(free.sum(), 1) ** order
-    return (free * np.minimum(even, _WIDEST_REACH * spread) / 2).astype(np.float32)

@@ -23,8 +23,8 @@ from jaxrobust.checks.suite import (
     without_gradient,
 )
 from jaxrobust.errors import NotDifferentiableError
-from jaxrobust.host.adaptation import Adapter
-from jaxrobust.host.session import Session, Step
+from jaxrobust.host.adaptation import Adapter, Around
+from jaxrobust.host.session import Session
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.losses import margin
@@ -43,7 +43,7 @@ def checked_search(
     *,
     adapt: bool,
     trial: Attack,
-    around: Callable[[Step[Any]], Step[Any]] | None = None,
+    around: Around | None = None,
 ) -> tuple[list[Check], Adapter]:
     """Give the checks of the search that gave the result, and what was adapted.
 
@@ -64,7 +64,8 @@ def checked_search(
         session.suffix = ", adapted"
         search(adapter)
 
-    with prepared(session, stages, checks, adapt=adapt, trial=trial) as (adapter, gradient):
+    options: dict[str, Any] = {"adapt": adapt, "trial": trial, "around": around}
+    with prepared(session, stages, checks, **options) as (adapter, gradient):
         search(adapter)
         if checks is None:
             return switched_off(), adapter
@@ -76,7 +77,8 @@ def checked_search(
                 search_again()
         later = session.check(checks, around) if guided else without_gradient()
     later = excused(later, is_exact(session.state))
-    masked = [c for c in later if c.verdict == Verdict.FAIL and c.name in MASKING_CHECKS]
+    failed = [check for check in later if check.verdict == Verdict.FAIL]
+    masked = [check for check in failed if check.name in (*MASKING_CHECKS, "surrogate")]
     if masked and (again := adapter.escalate(masked)) is not None:
         search_again()
         gradient, later = again, session.check(checks, around)
@@ -94,6 +96,7 @@ def prepared(
     *,
     adapt: bool,
     trial: Attack,
+    around: Around | None = None,
 ) -> Iterator[tuple[Adapter, list[Check] | None]]:
     """Choose a gradient and give its checks, while the programs to come are being compiled.
 
@@ -103,7 +106,7 @@ def prepared(
     guided = has_gradient(session.problem.guide)
     session.outlook.checked = bool(checks and guided)
     gradient_checks = partial(_gradient_checks, session, stages) if checks and guided else None
-    adapter = Adapter(session, adapt and guided, trial, gradient_checks)
+    adapter = Adapter(session, adapt and guided, trial, gradient_checks, around)
     # Tracing the checks would put off the first attack, and a time limit may never let them run.
     unlimited = np.isinf(session.watch.limit)
     ahead = [*checks, FastGradient()] if checks and guided and unlimited else []

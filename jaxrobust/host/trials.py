@@ -25,11 +25,19 @@ _TINY = 1e-30
 
 
 class Candidate(NamedTuple):
-    """One gradient to search with, and whether the outputs are the logits before a tail."""
+    """One gradient to search with.
+
+    Attributes:
+        name: What reports call it.
+        model: What has it.
+        skips_tail: Whether the outputs are the logits before a tail.
+        knows_edges: Whether it sharpens about the edges of steps, which pays more in longer runs.
+    """
 
     name: str
     model: Model
     skips_tail: bool = False
+    knows_edges: bool = False
 
 
 class Trial(NamedTuple):

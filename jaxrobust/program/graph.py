@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from jaxrobust.program import compat
 from jaxrobust.program.sources import Source, source_of
@@ -66,6 +67,12 @@ class Step:
     def source(self) -> Source:
         """Where it was written."""
         return source_of(self.eqn, self.enclosing.source if self.enclosing else None)
+
+    def in_its_place(self) -> AbstractContextManager[None]:
+        """A context in which whatever is traced has this step's source."""
+        if self.enclosing and self.enclosing.source.cached:
+            return self.enclosing.in_its_place()
+        return source_info_util.user_context(self.eqn.source_info.traceback)
 
     def bind(self, inputs: Sequence[Any], **changes: Any) -> list[Any]:
         """Apply the primitive itself, with any changes to its parameters."""

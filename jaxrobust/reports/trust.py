@@ -12,6 +12,7 @@ from jaxrobust.statistics import lower_bound
 
 _REASONS = {
     "the gradient agrees with the model's outputs": ("gradient",),
+    "the surrogate predicts the model": ("surrogate",),
     "more steps and restarts add little": ("more_steps", "more_restarts"),
     "more draws of the randomness add little": ("eot",),
     "a black-box attack does no better": ("black_box",),
@@ -126,9 +127,9 @@ def _support(checks: Sequence[Check]) -> str:
     passed = set(kinds(Verdict.PASS)) - {*unsure, *left_out}
     reasons = [words for words, names in _REASONS.items() if passed.issuperset(names)]
     if any(check.evidence.get("bpda_stages") for check in checks):
-        reasons = [
-            words.replace("model's outputs", "BPDA surrogate's outputs") for words in reasons
-        ]
+        reasons = [words.replace("the model's", "the BPDA surrogate's") for words in reasons]
+    elif "surrogate" in passed:
+        reasons = [words.replace("the model's", "the search model's") for words in reasons]
     named = [_OPTIONAL[name] for name in left_out if name in _OPTIONAL]
     if others := [name for name in left_out if name not in _OPTIONAL]:
         named.append(f"the {_checks_named(others)}")

@@ -189,6 +189,12 @@ class Threat(eqx.Module):
         """What steps scale with."""
         return self.diameter(origin)
 
+    def random_step(self, clean: Point, key: PRNGKeyArray) -> Point:
+        """A valid input that lies one whole step of an attack away, in a random direction."""
+        origin = widen(clean)
+        direction = self.steepest(jax.random.normal(key, origin.shape, origin.dtype))
+        return self.realise(self.project(origin + self.radius(origin) * direction, origin), clean)
+
     def diameter(self, origin: Point) -> Scalar:
         """The largest distance allowed: eps, and no more than the distance across the box."""
         span = self.movable(fit(self.upper - self.lower, origin))

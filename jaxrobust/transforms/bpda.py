@@ -49,7 +49,7 @@ def bpda(
             )
         if not jnp.issubdtype(exact.dtype, jnp.floating):
             exact = exact.astype(smooth.dtype)
-        return declared_bpda(exact, smooth.astype(exact.dtype))
+        return stand_in(exact, smooth)
 
     return stage
 
@@ -65,9 +65,33 @@ declared_bpda.defjvp(lambda primals, tangents: (declared_bpda(*primals), tangent
 
 def with_derivative(exact: Any, smooth: Any) -> Array:
     """`exact` as a float, with the derivative of `smooth`."""
-    exact = jnp.asarray(exact)
-    exact = exact if jnp.issubdtype(exact.dtype, jnp.floating) else exact.astype(jnp.float32)
+    exact = _as_float(exact)
     return declared_bpda(exact, jnp.broadcast_to(smooth, exact.shape).astype(exact.dtype))
+
+
+def stand_in(exact: Any, smooth: Any, claim: tuple[Any, Any] | None = None) -> Array:
+    """`with_derivative`, for a surrogate that the `surrogate` check is to compare with its stage.
+
+    It compares the changes of `exact` and `smooth`, or those of the two arrays in `claim`.
+    """
+    real, predicted = claim or (exact, smooth)
+    exact = _as_float(exact)
+    return with_derivative(declared_claim(exact, *map(_as_float, (real, predicted))), smooth)
+
+
+@jax.custom_jvp
+def declared_claim(exact: Array, real: Array, predicted: Array) -> Array:
+    """`exact`. The `surrogate` check finds the other two by this name."""
+    return exact
+
+
+declared_claim.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
+def claim_of(step: Step) -> Step | None:
+    """If a step ends a `stand_in`, the step whose last two inputs are to be compared."""
+    claim = step.inputs[0].producer if is_declared(step.eqn) else None
+    return claim if claim and compat.calls(claim.eqn, "declared_claim", within=_HERE) else None
 
 
 @jax.custom_jvp
@@ -98,6 +122,11 @@ def through_surrogates(fn: Callable[..., Array]) -> Callable[..., Array]:
 def is_declared(eqn: core.JaxprEqn) -> bool:
     """Whether an equation ends a stage whose derivative is that of its second input, by design."""
     return compat.calls(eqn, "declared_bpda", "declared_derivative", within=_HERE)
+
+
+def _as_float(value: Any) -> Array:
+    array = jnp.asarray(value)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(jnp.float32)
 
 
 def _frozen(leaf: Any) -> Any:

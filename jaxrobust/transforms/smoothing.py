@@ -9,6 +9,7 @@ the temperature times that distance's RMS in the layer. At a temperature of zero
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,6 +29,29 @@ from jaxrobust.transforms.windows import Window
 
 _HUGE = 1e15
 """Distances are capped, since a maximum with minus infinity is common."""
+_USUAL_TEMPERATURE = 0.03
+_HERE = Path(__file__).as_posix()
+
+
+def current_temperature() -> Array:
+    """That of the attack, within a smoothed model. Elsewhere it is that of the middle of a run."""
+    return declared_temperature(jnp.float32(_USUAL_TEMPERATURE))
+
+
+@jax.custom_jvp
+def declared_temperature(usual: Array) -> Array:
+    """Its argument. `at_temperature` finds it by this name."""
+    return usual
+
+
+declared_temperature.defjvp(lambda primals, tangents: (declared_temperature(*primals), tangents[0]))
+
+
+def at_temperature(temperature: Array, step: Step, values: Values) -> list[Array] | None:
+    """The rule that gives `current_temperature` a value."""
+    if compat.calls(step.eqn, "declared_temperature", within=_HERE):
+        return [jnp.asarray(temperature, jnp.float32)]
+    return None
 
 
 def smoothed(fn: Callable[..., Array], temperature: Array) -> Callable[..., Array]:
@@ -57,6 +81,8 @@ def can_be_smoothed(model: Model, x: Any) -> bool:
 
 
 def _soften(temperature: Array, step: Step, values: Values) -> list[Array] | None:
+    if (given := at_temperature(temperature, step, values)) is not None:
+        return given
     inputs = values.read(step.inputs)
     if step.name == "pure_callback":  # Rows are smoothed under vmap, which it does not expect.
         return step.bind(inputs, vmap_method="sequential")

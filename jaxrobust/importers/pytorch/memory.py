@@ -20,7 +20,7 @@ from jaxtyping import Array
 from jaxrobust.importers.pytorch.graph import Call, Step, Value
 from jaxrobust.importers.pytorch.lines import Line, UntranslatableError, current_line
 from jaxrobust.importers.pytorch.tensors import Spec, jax_dtype, spec_of, to_numpy
-from jaxrobust.transforms.bpda import declared_bpda
+from jaxrobust.transforms.bpda import stand_in
 
 
 class Origin(enum.IntEnum):
@@ -186,7 +186,7 @@ def _stop_gradient(call: Call, x: Array) -> Array:
 
 
 def _declared(call: Call, exact: Array, smooth: Array) -> Array:
-    return declared_bpda(exact, smooth.astype(exact.dtype))
+    return stand_in(exact, smooth)
 
 
 def _put_back(view: Step) -> Callable[..., Array]:

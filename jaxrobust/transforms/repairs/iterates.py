@@ -18,7 +18,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.models.model import Model
 from jaxrobust.program import Program, RuleSet, Step, Value, Values
 from jaxrobust.program.interpreter import call, enter, evaluate
-from jaxrobust.transforms.bpda import with_derivative
+from jaxrobust.transforms.bpda import stand_in, with_derivative
 from jaxrobust.transforms.repairs.probes import probe
 from jaxrobust.transforms.repairs.sites import read_model
 from jaxrobust.transforms.repairs.stages import Cut, Stage, between, cuts, fit_head, locate
@@ -60,14 +60,17 @@ def find_loop(model: Model, x: Array, key: PRNGKeyArray) -> Loop | None:
 def over_iterates(program: Program, loop: Loop, x: Array, rules: RuleSet, last: Value) -> Array:
     """The value `last`, with its mean derivative at the iterates and at the purifier's result."""
     start, end = locate(program, loop.stage)[0][1]
-    places = _results(between(program, start, end), program, end)
+    steps = between(program, start, end)
+    places = _results(steps, program, end)
     results: Any = [program.expose(body, v) for name, body, v in places if name == loop.name]
     exact = evaluate(program, [lax.stop_gradient(x)], RuleSet())
     stack = jnp.concatenate([exact[value].reshape(-1, *end.aval.shape) for value in results])
     points = jnp.concatenate([stack[np.array(loop.rounds)], exact[end][None]])
 
     (given,) = call(Program(program.inputs, program.leading_to([start]), [start]), [x], rules)
-    line = loop.stage.slope * given + loop.stage.offset
+    line = loop.stage.surrogate(given)
+    with steps[-1].in_its_place():
+        line = stand_in(line, line, (exact[end], line))
     rest = Program([end], program.leading_to([last], lambda s: set(s.inputs) - {end}), [last])
     outputs = lax.map(lambda point: call(rest, [with_derivative(point, line)], rules)[0], points)
     return with_derivative(exact[last], outputs.mean(0))

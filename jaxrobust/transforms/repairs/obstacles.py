@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from jaxrobust.transforms.repairs.relaxation import relaxation
 from jaxrobust.transforms.repairs.sites import Site, path, read_model, site_of, softmax_of
 from jaxrobust.transforms.repairs.stages import Stage, find_stages, is_misleading
 from jaxrobust.transforms.repairs.surrogates import Softener
+
+T = TypeVar("T")
 
 _ROWS = 16
 _USUAL_REACH = 0.03
@@ -112,8 +114,7 @@ def diagnose(
     if is_traced((model, x, context)):
         raise InputError("This reads real values. Call it outside jit, and pass its result in.")
     key = as_key(jax.random.key(0) if key is None else key)
-    spread = np.linspace(0, len(x) - 1, min(len(x), _ROWS)).astype(int)
-    few, context = take_rows(jax.device_get((x, read_context(context, len(x)))), spread)
+    few, context = some_rows((x, read_context(context, len(x))), len(x))
     model = model.given(context).traced(few)
     wide = few.astype(np.promote_types(few.dtype, np.float32))
     bounds = (wide.min(0), wide.max(0)) if x.ndim == 2 else (wide.min(), wide.max())
@@ -136,6 +137,12 @@ def diagnose(
     obstacles = tuple(Obstacle(*site, name, effects[site.kind]) for site, name in found)
     loop = find_loop(model, few, key) if head else None
     return Diagnosis(obstacles, head, tail, loop, reach, bounds)
+
+
+def some_rows(tree: T, rows: int) -> T:
+    """The few that a model is read on, spread over them all, as NumPy arrays."""
+    spread = np.linspace(0, rows - 1, min(rows, _ROWS)).astype(int)
+    return take_rows(jax.device_get(tree), spread)
 
 
 def _confirmed(

@@ -12,7 +12,7 @@ from jaxrobust.program import Program, RuleSet, Shadowed, Step, Values, interpre
 from jaxrobust.program.interpreter import Rule
 from jaxrobust.transforms.repairs.shadows import carry, follow, join, smooth_part
 from jaxrobust.transforms.repairs.sites import Site, path, site_of
-from jaxrobust.transforms.repairs.surrogates import Softener, surrogate
+from jaxrobust.transforms.repairs.surrogates import Softener, Surrogate, surrogate
 
 _UNROLLED = 32
 """How many rounds of a `while_loop` are differentiated. Any later ones count as the identity."""
@@ -33,15 +33,21 @@ def relaxation(
         gate = gates.get(site) if (site := sites[step]) else None
         if site and gate is not None and site.kind in ("while_loop", "callback"):
             smooth = _unrolled(step, values, rules) if step.bodies else _alike(step, values)
-            return list(map(join, step.outputs, step.bind(lax.stop_gradient(inputs)), smooth))
+            surrogates = [None if each is None else Surrogate(each) for each in smooth]
+            results = step.bind(lax.stop_gradient(inputs))
+            with step.in_its_place():
+                return list(map(join, step.outputs, results, surrogates))
         if step.bodies:
             return _across_branches(step, values, rules) if step.name == "cond" else None
         exact, *others = step.bind(inputs)
-        if gate is not None and (soft := surrogate(step, values, exact, soften)) is not None:
-            soft = gate * soft + (1 - gate) * jnp.nan_to_num(widen(exact))
+        soft: Array | Surrogate | None
+        if gate is not None and (found := surrogate(step, values, exact, soften.at(step))):
+            gated = gate * found.smooth + (1 - gate) * jnp.nan_to_num(widen(exact))
+            soft = found._replace(smooth=gated)
         else:
-            soft = follow(step, values, exact, soften)
-        return [join(step.outputs[0], exact, soft), *others]
+            soft = follow(step, values, exact, soften.at(step))
+        with step.in_its_place():
+            return [join(step.outputs[0], exact, soft), *others]
 
     rules = RuleSet(apply, carry=carry)
     return rules

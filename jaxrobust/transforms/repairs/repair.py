@@ -9,17 +9,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import float_leaf, setting, widen
+from jaxrobust.arrays import as_key, float_leaf, setting, widen
 from jaxrobust.errors import InputError
+from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model, Static
+from jaxrobust.program.compat import Jitted
 from jaxrobust.program.interpreter import evaluate
+from jaxrobust.threats.base import Threat
+from jaxrobust.threats.inputs import read_inputs, require_threat
 from jaxrobust.transforms.bpda import declared_derivative, with_derivative
+from jaxrobust.transforms.edges import edge_width
+from jaxrobust.transforms.repairs.codecs import find_codec
 from jaxrobust.transforms.repairs.iterates import Loop, over_iterates
-from jaxrobust.transforms.repairs.obstacles import Obstacle, diagnose
+from jaxrobust.transforms.repairs.moves import Moves, measure_moves, moves_by_step
+from jaxrobust.transforms.repairs.obstacles import Obstacle, diagnose, some_rows
 from jaxrobust.transforms.repairs.relaxation import relaxation
-from jaxrobust.transforms.repairs.sites import Site, read_model
-from jaxrobust.transforms.repairs.stages import Stage, bypass, locate
+from jaxrobust.transforms.repairs.sites import Site, path, read_model, site_of
+from jaxrobust.transforms.repairs.stages import Head, Stage, bypass, locate
 from jaxrobust.transforms.repairs.surrogates import Softener
+from jaxrobust.transforms.survey import survey
 
 USUAL_WIDTH = 0.2
 _NEARBY_PAIRS = 2
@@ -31,22 +39,28 @@ class Plan(NamedTuple):
     Attributes:
         sites: The operations that get surrogates.
         width: The surrogates' width.
-        head: A stage to give the derivative of the identity.
+        head: A stage to give the derivative of the identity, or of the codec that it is.
         tail: A stage to leave out, so that the outputs are the logits before it.
         loop: A purifier, over whose iterates the derivative of what follows it is averaged.
+        moves: How far the attack moves the inputs of the sites that have edges. Their surrogates
+            are then about that wide, and sharpen during a run.
+        opened: Whether stages whose derivative the user defined are read as their own steps.
     """
 
     sites: tuple[Site, ...] = ()
     width: float = USUAL_WIDTH
-    head: Stage | None = None
+    head: Head | None = None
     tail: Stage | None = None
     loop: Loop | None = None
+    moves: Moves | None = None
+    opened: bool = False
 
 
 def repair(
     model: Model,
     x: ArrayLike,
     *,
+    threat: Threat | None = None,
     context: PyTree = None,
     obstacles: Iterable[Obstacle] | None = None,
     width: float = USUAL_WIDTH,
@@ -65,6 +79,9 @@ def repair(
     Args:
         model: From one of the `from_` functions.
         x: Real inputs. The result takes examples of their shape, in batches of any size.
+        threat: With it, each rounding, threshold, choice and look-up gets a derivative that is
+            large only near edges within the threat's reach, and that sharpens during a run. So does
+            one inside your own `bpda`, and a stage that behaves as JPEG. Pass it for coarse steps.
         context: That of `x`, if the model takes one. The result then takes one too.
         obstacles: The ones to repair, from `find_obstacles`. The default is all of them.
         width: The width of a soft step, as a fraction of the RMS distance from its threshold.
@@ -100,7 +117,10 @@ def repair(
     tail = found.tail if obstacles is None else None
     width = float(setting(width, "width", low=1e-6))
     head, loop = found.head if whole else None, found.loop if iterates else None
-    mended = follow_plan(model, Plan(sites_of(chosen), width, head, tail, loop))
+    plan = Plan(sites_of(chosen), width, head, tail, loop)
+    if threat is not None:
+        plan = with_edges(plan, model, x, threat, key, context)
+    mended = follow_plan(model, plan)
     if tail is not None:
         mended = model.wrapped(_with_real_outputs, mended)
     return mended if average is None else averaged(mended, average, found.bounds)
@@ -111,6 +131,39 @@ def sites_of(obstacles: Iterable[Obstacle]) -> tuple[Site, ...]:
     return tuple(Site(o.kind, o.source) for o in obstacles if o.kind not in ("random", "stage"))
 
 
+def with_edges(
+    plan: Plan, model: Model, x: Any, threat: Threat, key: Any, context: PyTree = None
+) -> Plan:
+    """The plan with the moves that the threat makes, and with any codec as its head."""
+    x = read_inputs(x, require_threat(threat))
+    key = as_key(jax.random.key(0) if key is None else key)
+    threat, limits = threat.split()
+    x, context, limits = some_rows((x, read_context(context, len(x)), limits), len(x))
+    moved = np.asarray(_random_steps(threat, limits, x, key))
+    model = model.given(context).traced(x)
+    if survey(model, x).has_callback:
+        plan = plan._replace(head=find_codec(model, x, moved, key) or plan.head)
+    elif not (plan.head or plan.loop or plan.tail):
+        plan = _opened(plan, model, x, key)
+    return plan._replace(moves=measure_moves(model, x, moved, key, plan.sites, plan.opened))
+
+
+def _opened(plan: Plan, model: Model, x: Any, key: PRNGKeyArray) -> Plan:
+    """The plan with the sites that the user's own derivatives hide, if there are any."""
+
+    def suspects(opened: bool) -> dict[Site | None, None]:
+        return dict.fromkeys(map(site_of, path(read_model(model, x, key, opened=opened))))
+
+    seen = suspects(False)
+    hidden = [site for site in suspects(True) if site and site not in seen]
+    return plan._replace(sites=(*plan.sites, *hidden), opened=True) if hidden else plan
+
+
+@Jitted
+def _random_steps(threat: Threat, limits: Any, x: Array, key: PRNGKeyArray) -> Array:
+    return threat.map(type(threat).random_step, limits, x, jax.random.split(key, len(x)))
+
+
 def follow_plan(model: Model, plan: Plan) -> Model:
     """The repaired model. If the plan has a tail, its outputs are the logits before that."""
     if not (plan.sites or plan.head or plan.tail or plan.loop):
@@ -118,7 +171,7 @@ def follow_plan(model: Model, plan: Plan) -> Model:
     output = model.output
     if plan.tail is not None:
         output = "binary_logit" if np.prod(plan.tail.cuts[0].shape) == 1 else "logits"
-    params = Static(plan._replace(width=0)), np.float32(plan.width)
+    params = Static(plan._replace(width=0, moves=None)), np.float32(plan.width), plan.moves or {}
     return model.wrapped(_relaxed, *params, output=output, on_host=False)
 
 
@@ -128,11 +181,15 @@ def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
     return model.wrapped(_averaged, *params, nearby_points=2 * _NEARBY_PAIRS)
 
 
-def _relaxed(params: tuple[Model, Static, Array], x: Array, key: PRNGKeyArray | None = None) -> Any:
-    model, plan, width = params[0], params[1].value, params[2]
-    program = read_model(model, x, key)
+def _relaxed(params: tuple[Model, Static, Array, Moves], x: Array, key: Any = None) -> Any:
+    model, static, width, moves = params
+    plan = static.value
+    program = read_model(model, x, key, opened=plan.opened)
     stage = bypass(program, plan.head) if plan.head and not plan.loop else None
-    rules = relaxation(program, dict.fromkeys(plan.sites, 1.0), Softener(width, len(x)), stage)
+    factor = edge_width() * width / USUAL_WIDTH
+    edges = {s: factor * move for s, move in moves_by_step(program, plan.sites, moves).items()}
+    soften = Softener(width, len(x), edges)
+    rules = relaxation(program, dict.fromkeys(plan.sites, 1.0), soften, stage)
     last = locate(program, plan.tail)[0][1][0] if plan.tail else program.outputs[0]
     if plan.loop:
         outputs = over_iterates(program, plan.loop, x, rules, last)

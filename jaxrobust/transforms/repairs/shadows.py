@@ -12,9 +12,9 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import widen
 from jaxrobust.program import Shadowed, Step, Value, Values
-from jaxrobust.transforms.bpda import with_derivative
-from jaxrobust.transforms.repairs.sites import COMPARISONS
-from jaxrobust.transforms.repairs.surrogates import Softener
+from jaxrobust.transforms.bpda import stand_in, with_derivative
+from jaxrobust.transforms.repairs.sites import COMPARISONS, divides
+from jaxrobust.transforms.repairs.surrogates import Softener, Surrogate, remainder
 
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "clamp": lambda low, x, high: jnp.clip(x, low, high),
@@ -43,11 +43,16 @@ def smooth_part(value: Value, held: Any) -> Array | None:
     return held.shadow if isinstance(held, Shadowed) else held if value.is_float else None
 
 
-def join(value: Value, exact: Any, smooth: Array | None) -> Any:
+def join(value: Value, exact: Any, smooth: Array | Surrogate | None) -> Any:
     """Give a float the derivative of `smooth`, and anything else a shadow that has it."""
     if smooth is None:
         return exact
-    joined = with_derivative(exact, smooth)
+    if not isinstance(smooth, Surrogate):
+        joined = with_derivative(exact, smooth)
+    elif smooth.is_checked:
+        joined = stand_in(exact, smooth.smooth, smooth.claim)
+    else:
+        joined = with_derivative(exact, smooth.smooth)
     return joined if value.is_float else Shadowed(exact, joined)
 
 
@@ -58,12 +63,14 @@ def carry(value: Value, held: Any) -> Any:
     return Shadowed(array, _as_float(held)) if whole and value.varies else array
 
 
-def follow(step: Step, values: Values, exact: Array, soften: Softener) -> Array | None:
+def follow(step: Step, values: Values, exact: Array, soften: Softener) -> Array | Surrogate | None:
     """A smooth version of a step's result, from its inputs' shadows, if the step has one."""
     name, inputs, held = step.name, values.read(step.inputs), [values[v] for v in step.inputs]
     data = _INDEXED.get(name, range(len(inputs)))
     if not any(isinstance(held[place], Shadowed) for place in data):
         return None
+    if divides(step):
+        return _divided(name, held[0].shadow, jnp.asarray(inputs[1]), exact, soften)
     if name == "select_n":
         return _select(inputs, held, exact) if len(inputs) == 3 else None
     known = (*_LOGIC, *COMPARISONS, *_ARITHMETIC, *_SAME_ON_FLOATS, *_MOVES, *_JOINS, *_INDEXED)
@@ -82,6 +89,18 @@ def follow(step: Step, values: Values, exact: Array, soften: Softener) -> Array 
         return _ARITHMETIC[name](*floats)
     fill = {"fill_value": 0.0} if step.params.get("fill_value") is not None else {}
     return None if name in _LOGIC else step.bind(floats, **fill)[0]
+
+
+def _divided(name: str, x: Array, by: Array, exact: Array, soften: Softener) -> Surrogate:
+    """An edge lies halfway between the last integer of one level and the first of the next."""
+    if name == "and":  # A mask such as 0xF0 rounds to its lowest bit.
+        size = jnp.maximum(by & -by, 1).astype(jnp.float32)
+        return Surrogate(x + size * soften.ripple(x + 0.5, size))
+    size = by.astype(jnp.float32)
+    if name == "rem":
+        return remainder(x + 0.5, size, exact, soften)
+    size = size if name == "div" else 2**size
+    return Surrogate(x / size + soften.ripple(x + 0.5, size))
 
 
 def _as_float(held: Any) -> Array:

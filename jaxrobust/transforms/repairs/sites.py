@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.extend import core
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.models.model import Model
@@ -12,6 +13,7 @@ from jaxrobust.program.interpreter import trace
 from jaxrobust.transforms.bpda import is_declared
 
 COMPARISONS = ("gt", "ge", "lt", "le")
+_DIVISIONS = ("div", "rem", "shift_right_logical", "shift_right_arithmetic", "and")
 _OF_FLOATS = {
     "rounding": ("round", "floor", "ceil", "rem"),
     "sign": ("sign",),
@@ -39,10 +41,20 @@ class Site(NamedTuple):
     source: str
 
 
-def read_model(model: Model, x: Array, key: PRNGKeyArray | None) -> Program:
-    """The model's function of `x` alone, before its outputs are read as logits."""
-    jaxpr, _ = trace(lambda x: model.raw(x, key), x)
-    return Program.of(jaxpr, lambda e: e.primitive.name == "remat2" or compat.calls(e, "_softmax"))
+def read_model(
+    model: Model, x: Array, key: PRNGKeyArray | None, *, opened: bool = False
+) -> Program:
+    """The model's function of `x` alone, before its outputs are read as logits.
+
+    If `opened`, a stage whose derivative the user defined is read as its own steps.
+    """
+
+    def opens(eqn: core.JaxprEqn) -> bool:
+        if opened and compat.has_users_derivative(eqn):
+            return True
+        return eqn.primitive.name == "remat2" or compat.calls(eqn, "_softmax")
+
+    return Program.of(trace(lambda x: model.raw(x, key), x)[0], opens)
 
 
 def path(program: Program) -> Iterator[Step]:
@@ -61,6 +73,13 @@ def site_of(step: Step) -> Site | None:
     if kind is None or (within and within not in _WITHIN_LIBRARY.get(kind, ())):
         return None
     return Site(kind, step.source.line)
+
+
+def divides(step: Step) -> bool:
+    """Whether a step divides an integer by a constant, or masks its low bits, and so rounds it."""
+    if step.name not in _DIVISIONS or step.inputs[1].varies:
+        return False
+    return jnp.issubdtype(step.inputs[0].aval.dtype, jnp.integer)
 
 
 def softmax_of(step: Step) -> tuple[Value, tuple[int, ...]] | None:

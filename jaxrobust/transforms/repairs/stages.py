@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat
 from jaxrobust.program.interpreter import Rule, equations, evaluate
-from jaxrobust.transforms.bpda import with_derivative
+from jaxrobust.transforms.bpda import stand_in
 from jaxrobust.transforms.checkpointing import checkpointed
 from jaxrobust.transforms.repairs.probes import probe
 from jaxrobust.transforms.repairs.sites import read_model
@@ -54,6 +54,21 @@ class Stage(NamedTuple):
     slope: float
     offset: float = 0.0
 
+    def surrogate(self, x: Array) -> Array:
+        """The line."""
+        return self.slope * x + self.offset
+
+
+class Head(Protocol):
+    """A first stage that has a surrogate."""
+
+    @property
+    def cuts(self) -> tuple[Cut, ...]:
+        """Its ends."""
+
+    def surrogate(self, x: Array) -> Array:
+        """What stands in for it."""
+
 
 def cuts(program: Program) -> dict[Cut, Value]:
     """The float cuts in order, from the input on. A body has some if one varying value enters."""
@@ -76,7 +91,7 @@ def cuts(program: Program) -> dict[Cut, Value]:
     return found
 
 
-def locate(program: Program, stage: Stage) -> list[tuple[Program, list[Value]]]:
+def locate(program: Program, stage: Head) -> list[tuple[Program, list[Value]]]:
     """The program or bodies that have a stage, each with the values at its cuts."""
     every = [(body, cuts(body)) for body in program.programs()]
     if found := [(body, named) for body, named in every if named.keys() >= set(stage.cuts)]:
@@ -87,17 +102,19 @@ def locate(program: Program, stage: Stage) -> list[tuple[Program, list[Value]]]:
     )
 
 
-def bypass(program: Program, head: Stage) -> Rule:
-    """The rule that gives a head the derivative of the straight line that fits it."""
+def bypass(program: Program, head: Head) -> Rule:
+    """The rule that gives a head the derivative of its surrogate."""
     ends = {step: pair for body, pair in locate(program, head) for step in between(body, *pair)}
 
     def apply(step: Step, values: Values) -> list[Any] | None:
         if step not in ends:
             return None
         (start, end), outputs = ends[step], step.bind(lax.stop_gradient(values.read(step.inputs)))
-        pairs = zip(step.outputs, outputs, strict=True)
-        line = head.slope * values[start] + head.offset
-        return [with_derivative(array, line) if value is end else array for value, array in pairs]
+        if end in step.outputs:
+            at = step.outputs.index(end)
+            with step.in_its_place():
+                outputs[at] = stand_in(outputs[at], head.surrogate(values[start]))
+        return outputs
 
     return apply
 

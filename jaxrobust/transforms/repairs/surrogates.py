@@ -1,27 +1,68 @@
-"""Smooth stand-ins for single operations. Widths are fractions of a row's RMS."""
+"""Smooth stand-ins for single operations. Widths are fractions of a row's RMS, or of a move."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxrobust.arrays import widen
 from jaxrobust.program import Shadowed, Step, Values
 from jaxrobust.transforms.bpda import held_constant, with_derivative
+from jaxrobust.transforms.edges import ripple
 from jaxrobust.transforms.repairs.sites import COMPARISONS, chooser_of, softmax_of
 
 _HUGE = 1e15
 _SATURATED_SQUASH, _SATURATED_GAP, _MASKED_GAP = 10.0, 14.0, 1e6
 _LOWEST = {"logistic": 0.0, "tanh": -1.0, "erf": -1.0}
 _LONGEST_SOFT_SORT = 32
+_MOST_SOFT_EDGES = 64
+
+
+class Surrogate(NamedTuple):
+    """A smooth version of a step's result.
+
+    Attributes:
+        smooth: What has the derivative.
+        claim: A real array and a predicted one, whose changes should agree. By default they are
+            the result and `smooth`.
+        is_checked: False where the two differ by design.
+    """
+
+    smooth: Array
+    claim: tuple[Array, Array] | None = None
+    is_checked: bool = True
 
 
 class Softener(NamedTuple):
-    """The width of every surrogate, and the batch size, so that no RMS mixes rows."""
+    """The widths of the surrogates.
+
+    Attributes:
+        width: As a fraction of a row's RMS.
+        rows: The batch size, so that no RMS mixes rows.
+        edges: The widths of the steps whose moves were measured, in the units of their inputs.
+        edge: That of the step at hand, if it has one. It then takes the place of `width`.
+    """
 
     width: Array | float
     rows: int
+    edges: Mapping[Step, Array] = MappingProxyType({})
+    edge: Array | None = None
+
+    def at(self, step: Step) -> "Softener":
+        """The same, for one step."""
+        return self._replace(edge=self.edges.get(step))
+
+    def scale(self, values: Array) -> Array:
+        """The width, in the units of `values`."""
+        return self.width * self.rms(values) if self.edge is None else self.edge
+
+    def ripple(self, x: Array, size: Any = 1) -> Array:
+        """What puts edges into the line `x / size`, where that is whole. Without one, nothing."""
+        return jnp.zeros_like(x) if self.edge is None else ripple(x / size, self.edge / abs(size))
 
     def rms(self, values: Array) -> Array:
         """Each row's RMS, without derivative. Infinite entries, as from a mask, are left out."""
@@ -32,65 +73,80 @@ class Softener(NamedTuple):
     def step(self, distance: Array) -> Array:
         """From 0 to 1 as `distance` passes zero. Its tails are heavy, so far entries count too."""
         distance = jnp.clip(jnp.nan_to_num(widen(distance)), -_HUGE, _HUGE)
-        return 0.5 + 0.5 * distance / (jnp.abs(distance) + self.width * self.rms(distance))
+        return 0.5 + 0.5 * distance / (jnp.abs(distance) + self.scale(distance))
 
     def bump(self, gap: Array) -> Array:
         """1 where `gap` is zero. It reaches the nearest other value, in a row that has a zero."""
         gap = jnp.clip(jnp.nan_to_num(widen(gap)), -_HUGE, _HUGE)
         axes = tuple(range(gap.shape[:1] == (self.rows,), gap.ndim))
         nearest = jnp.min(jnp.where(gap == 0, _HUGE, jnp.abs(gap)), axes, keepdims=True)
-        width = held_constant(jnp.maximum(nearest, self.width * self.rms(gap)))
+        width = held_constant(jnp.maximum(nearest, self.scale(gap)))
         return jnp.any(gap == 0, axes, keepdims=True) / (1 + (gap / width) ** 2)
 
     def choice(self, chooser: Step, values: Values) -> Array:
         """A soft `argmax` or `argmin`, as weights along a last axis."""
         scores, (axis,) = widen(values[chooser.inputs[0]]), chooser.params["axes"]
         scores = jnp.clip(scores if chooser.name == "argmax" else -scores, -_HUGE, _HUGE)
-        spread = self.rms(scores - jnp.max(scores, axis, keepdims=True))
-        return jax.nn.softmax(jnp.moveaxis(scores / (self.width * spread), axis, -1))
+        width = self.width * self.rms(scores - jnp.max(scores, axis, keepdims=True))
+        if chooser in self.edges:  # The gap between two close rivals moves less than most scores.
+            width = self.edges[chooser] / 2
+        return jax.nn.softmax(jnp.moveaxis(scores / width, axis, -1))
 
     def ranks(self, x: Array, ordered: Array, axis: int) -> Array:
         """Each sorted entry as a mean of the entries that are nearly tied with it."""
         x, ordered = (jnp.moveaxis(widen(values), axis, -1) for values in (x, ordered))
         gaps = ordered[..., :, None] - x[..., None, :]
-        weights = 1 / (1 + (gaps / (self.width * self.rms(gaps))) ** 2)
+        weights = 1 / (1 + (gaps / self.scale(gaps)) ** 2)
         weights = held_constant(weights / jnp.sum(weights, -1, keepdims=True))
         return jnp.moveaxis(jnp.sum(weights * x[..., None, :], -1), -1, axis)
 
 
-def surrogate(step: Step, values: Values, exact: Array, soften: Softener) -> Array | None:
+def surrogate(step: Step, values: Values, exact: Array, soften: Softener) -> Surrogate | None:
     """A smooth version of the result of a step at a site, if there is one."""
     name, x, last = step.name, values.read(step.inputs)[0], values[step.inputs[-1]]
-    if name in ("round", "floor", "ceil", "convert_element_type", "stop_gradient"):
-        return widen(x)
-    if name == "rem":  # So that x - x % step has the derivative of x.
-        return widen(jnp.zeros_like(exact))
+    if name in ("round", "floor", "ceil", "convert_element_type"):
+        x = widen(x)
+        return Surrogate(x + soften.ripple(x + 0.5 if name == "round" else x))
+    if name == "stop_gradient":
+        return Surrogate(widen(x), is_checked=False)
+    if name == "rem":
+        return remainder(widen(x), lax.stop_gradient(widen(last)), exact, soften)
     if name == "sign":
-        return 2 * soften.step(x) - 1
+        return Surrogate(2 * soften.step(x) - 1)
     if name in COMPARISONS:
-        return soften.step(x - last if name in ("gt", "ge") else last - x)
+        soft = soften.step(x - last if name in ("gt", "ge") else last - x)
+        # An entry that is compared with itself, as the k-th largest is, lies on the edge for good.
+        return Surrogate(soft, (exact, jnp.where(x == last, exact, soft)))
     if name in ("eq", "ne"):
-        return soften.bump(x - last) if name == "eq" else 1 - soften.bump(x - last)
+        soft = soften.bump(x - last)
+        return Surrogate(soft if name == "eq" else 1 - soft, is_checked=False)
     if name in _LOWEST:  # Only a sigmoid whose inputs are so large that it is a step is softened.
         soft = _LOWEST[name] + (1 - _LOWEST[name]) * soften.step(x)
-        return jnp.where(soften.rms(widen(x)) > _SATURATED_SQUASH, soft, exact)
+        is_step = soften.rms(widen(x)) > _SATURATED_SQUASH
+        return Surrogate(jnp.where(is_step, soft, exact), is_checked=False)
     if softmax := softmax_of(step):
-        return _cooled_softmax(values[softmax[0]], softmax[1])
+        return Surrogate(_cooled_softmax(values[softmax[0]], softmax[1]), is_checked=False)
     if name in ("argmax", "argmin"):
         weights = soften.choice(step, values)
-        return weights @ jnp.arange(weights.shape[-1], dtype=weights.dtype)
+        return Surrogate(weights @ jnp.arange(weights.shape[-1], dtype=weights.dtype))
     if name.startswith("scatter"):
         return _scattered(step, values, exact, soften)
     if name == "sort" and x.shape[step.params["dimension"]] <= _LONGEST_SOFT_SORT:
-        return soften.ranks(x, exact, step.params["dimension"])
+        return Surrogate(soften.ranks(x, exact, step.params["dimension"]))
     if name == "searchsorted":
-        return _bin_position(x, last.shadow if isinstance(last, Shadowed) else last)
+        return Surrogate(_bin(x, last.shadow if isinstance(last, Shadowed) else last, soften))
     if name == "gather" and isinstance(last, Shadowed):
         return _looked_up(step, values, exact, soften)
     return None
 
 
-def _scattered(step: Step, values: Values, exact: Array, soften: Softener) -> Array | None:
+def remainder(x: Array, size: Array, exact: Array, soften: Softener) -> Surrogate:
+    """So that `x - x % size` has the derivative of a rounding, which is what is checked."""
+    soft = -size * soften.ripple(x, size)
+    return Surrogate(soft, (x - exact, x - soft))
+
+
+def _scattered(step: Step, values: Values, exact: Array, soften: Softener) -> Surrogate | None:
     """The chosen entries, or a mask of them, put back in place: a soft step at the last one."""
     chooser = chooser_of(step.inputs[1])
     if chooser is None or chooser.name == "argmin" or step.inputs[0].varies:
@@ -100,31 +156,46 @@ def _scattered(step: Step, values: Values, exact: Array, soften: Softener) -> Ar
         last = jnp.min(top, chooser.params.get("axis", -1), keepdims=True)
     else:
         last = jnp.max(x, chooser.params["axes"], keepdims=True)
-    mask = with_derivative(x >= last, soften.step(x - last)).reshape(exact.shape)
+    soft = soften.at(chooser).step(x - last)
+    mask = with_derivative(x >= last, soft).reshape(exact.shape)
+    claim = x >= last, jnp.where(x == last, 1, soft)
     if step.inputs[2].varies:
-        return mask * x.reshape(exact.shape)
+        return Surrogate(mask * x.reshape(exact.shape), claim)
     background, _, updates = map(widen, values.read(step.inputs))
-    return background + (jnp.mean(updates) - jnp.mean(background)) * mask
+    return Surrogate(background + (jnp.mean(updates) - jnp.mean(background)) * mask, claim)
 
 
-def _looked_up(step: Step, values: Values, exact: Array, soften: Softener) -> Array:
+def _looked_up(step: Step, values: Values, exact: Array, soften: Softener) -> Surrogate:
     """The entry, plus the table's slope along each index times that index's shadow."""
     (table, index), shadow = values.read(step.inputs), values[step.inputs[1]].shadow
     chooser = chooser_of(step.inputs[1])
     if chooser is not None and chooser.name != "top_k":  # A codebook's rows have no order.
         weights = soften.choice(chooser, values)
         if weights.shape[-1] == len(table) and weights[..., 0].size * table[0].size == exact.size:
-            return jnp.tensordot(weights, widen(table), 1).reshape(exact.shape)
-    layout, smooth = step.params["dimension_numbers"], widen(exact)
+            return Surrogate(jnp.tensordot(weights, widen(table), 1).reshape(exact.shape))
+    layout = step.params["dimension_numbers"]
+    smooth = predicted = widen(exact)
     for part, axis in enumerate(layout.start_index_map):
         at, size = index[..., part].astype(jnp.int32), jnp.shape(table)[axis]
-        # The slope is taken over a stretch that is long enough to span the steps of a staircase.
-        reach = jnp.maximum(jnp.round(jnp.maximum(soften.width, 0.1) * size / 2), 1).astype(int)
+        # The slope is taken over a stretch that spans the steps of a staircase, or the moves.
+        stretch = jnp.maximum(soften.width, 0.1) * size / 2 if soften.edge is None else soften.edge
+        reach = jnp.maximum(jnp.round(stretch), 1).astype(int)
         ends = (jnp.clip(at + move, 0, size - 1).astype(index.dtype) for move in (reach, -reach))
         high, low = (widen(step.bind([table, index.at[..., part].set(end)])[0]) for end in ends)
         offset = jnp.expand_dims(shadow[..., part] - at, layout.offset_dims)
         smooth += (high - low) / (2 * reach) * offset
-    return smooth
+        # That is the slope of the table's running mean.
+        mean = step.bind([_running_mean(table, axis, reach), index], fill_value=None)[0]
+        predicted += jnp.where(reach > 1, mean - widen(exact), 0)
+    return Surrogate(smooth, (exact, predicted))
+
+
+def _running_mean(table: Array, axis: int, reach: Array) -> Array:
+    table = jnp.moveaxis(jnp.asarray(table, jnp.float32), axis, -1)
+    sums = jnp.cumulative_sum(table, axis=-1, include_initial=True)
+    places = jnp.arange(table.shape[-1])
+    low, high = jnp.maximum(places - reach, 0), jnp.minimum(places + reach + 1, len(places))
+    return jnp.moveaxis((sums[..., high] - sums[..., low]) / (high - low), -1, axis)
 
 
 def _cooled_softmax(scores: Array, axes: tuple[int, ...]) -> Array:
@@ -136,7 +207,9 @@ def _cooled_softmax(scores: Array, axes: tuple[int, ...]) -> Array:
     return jax.nn.softmax(scores / held_constant(scale), axes)
 
 
-def _bin_position(edges: Array, x: Array) -> Array:
-    """Where `x` lies among sorted edges, on a straight line from the first to the last."""
+def _bin(edges: Array, x: Array, soften: Softener) -> Array:
+    """Where `x` lies among sorted edges: past a soft step at each, or on a line through them."""
+    if soften.edge is not None and len(edges) <= _MOST_SOFT_EDGES:
+        return jnp.sum(soften.step(widen(x)[..., None] - edges), axis=-1)
     span = widen(edges[-1] - edges[0])
     return 0.5 + (widen(x) - edges[0]) * max(len(edges) - 1, 1) / jnp.where(span > 0, span, 1)

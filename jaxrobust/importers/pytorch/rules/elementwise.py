@@ -13,7 +13,7 @@ from jax.scipy import special
 from jaxtyping import Array
 
 from jaxrobust.importers.pytorch.graph import Call, Rule
-from jaxrobust.transforms.bpda import declared_bpda
+from jaxrobust.transforms.bpda import stand_in
 
 
 def cast(value: Any, dtype: Any) -> Array:
@@ -133,7 +133,7 @@ def _fake_quantise(call: Call, x: Array, scale: Any, zero: Any, low: int, high: 
     levels = jnp.round(x * (1 / jnp.float32(scale))) + zero
     inside = (low <= levels) & (levels <= high)
     exact = ((jnp.clip(levels, low, high) - zero) * scale).astype(x.dtype)
-    return declared_bpda(exact, jnp.where(inside, x, exact)), inside
+    return stand_in(exact, jnp.where(inside, x, exact)), inside
 
 
 _SAME_NAME = """acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or

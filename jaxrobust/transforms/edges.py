@@ -1,0 +1,32 @@
+"""A derivative for rounding that knows where the edges between its levels are.
+
+Where a step is much wider than the attack's moves, few values can cross an edge, and the identity
+spends the budget on them all. This derivative is large only near an edge. It starts wide enough
+to see every edge within reach, and sharpens as the search's temperature falls. Where the moves are
+wider than a step, it is the identity.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jaxrobust.transforms.bpda import held_constant
+from jaxrobust.transforms.smoothing import current_temperature
+
+_SHARPEST = 0.15
+_WIDENING = 40.0
+_TINY = 1e-12
+
+
+def edge_width() -> Array:
+    """The width of an edge now, as a multiple of how far a random step of the attack moves."""
+    return _SHARPEST + _WIDENING * current_temperature()
+
+
+def ripple(position: Array, width: ArrayLike) -> Array:
+    """What turns the line `position` into a smooth staircase, with edges at the whole numbers.
+
+    Its slope falls as the square of the distance from an edge, so that far edges still count.
+    """
+    distance = position - held_constant(jnp.round(position))
+    width = width + _TINY
+    return distance * (0.5 - jnp.abs(distance)) / (width + jnp.abs(distance))
