@@ -222,6 +222,26 @@ def test_a_fine_quantiser_under_the_identity_is_reportable():
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("kind", ["NumPy", "PyTorch"])
+def test_a_codec_behind_a_custom_backward_on_the_host_is_withheld(kind):
+    if kind == "NumPy":
+        model = jrb.from_numpy(
+            lambda x: np.float32((codec(x, np.round) - 0.5) @ W),
+            vjp=lambda x, pull: np.outer(pull, W),
+            output="binary_logit",
+        )
+    else:
+        torch = peer("torch")
+        stage = jrb.bpda(lambda x: torch.from_numpy(np.float32(codec(x.numpy(), np.round))))
+        model = jrb.from_torch(
+            lambda x: (stage(x) - 0.5) @ torch.tensor(W), output="binary_logit", compile=False
+        )
+    report = jrb.evaluate(model, THREAT, X, Y, **QUICK)
+    assert not report.reportable
+    assert report.checks["surrogate" if kind == "PyTorch" else "gradient"].withholds
+
+
+@pytest.mark.integration
 def test_a_search_model_without_the_stage_is_withheld():
     report = jrb.evaluate(
         classifier(codec), THREAT, X, Y, search_model=classifier(lambda x: x), **QUICK

@@ -24,10 +24,12 @@ from jaxrobust.checks.sample import draw_sample
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.problem import Problem, Rows, Task, row_keys
 from jaxrobust.core.state import State
+from jaxrobust.models.model import Model
 from jaxrobust.runtime.loops import share_out
 from jaxrobust.runtime.tiles import Backend
 from jaxrobust.threats import Linf
 from jaxrobust.transforms.fast import plain_layout
+from jaxrobust.transforms.repairs.repair import unaveraged
 from jaxrobust.transforms.repairs.sites import read_model
 from jaxrobust.transforms.survey import survey
 
@@ -137,16 +139,16 @@ def _measure(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -
 
 def _compare(task: Task, rows: Rows) -> tuple[Fits, tuple[int, int]]:
     """The fits, and the forward and backward passes that they take for each row."""
-    guide = task.search_model or task.model
+    averaged = task.search_model or task.model
+    guide = unaveraged(averaged)  # The noise of the nearby points would hide a stage's jumps.
     points = _points(task, rows)
     program = read_model(guide, rows.x, task.key)
     found = responses.of_stages(program, points)
-    each = max(guide.nearby_points, 1)
-    forwards = len(points) * each if found else 0
+    forwards = len(points) if found else 0
     backwards = 0
-    if responses.has_unread_backward(guide, program):
+    if responses.has_unread_backward(averaged, program):
         found.append(responses.of_backward(guide, points, task.key))
-        backwards = len(points) * responses.GRADIENTS * each
+        backwards = len(points) * responses.GRADIENTS
         forwards += len(points) + backwards
     fits = [_fit(response, isinstance(task.threat, Linf)) for response in found]
     names = [response.name for response in found]
@@ -158,7 +160,7 @@ def _compare(task: Task, rows: Rows) -> tuple[Fits, tuple[int, int]]:
     return Fits(tuple(names), fits), (forwards, backwards)
 
 
-def _fit_of_search_model(task: Task, guide: Any, points: Array) -> tuple[str, Fit, int]:
+def _fit_of_search_model(task: Task, guide: Model, points: Array) -> tuple[str, Fit, int]:
     """A guide that has the model's own decisions fits, whatever the model's scores say."""
     classifies = task.goal.classifies
     response = responses.of_search_model(task.model, guide, points, task.key, classifies=classifies)

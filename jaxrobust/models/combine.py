@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,10 +59,9 @@ def with_alarm(model: Model, detector: Model) -> Model:
 
 def parts_of(model: Model) -> tuple[Model, ...]:
     """The classifier and the detector that `with_alarm` joined, or else the model alone."""
-    if model.function.value is not _beside or model.settings is None:
+    if model.function.value is not _beside:
         return (model,)
-    parts = eqx.combine(model.weights, model.settings.value)
-    return tuple(part.given(model.context) for part in parts)
+    return tuple(part.given(model.context) for part in model.parts())
 
 
 def _beside(parts: tuple[Model, Model], x: Array, key: PRNGKeyArray | None = None) -> Array:

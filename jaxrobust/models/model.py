@@ -216,7 +216,7 @@ class Model(eqx.Module):
     @property
     def note(self) -> str:
         """Whether it was translated or is called on the host, and why. Empty for a JAX model."""
-        notes = [getattr(self.function.value, "note", ""), *(part.note for part in self._parts())]
+        notes = [getattr(self.function.value, "note", ""), *(part.note for part in self.parts())]
         return " ".join(dict.fromkeys(filter(None, notes)))
 
     def predict_rows(
@@ -244,6 +244,10 @@ class Model(eqx.Module):
         flags = {"stochastic": self.stochastic, "on_host": self.on_host} | flags
         return Model(fn, (self.given(None), *others), wraps=True, **flags).given(self.context)
 
+    def parts(self) -> list["Model"]:
+        """The models among its parameters."""
+        return list(filter(is_model, jax.tree.leaves(self._params(), is_leaf=is_model)))
+
     def given_row(self, context: PyTree) -> "Model":
         """`given`, for one row's context without the row axis, as inside `vmap`."""
         return self.given(jax.tree.map(lambda leaf: leaf[None], context))
@@ -255,7 +259,7 @@ class Model(eqx.Module):
         """
         if self.snapshot is not None:
             return True
-        return all(part.is_traced() for part in self._parts()) if self.wraps else self.on_host
+        return all(part.is_traced() for part in self.parts()) if self.wraps else self.on_host
 
     def _jaxpr(self, x: Any, rows: int) -> Any:
         def batch(like: Any) -> jax.ShapeDtypeStruct:
@@ -283,10 +287,6 @@ class Model(eqx.Module):
 
     def _params(self) -> PyTree:
         return None if self.settings is None else eqx.combine(self.weights, self.settings.value)
-
-    def _parts(self) -> list["Model"]:
-        """The models among its parameters."""
-        return list(filter(is_model, jax.tree.leaves(self._params(), is_leaf=is_model)))
 
     def _with_parts(self, change: Callable[["Model"], "Model"]) -> "Model":
         """The model with each of its parts changed, or itself if none of them is."""

@@ -10,7 +10,8 @@ from jaxrobust.program import compat
 
 _JAX, _OURS = Path(jax.__file__).parent.as_posix(), Path(__file__).parents[1].as_posix()
 _BOUNDARY = f"{_OURS}/models/model.py"
-_HIDDEN = (f"{_JAX}/", f"{_OURS}/models/", f"{_OURS}/program/", f"{_OURS}/transforms/")
+_WRAPPERS = ("models/", "program/", "transforms/", "importers/bpda.py")
+_HIDDEN = (f"{_JAX}/", *(f"{_OURS}/{name}" for name in _WRAPPERS))
 _FRAMEWORKS = ("/flax/", "/equinox/", "/optax/", "/jaxtyping/", "/contextlib.py", "/functools.py")
 _ACTIVATIONS = (f"{_JAX}/_src/nn/functions.py", f"{_JAX}/_src/ops/special.py")
 

@@ -181,6 +181,11 @@ def averaged(model: Model, reach: ArrayLike, bounds: tuple[Any, Any]) -> Model:
     return model.wrapped(_averaged, *params, nearby_points=2 * _NEARBY_PAIRS)
 
 
+def unaveraged(model: Model) -> Model:
+    """Undo `averaged`, if it was applied."""
+    return model.parts()[0].given(model.context) if model.nearby_points else model
+
+
 def _relaxed(params: tuple[Model, Static, Array, Moves], x: Array, key: Any = None) -> Any:
     model, static, width, moves = params
     plan = static.value
