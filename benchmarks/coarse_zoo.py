@@ -56,6 +56,10 @@ def on_host(stage: Callable[[np.ndarray], Any], x: Array) -> Array:
     return jax.pure_callback(stage, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
+def soft_clip(x: Array) -> Array:
+    return jax.nn.softplus(20 * x) / 20 - jax.nn.softplus(20 * (x - 1)) / 20
+
+
 def jpeg(quality: int) -> Callable[..., Array]:
     """Pillow's. Backwards it is a copy of the codec, with the tables that Pillow wrote."""
     Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG", quality=quality)
@@ -64,19 +68,19 @@ def jpeg(quality: int) -> Callable[..., Array]:
 
     def copy(x: Array, width: Array) -> Array:
         if x.shape[-1] == 1:
-            return in_blocks(x - 128 / 255, DCT, luma, width)
+            return in_blocks(x - 128 / 255, DCT, luma, width) + 128 / 255
         planes = x @ YCBCR.T
         colours = jax.image.resize(planes[..., 1:], (len(x), 16, 16, 2), "linear", antialias=False)
         colours = in_blocks(colours, DCT, chroma, width)
         colours = jax.image.resize(colours, (len(x), 32, 32, 2), "linear")
-        grey = in_blocks(planes[..., :1] - 128 / 255, DCT, luma, width)
+        grey = in_blocks(planes[..., :1] - 128 / 255, DCT, luma, width) + 128 / 255
         return jnp.concatenate([grey, colours], axis=-1) @ np.linalg.inv(YCBCR).T
 
     def stage(x: Array, width: Any = None) -> Array:
         if width is None:
             return real(x)
-        exact = real(lax.stop_gradient(x))
-        return backwards_as(exact, copy(x, width) * ((exact > 0) & (exact < 1)))
+        soft = copy(x, width)
+        return backwards_as(real(lax.stop_gradient(x)), soft_clip(soft))
 
     return stage
 

@@ -161,10 +161,11 @@ def by_edges(softened: Callable[[Array, Array], Array]) -> Attacks:
     return Attacks(sharpening(softened, *schedules), second_opinion(softened, 0.05, 0.015))
 
 
-def both(a: Attacks, b: Attacks) -> Attacks:
-    def joined(first: Specific, second: Specific) -> Specific:
-        return lambda threat, x, y: [*first(threat, x, y), *second(threat, x, y)]
+def joined(first: Specific, second: Specific) -> Specific:
+    return lambda threat, x, y: [*first(threat, x, y), *second(threat, x, y)]
 
+
+def both(a: Attacks, b: Attacks) -> Attacks:
     return Attacks(*map(joined, a, b))
 
 
@@ -238,9 +239,9 @@ def defences(data: Path) -> Iterator[Defence]:
     binary = CHECKPOINTS["mnist_abs_binary_cnn"]
     w = jax.device_put(binary.weights(data))
     model = jrb.from_function(binary.apply, w)
-    yield Defence(
-        "input binarisation", model, 0.3, Attacks(over_binary_images(w), black_box(model))
-    )
+    guide = jrb.from_function(lambda w, x: abs_cnn(w, jrb.bpda(jnp.round)(x)), w)
+    attacks = Attacks(joined(over_binary_images(w), black_box(model)), through(guide).second)
+    yield Defence("input binarisation", model, 0.3, attacks)
 
     def ramps(x: Array, slope: float) -> Array:
         """A soft step for each level but the first, which is always on."""

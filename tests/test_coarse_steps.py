@@ -103,6 +103,7 @@ ROUNDINGS = {
     "nearest level": by_nearest,
     "in a scan": in_a_scan,
     "in the user's bpda": jrb.bpda(jnp.round),
+    "straight through": lambda x: x + lax.stop_gradient(jnp.round(x) - x),
 }
 
 
@@ -117,6 +118,19 @@ def test_a_repair_for_the_threat_finds_the_edges_however_they_are_written(roundi
     mended = jrb.repair(model, X, threat=THREAT)
     np.testing.assert_allclose(mended(X)[:, 1], SCORES, atol=1e-4)
     assert EXACT <= survivors(model, mended) <= EXACT + 1
+
+
+@pytest.mark.parametrize(
+    "truncate",
+    [lambda x: x.astype(int), lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x)), jnp.trunc],
+    ids=["cast", "magnitude", "trunc"],
+)
+def test_a_dead_zone_has_no_edge_at_zero(truncate):
+    x = np.float32([[0.02, -0.02, 0.98, -0.98, 1.5]] * 2)
+    model = jrb.from_function(lambda x: 1.0 * truncate(x))
+    mended = jrb.repair(model, x, threat=jrb.Linf(0.01, bounds=None))
+    slopes = jax.grad(lambda x: mended(x).sum())(x)[0]
+    assert max(slopes[:2]) < 0.3 < 2 < min(slopes[2:4])
 
 
 def assert_exact(report):

@@ -60,9 +60,9 @@ def measure(
     """Attack and check as `evaluate` does, under `jit`, `vmap` and sharding, with no callback.
 
     The arguments are `evaluate`'s. It softens derivatives unless `adapt` is false, but chooses no
-    repair: give it one as `search_model=jrb.repair(model, x)`. All rows stay on the devices, and
-    under a trace they follow the sharding of `x`. What `evaluate` would refuse in the values, such
-    as a row outside the bounds, fails the report's `model` check. With a list of threats,
+    repair: pass `search_model=jrb.repair(model, x, threat=threat)`. All rows stay on the devices,
+    and under a trace they follow the sharding of `x`. What `evaluate` would refuse in the values,
+    such as a row outside the bounds, fails the report's `model` check. With a list of threats,
     `examples` is each row's worst case, and `report()` gives a `UnionReport`.
 
     Examples:

@@ -27,6 +27,17 @@ def ripple(position: Array, width: ArrayLike) -> Array:
 
     Its slope falls as the square of the distance from an edge, so that far edges still count.
     """
-    distance = position - held_constant(jnp.round(position))
-    width = width + _TINY
-    return distance * (0.5 - jnp.abs(distance)) / (width + jnp.abs(distance))
+    return _about(position - held_constant(jnp.round(position)), width)
+
+
+def truncating_ripple(position: Array, width: ArrayLike) -> Array:
+    """The same with no edge at zero, as for rounding towards zero."""
+    sign = held_constant(jnp.where(position < 0, -1.0, 1.0))
+    size = sign * position
+    edge = held_constant(jnp.maximum(jnp.round(size), 1))
+    return sign * (_about(size - edge, width) - _about(jnp.float32(-1), width))
+
+
+def _about(distance: Array, width: ArrayLike) -> Array:
+    """The staircase less the line, at some distance from an edge."""
+    return distance * (0.5 - jnp.abs(distance)) / (width + jnp.abs(distance) + _TINY)

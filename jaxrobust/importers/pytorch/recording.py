@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import torch
 from jaxtyping import Array, PRNGKeyArray, PyTree
+from torch._subclasses.fake_tensor import FakeTensor
 
 from jaxrobust.errors import InputError
 from jaxrobust.importers.pytorch import surrogates
@@ -45,6 +47,7 @@ class Recording:
                 surrogates.watched(call=fallback.attempt),
                 torch.enable_grad(),
                 _without_onednn(),
+                _without_fake_tensors_log(),
             ):
                 fallback.guard_layers()
                 try:
@@ -107,3 +110,15 @@ class Recording:
 def _without_onednn() -> contextlib.AbstractContextManager[None]:
     """An LSTM would otherwise be one opaque operation. `None` leaves a flag alone."""
     return torch.backends.mkldnn.flags(False, None, None, None)
+
+
+@contextlib.contextmanager
+def _without_fake_tensors_log() -> Iterator[None]:
+    """PyTorch logs a traceback for each error that it then raises, and that is handled here."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

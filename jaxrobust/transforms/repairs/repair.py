@@ -71,10 +71,10 @@ def repair(
 ) -> Model:
     """The same outputs, with surrogate derivatives wherever `find_obstacles` finds one hidden.
 
-    Rounding, casts and callbacks get the identity, comparisons a soft step, and look-ups the
-    table's slope. A `while_loop` is differentiated for its first 32 rounds. Behind a saturated
-    softmax, the derivative is that of the logits, rescaled. `evaluate` tries several such repairs
-    by itself: to choose for it, pass this function's result as `search_model`.
+    Without `threat`, rounding, casts and callbacks get the identity, comparisons a soft step, and
+    look-ups the table's slope. A `while_loop` is differentiated for its first 32 rounds. Behind a
+    saturated softmax, the derivative is that of the logits, rescaled. `evaluate` tries several such
+    repairs by itself: to choose for it, pass this function's result as `search_model`.
 
     Args:
         model: From one of the `from_` functions.
@@ -119,7 +119,10 @@ def repair(
     head, loop = found.head if whole else None, found.loop if iterates else None
     plan = Plan(sites_of(chosen), width, head, tail, loop)
     if threat is not None:
-        plan = with_edges(plan, model, x, threat, key, context)
+        sharp = with_edges(
+            plan if stage else plan._replace(head=None), model, x, threat, key, context
+        )
+        plan = sharp if sharp.moves or sharp.head else plan
     mended = follow_plan(model, plan)
     if tail is not None:
         mended = model.wrapped(_with_real_outputs, mended)
@@ -141,22 +144,27 @@ def with_edges(
     x, context, limits = some_rows((x, read_context(context, len(x)), limits), len(x))
     moved = np.asarray(_random_steps(threat, limits, x, key))
     model = model.given(context).traced(x)
-    if survey(model, x).has_callback:
+    has_callback = survey(model, x).has_callback
+    if has_callback:
         plan = plan._replace(head=find_codec(model, x, moved, key) or plan.head)
-    elif not (plan.head or plan.loop or plan.tail):
-        plan = _opened(plan, model, x, key)
+    # Opening a stage would rename the cuts, and could bare a callback that has a good surrogate.
+    opened = not (has_callback or plan.head or plan.loop or plan.tail)
+    if hidden := _hidden_sites(plan, model, x, key, opened):
+        plan = plan._replace(sites=(*plan.sites, *hidden), opened=opened)
     return plan._replace(moves=measure_moves(model, x, moved, key, plan.sites, plan.opened))
 
 
-def _opened(plan: Plan, model: Model, x: Any, key: PRNGKeyArray) -> Plan:
-    """The plan with the sites that the user's own derivatives hide, if there are any."""
+def _hidden_sites(plan: Plan, model: Model, x: Any, key: PRNGKeyArray, opened: bool) -> list[Site]:
+    """Those that are no obstacles only because the user gave them a derivative."""
 
-    def suspects(opened: bool) -> dict[Site | None, None]:
-        return dict.fromkeys(map(site_of, path(read_model(model, x, key, opened=opened))))
+    def suspects(opened: bool) -> list[Site]:
+        sites = dict.fromkeys(map(site_of, path(read_model(model, x, key, opened=opened))))
+        return [site for site in sites if site and site not in plan.sites]
 
-    seen = suspects(False)
-    hidden = [site for site in suspects(True) if site and site not in seen]
-    return plan._replace(sites=(*plan.sites, *hidden), opened=True) if hidden else plan
+    harmless = suspects(False)
+    if any(site.kind == "stop_gradient" for site in harmless):  # As in x + stop_gradient(f(x) - x).
+        harmless = []
+    return [site for site in suspects(opened) if site not in harmless]
 
 
 @Jitted

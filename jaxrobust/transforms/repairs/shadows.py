@@ -95,12 +95,12 @@ def _divided(name: str, x: Array, by: Array, exact: Array, soften: Softener) -> 
     """An edge lies halfway between the last integer of one level and the first of the next."""
     if name == "and":  # A mask such as 0xF0 rounds to its lowest bit.
         size = jnp.maximum(by & -by, 1).astype(jnp.float32)
-        return Surrogate(x + size * soften.ripple(x + 0.5, size))
+        return Surrogate(x + size * soften.flooring(x + 0.5, size))
     size = by.astype(jnp.float32)
     if name == "rem":
         return remainder(x + 0.5, size, exact, soften)
     size = size if name == "div" else 2**size
-    return Surrogate(x / size + soften.ripple(x + 0.5, size))
+    return Surrogate(x / size + soften.flooring(x + 0.5, size))
 
 
 def _as_float(held: Any) -> Array:

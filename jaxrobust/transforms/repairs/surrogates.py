@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxrobust.arrays import widen
 from jaxrobust.program import Shadowed, Step, Values
 from jaxrobust.transforms.bpda import held_constant, with_derivative
-from jaxrobust.transforms.edges import ripple
+from jaxrobust.transforms.edges import ripple, truncating_ripple
 from jaxrobust.transforms.repairs.sites import COMPARISONS, chooser_of, softmax_of
 
 _HUGE = 1e15
@@ -60,13 +60,28 @@ class Softener(NamedTuple):
         """The width, in the units of `values`."""
         return self.width * self.rms(values) if self.edge is None else self.edge
 
-    def ripple(self, x: Array, size: Any = 1) -> Array:
-        """What puts edges into the line `x / size`, where that is whole. Without one, nothing."""
-        return jnp.zeros_like(x) if self.edge is None else ripple(x / size, self.edge / abs(size))
+    def rounding(self, x: Array, name: str) -> Array:
+        """What puts the edges of one of JAX's roundings into the line `x`, if a move is known."""
+        if self.edge is None:
+            return jnp.zeros_like(x)
+        if name == "floor":
+            return self.flooring(x, 1)
+        if name == "convert_element_type":
+            return truncating_ripple(x, self.edge)
+        return ripple(x + 0.5 if name == "round" else x, self.edge)
+
+    def flooring(self, x: Array, size: Any) -> Array:
+        """The same for `x // size`. Pixels and magnitudes never cross the edge at zero."""
+        if self.edge is None:
+            return jnp.zeros_like(x)
+        position, width = x / size, self.edge / abs(size)
+        crosses_zero = held_constant(jnp.any(x < 0, self._row_axes(x), keepdims=True) * 1.0)
+        signed = ripple(position, width)
+        return crosses_zero * signed + (1 - crosses_zero) * truncating_ripple(position, width)
 
     def rms(self, values: Array) -> Array:
         """Each row's RMS, without derivative. Infinite entries, as from a mask, are left out."""
-        axes = tuple(range(values.shape[:1] == (self.rows,), values.ndim))
+        axes = self._row_axes(values)
         finite = jnp.where(jnp.abs(values) < _HUGE, values, 0)
         return held_constant(jnp.sqrt(jnp.mean(finite**2, axes, keepdims=True) + 1e-30))
 
@@ -78,7 +93,7 @@ class Softener(NamedTuple):
     def bump(self, gap: Array) -> Array:
         """1 where `gap` is zero. It reaches the nearest other value, in a row that has a zero."""
         gap = jnp.clip(jnp.nan_to_num(widen(gap)), -_HUGE, _HUGE)
-        axes = tuple(range(gap.shape[:1] == (self.rows,), gap.ndim))
+        axes = self._row_axes(gap)
         nearest = jnp.min(jnp.where(gap == 0, _HUGE, jnp.abs(gap)), axes, keepdims=True)
         width = held_constant(jnp.maximum(nearest, self.scale(gap)))
         return jnp.any(gap == 0, axes, keepdims=True) / (1 + (gap / width) ** 2)
@@ -100,13 +115,16 @@ class Softener(NamedTuple):
         weights = held_constant(weights / jnp.sum(weights, -1, keepdims=True))
         return jnp.moveaxis(jnp.sum(weights * x[..., None, :], -1), -1, axis)
 
+    def _row_axes(self, values: Array) -> tuple[int, ...]:
+        return tuple(range(values.shape[:1] == (self.rows,), values.ndim))
+
 
 def surrogate(step: Step, values: Values, exact: Array, soften: Softener) -> Surrogate | None:
     """A smooth version of the result of a step at a site, if there is one."""
     name, x, last = step.name, values.read(step.inputs)[0], values[step.inputs[-1]]
     if name in ("round", "floor", "ceil", "convert_element_type"):
         x = widen(x)
-        return Surrogate(x + soften.ripple(x + 0.5 if name == "round" else x))
+        return Surrogate(x + soften.rounding(x, name))
     if name == "stop_gradient":
         return Surrogate(widen(x), is_checked=False)
     if name == "rem":
@@ -142,7 +160,7 @@ def surrogate(step: Step, values: Values, exact: Array, soften: Softener) -> Sur
 
 def remainder(x: Array, size: Array, exact: Array, soften: Softener) -> Surrogate:
     """So that `x - x % size` has the derivative of a rounding, which is what is checked."""
-    soft = -size * soften.ripple(x, size)
+    soft = -size * soften.flooring(x, size)
     return Surrogate(soft, (x - exact, x - soft))
 
 
