@@ -134,7 +134,7 @@ def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, An
     state, frozen = attack_one_draw(problem, state) if can_freeze(problem) else (state, None)
     state, examples = finish(problem, state)
     by_row = {
-        "examples": examples,
+        "examples": examples.voided(),
         "rows": problem.rows,
         "outputs": state.clean.outputs,
         "screening": screening,
