@@ -108,5 +108,7 @@ def test_doubles_too_coarse_for_the_radius_are_refused_unless_frozen():
     model = jrb.from_function(lambda x: x[:, 0] - 0.5, output="binary_logit")
     with pytest.raises(jrb.InputError, match=r"feature 1.*too coarse for a radius of 0\.1"):
         jrb.run(jrb.FGSM(), model, THREAT, x, Y, key=KEY)
+    with pytest.raises(jrb.InputError, match="too coarse"):
+        jrb.evaluate(model, THREAT, [(x[:4], Y[:4]), (x[4:], Y[4:])], key=KEY)
     assert read_inputs(x, jrb.Linf(0.1, bounds=None, mask=[1, 0])).dtype == np.float32
     assert read_inputs(x.astype(np.float32), THREAT).dtype == np.float32

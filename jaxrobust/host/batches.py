@@ -19,6 +19,7 @@ from jaxrobust.frames import require_same_order
 from jaxrobust.host.loaders import has_known_order, is_dataset, is_stream
 from jaxrobust.narrowing import narrowed_rows
 from jaxrobust.storage import files
+from jaxrobust.threats.inputs import require_resolution, require_threat
 
 X_KEYS = ("x", "inputs_embeds", "pixel_values", "input_values", "input_features")
 Y_KEYS = ("y", "labels", "label")
@@ -65,7 +66,9 @@ def read_data(
             _require_known_order(batches, "x", list(beside))
         if is_stream(y):
             _require_known_order(y, "y", ["x"])
-        carried, count = _read_batches(_in_batches(batches), folder)
+        carried, count, were_doubles = _read_batches(_in_batches(batches), folder)
+        for each in _threats(threat) if were_doubles else ():
+            require_resolution(carried.x, require_threat(each))
         if carried.y is not None and y is not None:
             raise InputError("x gives (x, y) batches, so leave y out.")
         if carried.context is not None and context is not None:
@@ -86,12 +89,17 @@ def read_data(
 def _paired_by_position(threat: Any, goal: Any, **arguments: Any) -> dict[str, Any]:
     """All that has an entry for each row of `x`, by what messages call it."""
     paired = {name: value for name, value in arguments.items() if value is not None}
-    threats = threat if isinstance(threat, list | tuple) else [threat]
-    if any(getattr(each, "per_row", ()) for each in threats):
+    if any(getattr(each, "per_row", ()) for each in _threats(threat)):
         paired["the threat's PerRow"] = threat
     if np.ndim(getattr(goal, "targets", 0)) > 0:
         paired["the goal's targets"] = goal
     return paired
+
+
+def _threats(threat: Any) -> list[Any]:
+    if threat is None:
+        return []
+    return list(threat) if isinstance(threat, list | tuple) else [threat]
 
 
 def _require_known_order(batches: Any, name: str, others: list[str]) -> None:
@@ -104,15 +112,21 @@ def _require_known_order(batches: Any, name: str, others: list[str]) -> None:
         )
 
 
-def _read_batches(batches: Iterable[Data], folder: str | Path | None) -> tuple[Data, int]:
-    """All their rows, and how many batches there were. Only the labels are kept in memory."""
+def _read_batches(batches: Iterable[Data], folder: str | Path | None) -> tuple[Data, int, bool]:
+    """All their rows, how many batches there were, and whether `x` was narrowed from doubles.
+
+    Only the labels are kept in memory.
+    """
     labels, spools = [], []
+    were_doubles = False
     layout: Any = None
     with contextlib.ExitStack() as stack:
         for number, batch in enumerate(batches):
             _require_rows(batch, number)
             if batch.x.dtype.kind == "f":  # Later, this would read all of x into memory.
-                batch = batch._replace(x=narrowed_rows({"x": batch.x})[0])
+                (narrow,) = narrowed_rows({"x": batch.x})
+                were_doubles |= narrow.dtype != batch.x.dtype
+                batch = batch._replace(x=narrow)
             if layout is None:
                 layout, first = jax.tree.structure(batch), batch._replace(y=None)
                 spools = [
@@ -130,7 +144,7 @@ def _read_batches(batches: Iterable[Data], folder: str | Path | None) -> tuple[D
         if not spools or not spools[0].rows:
             raise InputError("x gave no batches. An iterator can be read only once.")
         data = jax.tree.unflatten(jax.tree.structure(first), [spool.mapped() for spool in spools])
-    return data._replace(y=_join(labels, "y")), len(labels)
+    return data._replace(y=_join(labels, "y")), len(labels), were_doubles
 
 
 class _Spool:

@@ -54,6 +54,12 @@ def read_inputs(x: Any, threat: Threat | None = None) -> AnyArray:
     return x
 
 
+def require_resolution(x: np.ndarray, threat: Threat) -> None:
+    """For `x` that has been narrowed from doubles already, what `read_inputs` would have asked."""
+    _check_shapes(threat, x.shape)
+    _check_resolution(threat, _summarise(x, None), None)
+
+
 class _Summary(NamedTuple):
     smallest: np.ndarray
     largest: np.ndarray
