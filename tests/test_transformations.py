@@ -9,7 +9,16 @@ from jax import export
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrobust as jrb
-from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine
+from tests.models import (
+    KEY,
+    affine,
+    cnn,
+    compilations,
+    convnet,
+    linear,
+    linear_params,
+    noisy_affine,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -87,21 +96,17 @@ def test_under_jit_bad_rows_are_flagged_and_the_rest_go_on(case):
 
 
 def test_it_compiles_once_for_any_weights_eps_settings_and_key():
-    traces = []
-
-    def apply(params, x):
-        traces.append(x.shape)
-        return affine(params, x)
-
     def attack(seed):
         _, x, y = linear(seed=seed)
-        model = jrb.from_function(apply, linear_params(seed=seed))
+        model = jrb.from_function(affine, linear_params(seed=seed))
         pgd = jrb.PGD(5 + seed, 1 + seed, step_size=0.5 + seed, start=["clean", "uniform"][seed])
         options = {"key": jax.random.key(seed), "until": ["success", "budget"][seed]}
         jrb.run(pgd, model, jrb.Linf([1, np.float64(0.1)][seed]), x, y, **options)
-        return len(traces)
 
-    assert attack(0) == attack(1) <= 3
+    attack(0)
+    with compilations() as seen:
+        attack(1)
+    assert not seen
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -34,7 +34,7 @@ class Response(NamedTuple):
 
 
 def of_stages(program: Program, points: Array) -> list[Response]:
-    """One for each surrogate, on its stage's real input, and as sharp as at the end of a run."""
+    """One for each surrogate, on its stage's real input, and at a temperature of zero."""
     claims = {claim: claim.inputs[1:] for step in path(program) if (claim := claim_of(step))}
     if not claims:
         return []

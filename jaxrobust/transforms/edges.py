@@ -14,12 +14,17 @@ from jaxrobust.transforms.smoothing import current_temperature
 
 _SHARPEST = 0.15
 _WIDENING = 40.0
+_AT_ZERO = 0.03
 _TINY = 1e-12
 
 
 def edge_width() -> Array:
-    """The width of an edge now, as a multiple of how far a random step of the attack moves."""
-    return _SHARPEST + _WIDENING * current_temperature()
+    """The width of an edge now, as a multiple of how far a random step of the attack moves.
+
+    No step is taken at a temperature of zero, so there it shows the staircase that it tends to.
+    """
+    temperature = current_temperature()
+    return jnp.where(temperature > 0, _SHARPEST + _WIDENING * temperature, _AT_ZERO)
 
 
 def ripple(position: Array, width: ArrayLike) -> Array:
