@@ -179,6 +179,11 @@ def test_and_in_pytorch(kind):
 
 
 @pytest.mark.integration
+def test_and_in_a_table_of_few_levels():
+    assert_exact(jrb.evaluate(classifier(lambda x: codec(x, by_table)), THREAT, X, Y, **QUICK))
+
+
+@pytest.mark.integration
 def test_and_in_onnx():
     from onnx import numpy_helper, parser
 

@@ -21,7 +21,15 @@ from jaxrobust.program.interpreter import call, enter, evaluate
 from jaxrobust.transforms.bpda import stand_in, with_derivative
 from jaxrobust.transforms.repairs.probes import probe
 from jaxrobust.transforms.repairs.sites import read_model
-from jaxrobust.transforms.repairs.stages import Cut, Stage, between, cuts, fit_head, locate
+from jaxrobust.transforms.repairs.stages import (
+    Cut,
+    Stage,
+    between,
+    cuts,
+    first_bend,
+    fit_head,
+    locate,
+)
 
 _FEATURES = 256
 """How many features of each row are compared, so that a long loop's rounds all fit in memory."""
@@ -69,7 +77,7 @@ def over_iterates(program: Program, loop: Loop, x: Array, rules: RuleSet, last: 
 
     (given,) = call(Program(program.inputs, program.leading_to([start]), [start]), [x], rules)
     line = loop.stage.surrogate(given)
-    with steps[-1].in_its_place():
+    with first_bend(steps).in_its_place():
         line = stand_in(line, line, (exact[end], line))
     rest = Program([end], program.leading_to([last], lambda s: set(s.inputs) - {end}), [last])
     outputs = lax.map(lambda point: call(rest, [with_derivative(point, line)], rules)[0], points)

@@ -112,7 +112,7 @@ def bypass(program: Program, head: Head) -> Rule:
         (start, end), outputs = ends[step], step.bind(lax.stop_gradient(values.read(step.inputs)))
         if end in step.outputs:
             at = step.outputs.index(end)
-            with step.in_its_place():
+            with first_bend(list(ends)).in_its_place():
                 outputs[at] = stand_in(outputs[at], head.surrogate(values[start]))
         return outputs
 
@@ -171,6 +171,11 @@ def between(body: Program, start: Value, end: Value) -> list[Step]:
     """The steps that lead from one cut to another."""
     found = body.leading_to({end} - {start}, lambda step: set(step.inputs) - {start})
     return [step for step in found if step.varies]
+
+
+def first_bend(steps: list[Step]) -> Step:
+    """The step that a stage is named after: the first that is not linear."""
+    return next((step for step in steps if not _is_linear(step)), steps[0])
 
 
 def _is_linear(step: Step) -> bool:

@@ -184,7 +184,7 @@ def _scattered(step: Step, values: Values, exact: Array, soften: Softener) -> Su
 
 
 def _looked_up(step: Step, values: Values, exact: Array, soften: Softener) -> Surrogate:
-    """The entry, plus the table's slope along each index times that index's shadow."""
+    """The table's running mean, plus its slope along each index times that index's shadow."""
     (table, index), shadow = values.read(step.inputs), values[step.inputs[1]].shadow
     chooser = chooser_of(step.inputs[1])
     if chooser is not None and chooser.name != "top_k":  # A codebook's rows have no order.
@@ -194,26 +194,39 @@ def _looked_up(step: Step, values: Values, exact: Array, soften: Softener) -> Su
     layout = step.params["dimension_numbers"]
     smooth = predicted = widen(exact)
     for part, axis in enumerate(layout.start_index_map):
-        at, size = index[..., part].astype(jnp.int32), jnp.shape(table)[axis]
-        # The slope is taken over a stretch that spans the steps of a staircase, or the moves.
-        stretch = jnp.maximum(soften.width, 0.1) * size / 2 if soften.edge is None else soften.edge
-        reach = jnp.maximum(jnp.round(stretch), 1).astype(int)
-        ends = (jnp.clip(at + move, 0, size - 1).astype(index.dtype) for move in (reach, -reach))
-        high, low = (widen(step.bind([table, index.at[..., part].set(end)])[0]) for end in ends)
-        offset = jnp.expand_dims(shadow[..., part] - at, layout.offset_dims)
-        smooth += (high - low) / (2 * reach) * offset
-        # That is the slope of the table's running mean.
-        mean = step.bind([_running_mean(table, axis, reach), index], fill_value=None)[0]
-        predicted += jnp.where(reach > 1, mean - widen(exact), 0)
+        mean, slope, reach = _smoothed_table(table, axis, soften)
+        mean, slope = (step.bind([each, index], fill_value=0.0)[0] for each in (mean, slope))
+        offset = shadow[..., part] - index[..., part]
+        smooth += mean - widen(exact) + slope * jnp.expand_dims(offset, layout.offset_dims)
+        predicted += jnp.where(reach > 1, mean - widen(exact), 0)  # Neighbours hide no edge.
     return Surrogate(smooth, (exact, predicted))
 
 
-def _running_mean(table: Array, axis: int, reach: Array) -> Array:
+def _smoothed_table(table: Array, axis: int, soften: Softener) -> tuple[Array, Array, Array]:
+    """A table's running mean and its slope along an axis, and how far that mean mostly reaches."""
     table = jnp.moveaxis(jnp.asarray(table, jnp.float32), axis, -1)
-    sums = jnp.cumulative_sum(table, axis=-1, include_initial=True)
+    size = table.shape[-1]
+    # It reaches across the steps of a staircase, or as far as the index moves.
+    reach = jnp.maximum(soften.width, 0.1) * size / 2 if soften.edge is None else soften.edge
+    reach = jnp.maximum(jnp.round(reach), 1).astype(int)
+    found = _running_mean(table, reach)
+    if soften.edge is not None:  # Far edges count too, as they do for a rounding.
+        far = jnp.maximum(size // 4, reach)
+        found += reach / far * (_running_mean(table, far) - found)
+    return jnp.moveaxis(found[0], -1, axis), jnp.moveaxis(found[1], -1, axis), reach
+
+
+def _running_mean(table: Array, reach: Array) -> Array:
+    """The mean from `-reach` to `reach` by the trapezoid rule, stacked on its slope."""
+    areas = jnp.cumsum(table, axis=-1) - table / 2
+
+    def area_and_entry(place: Array) -> Array:
+        inside = jnp.clip(place, 0, table.shape[-1] - 1)
+        entry = table[..., inside]
+        return jnp.stack([areas[..., inside] + (place - inside) * entry, entry])
+
     places = jnp.arange(table.shape[-1])
-    low, high = jnp.maximum(places - reach, 0), jnp.minimum(places + reach + 1, len(places))
-    return jnp.moveaxis((sums[..., high] - sums[..., low]) / (high - low), -1, axis)
+    return (area_and_entry(places + reach) - area_and_entry(places - reach)) / (2 * reach)
 
 
 def _cooled_softmax(scores: Array, axes: tuple[int, ...]) -> Array:
