@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -15,10 +16,15 @@ from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import Aim, Rule, row_losses
 from jaxrobust.objectives.identity import identify_goal
 from jaxrobust.objectives.losses import Loss
+from jaxrobust.program import RuleSet, rewritten
 from jaxrobust.program.compat import explained_differentiation
 from jaxrobust.transforms.bpda import through_surrogates
 from jaxrobust.transforms.checkpointing import checkpointed
+from jaxrobust.transforms.smoothing import at_temperature
 from jaxrobust.transforms.survey import survey
+
+_HOT = 1.0
+"""A surrogate that sharpens is differenced where it is wide, and so not rough itself."""
 
 
 class Subject(eqx.Module):
@@ -55,7 +61,10 @@ class Subject(eqx.Module):
 
     def predict_smoothly(self, x: Array) -> Array:
         """The outputs that the gradient should belong to: those of any BPDA stage's surrogate."""
-        return through_surrogates(self.predict)(x) if self.bpda_stages else self.predict(x)
+        if not self.bpda_stages:
+            return self.predict(x)
+        widen_edges = RuleSet(partial(at_temperature, jnp.float32(_HOT)))
+        return rewritten(through_surrogates(self.predict), widen_edges)(x)
 
     @eqx.filter_jit
     def losses(self, outputs: Array, aim: Aim) -> Array:
