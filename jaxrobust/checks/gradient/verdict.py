@@ -13,6 +13,7 @@ _TOLERANCE = 0.05  # The relative error up to which a probe agrees.
 _CERTAINTY = 2  # By how many times its doubt an error must exceed that, to be a fault.
 _MOST_DOUBT = 0.25  # A slope that is known less well shows nothing.
 _MOST_ALONG_ZEROS = 0.2  # The slope that zero entries may have, as a share of a typical one.
+_BLURRED = 0.02  # The doubt above which rounding may hide a coordinate's error.
 _NEARLY_ALL = 0.85
 _CHANGED = 0.01  # A gradient that changes by more has not just been rounded differently.
 
@@ -98,7 +99,9 @@ def _compare(evidence: GradientEvidence) -> Check:
         fix = "Run the model in float32. If it already is, wrap its non-smooth step in jrb.bpda."
         return Check("gradient", Verdict.INCONCLUSIVE, finding, fix, figures)
     along_zeros = error[..., -1].ravel()[evidence.slopes.along_zeros]
-    if along_zeros.size and np.sqrt(np.mean(along_zeros**2)) > _MOST_ALONG_ZEROS:
+    # Where single coordinates are resolved, they would have shown a wrong zero themselves.
+    blurred = np.median(doubt[..., 1:-1]) > _BLURRED
+    if blurred and along_zeros.size and np.sqrt(np.mean(along_zeros**2)) > _MOST_ALONG_ZEROS:
         finding = (
             "The loss changes with features whose gradient is zero, and rounding hides whether "
             "those entries are wrong or only lie beside a kink."
