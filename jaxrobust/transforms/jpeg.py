@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxrobust.arrays import as_array, is_traced, setting, widen
 from jaxrobust.errors import InputError
-from jaxrobust.transforms.bpda import stand_in, with_derivative
+from jaxrobust.transforms.bpda import with_derivative
 from jaxrobust.transforms.edges import edge_width, ripple
 
 Subsampling = Literal["4:2:0", "4:2:2", "4:4:4"]
@@ -127,7 +127,7 @@ def _coded(planes: Array, steps: Array, move: Array) -> Array:
         soft = levels + ripple(levels + 0.5, edge_width() * move / steps)
         # libjpeg has coefficients in eighths, and rounds a half away from zero.
         exact = lax.round(jnp.round(8 * coefficients) / (8 * steps) * (1 + 1e-6))
-        levels = stand_in(exact, soft)
+        levels = with_derivative(exact, soft)
         blocks = jnp.einsum("ui,...aubv,vj->...aibj", _DCT, levels * steps, _DCT)
     whole = blocks.reshape(*planes.shape[:-2], blocks.shape[-4] * _SIDE, -1)
     return _to_bytes(whole[..., :height, :width] + 128) - 128
