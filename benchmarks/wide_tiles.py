@@ -23,7 +23,7 @@ COPIES = 12
 
 
 def spent(model: jrb.Model, x: np.ndarray, y: np.ndarray, on_cpu: bool) -> tuple[Any, int]:
-    moved, put, fetch = [], Placement.put, Placement.fetch
+    moved, put, fetch = [], Placement._put, Placement.fetch
 
     def counted(tree: Any, kind: type) -> Any:
         moved.extend(leaf.nbytes for leaf in jax.tree.leaves(tree) if isinstance(leaf, kind))
@@ -33,7 +33,7 @@ def spent(model: jrb.Model, x: np.ndarray, y: np.ndarray, on_cpu: bool) -> tuple
         mock.patch.object(
             problem, "choose_placement", lambda *a: replace(choose_placement(*a), on_cpu=on_cpu)
         ),
-        mock.patch.object(Placement, "put", lambda p, t, **o: put(p, counted(t, np.ndarray), **o)),
+        mock.patch.object(Placement, "_put", lambda p, t, s: put(p, counted(t, np.ndarray), s)),
         mock.patch.object(Placement, "fetch", lambda p, t: fetch(p, counted(t, jax.Array))),
     ):
         return jrb.evaluate(model, jrb.Linf(0.07), x, y, key=jax.random.key(0)), sum(moved)

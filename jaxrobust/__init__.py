@@ -33,7 +33,8 @@ from jaxrobust.attacks import (
 )
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.gradient import check_gradient, gradient_errors
+from jaxrobust.checks.gradient.errors import gradient_errors
+from jaxrobust.checks.gradient.standalone import check_gradient
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.host.detector import Detector

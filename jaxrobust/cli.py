@@ -17,7 +17,7 @@ from jaxrobust import arguments as read
 from jaxrobust.api.estimate import estimate
 from jaxrobust.api.evaluate import evaluate
 from jaxrobust.api.verify import verify
-from jaxrobust.checks.gradient import check_gradient
+from jaxrobust.checks.gradient.standalone import check_gradient
 from jaxrobust.demo import run_demo
 from jaxrobust.errors import InputError, NotDifferentiableError
 from jaxrobust.models.model import Model, Output

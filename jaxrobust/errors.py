@@ -6,7 +6,20 @@ class InputError(ValueError):
 
 
 class NotDifferentiableError(InputError):
-    """JAX cannot differentiate the model, because of a `while_loop` or a host callback."""
+    """JAX cannot differentiate the model, because of a `while_loop` or a host callback.
+
+    Attributes:
+        finding: What is wrong.
+        advice: What to do about it.
+    """
+
+    def __init__(self, finding: str, advice: str) -> None:
+        super().__init__(finding, advice)
+        self.finding = finding
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.advice}"
 
 
 class NotReportableError(RuntimeError):

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.gradient import check_gradient
+from jaxrobust.checks.gradient.standalone import check_gradient
 from jaxrobust.models.model import Model
 
 __all__ = ["assert_fidelity", "assert_gradient"]

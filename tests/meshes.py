@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrobust as jrb
-from jaxrobust.runtime.paced import PacedDriver
+from jaxrobust.core import search
 from tests.models import KEY, affine, boundary_distance, linear, splitting_eps
 
 PLAIN, X, Y = linear(classes=3, shape=(16,), rows=64)
@@ -50,14 +50,14 @@ def sharded(mesh, apply=two_layers):
 
 @BOTH
 def test_evaluate_keeps_weights_sharded_and_spreads_rows_over_the_free_axis(axis_type, monkeypatch):
-    mesh, seen, execute = mesh_of(axis_type), set(), PacedDriver._execute
+    mesh, seen, run_pool = mesh_of(axis_type), set(), search.run_pool
 
-    def watched(driver, launch):
-        first, x = jax.tree.leaves(launch.shared[0].model)[0], launch.rows[0].x
-        seen.add((first.addressable_shards[0].data.shape, x.addressable_shards[0].data.shape))
-        return execute(driver, launch)
+    def watched(placement, scorer, terms, rows, jobs):
+        first = jax.tree.leaves(scorer.guide.model)[0]
+        seen.add((first.addressable_shards[0].data.shape, rows.x.addressable_shards[0].data.shape))
+        return run_pool(placement, scorer, terms, rows, jobs)
 
-    monkeypatch.setattr(PacedDriver, "_execute", watched)
+    monkeypatch.setattr(search, "run_pool", watched)
     with jax.set_mesh(mesh):
         report = jrb.evaluate(sharded(mesh), THREAT, X, Y, key=KEY, preset="quick")
     assert report.robust_accuracy == 1 - FLIPS.mean()

@@ -9,8 +9,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.core import search
-from jaxrobust.core.pool import run_pool
-from jaxrobust.runtime import driver
+from jaxrobust.runtime.monitor import current_monitor
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.tiles import choose_tiling
 from jaxrobust.transforms.precision import at_highest_precision, emulate_matmuls
@@ -104,28 +103,6 @@ def test_a_long_scan_narrows_the_tile():
     assert recurrent(6400) == recurrent(400) // 4  # Checkpoints grow with the root of its length.
 
 
-def test_the_compilers_memory_analysis_narrows_the_tile_before_it_runs(monkeypatch):
-    model, x, y = cnn(rows=64)
-    needs, share = {}, driver._memory_share
-
-    def noted(jitted, placement, captured, program, *arguments):
-        found = share(jitted, placement, captured, program, *arguments)
-        if program is run_pool:
-            needs[placement.tile] = found
-        return found
-
-    def run(free):
-        needs.clear()
-        monkeypatch.setattr(driver, "free_memory", lambda device: free)
-        return jrb.run(jrb.PGD(3), model, jrb.Linf(0.02), x, y, key=KEY, tile=64, devices=1)
-
-    monkeypatch.setattr(driver, "_memory_share", noted)
-    roomy = run(1 << 30)
-    cramped = run(int(0.8 * needs[64] * (1 << 30)))
-    assert needs[min(needs)] <= 1 < needs[64]
-    np.testing.assert_array_equal(cramped.success, roomy.success)
-
-
 @pytest.mark.slow
 def test_the_accelerators_tiles_waste_few_passes(monkeypatch):
     model, x, y = cnn(rows=360)
@@ -187,13 +164,14 @@ def test_a_step_on_a_gpu_waits_for_the_host_only_to_ask_whether_to_go_on():
 def test_weights_are_sent_once_and_the_data_makes_one_round_trip(monkeypatch):
     _, x, _ = linear(shape=(3072,), rows=72)
     params = linear_params(10, 3072)
-    moved, put, fetch = [], Placement.put, Placement.fetch
+    moved, put, fetch = [], Placement._put, Placement.fetch
 
     def count(tree, kind):
-        moved.extend(leaf.nbytes for leaf in jax.tree.leaves(tree) if isinstance(leaf, kind))
+        if not current_monitor().is_dry:  # That sends only zeros.
+            moved.extend(leaf.nbytes for leaf in jax.tree.leaves(tree) if isinstance(leaf, kind))
         return tree
 
-    monkeypatch.setattr(Placement, "put", lambda p, t, **o: put(p, count(t, np.ndarray), **o))
+    monkeypatch.setattr(Placement, "_put", lambda p, t, spec: put(p, count(t, np.ndarray), spec))
     monkeypatch.setattr(Placement, "fetch", lambda p, t: fetch(p, count(t, jax.Array)))
     model, y = jrb.from_function(affine, params), affine(params, x).argmax(1)
     assert jrb.evaluate(model, jrb.Linf(0.001), x, y, key=KEY).reportable

@@ -59,7 +59,6 @@ def test_a_random_quantising_defence_gets_its_expected_accuracy_beside_the_froze
     assert "frozen draw" in " ".join(report.details().split())
 
 
-@pytest.mark.slow
 def test_robustness_that_collapses_under_eot_is_caught():
     def noisy_slope(w, x, key):
         wobble = 40 * jax.random.normal(key, x.shape)

@@ -74,7 +74,6 @@ def test_the_most_half_spaces_at_once_agrees_with_a_grid():
         assert most_at_once(slopes, offsets, reaches, 6) == expected
 
 
-@pytest.mark.slow
 def test_a_linear_model_is_reportable_and_exact_under_a_targeted_goal():
     case = make_case(Setting("Linf", "targeted", False, 200, 64, 10), "plain", in_jax, 19)
     report = judge(case).report

@@ -8,8 +8,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxrobust as jrb
-from jaxrobust.checks.gradient import gradient_verdict, measure_gradient
-from jaxrobust.objectives.goals import Aim, Misclassify
+from jaxrobust.checks.gradient.verdict import gradient_verdict
+from jaxrobust.checks.model import Gradient
+from jaxrobust.core.problem import read_problem
+from jaxrobust.core.search import begin
 from tests.models import KEY, affine, cnn, convnet, linear, linear_params, noisy_affine, peer
 from tests.rounding import BFLOAT16, TF32, rounded_cnn
 
@@ -263,7 +265,8 @@ def test_the_loss_of_a_given_gradient_may_be_written_in_numpy():
 
 def test_a_half_precision_program_can_be_measured_in_float32():
     model = behind(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32))
-    as_it_is, widened = (gradient_verdict(measure(model, widen_half=w)) for w in (False, True))
+    as_it_is = jrb.check_gradient(model, X, Y, key=KEY)
+    widened = gradient_verdict(measure(model))
     assert widened.passed
     assert "float32 copy" in widened.finding
     assert widened.evidence["noise"] < as_it_is.evidence["noise"] / 100
@@ -296,9 +299,13 @@ def test_the_one_line_assertion_gives_the_cause():
         jrb.testing.assert_gradient(MODEL, X, Y, loss_gradient=lambda x, y: -true_gradient(x, y))
 
 
-def measure(model, x=X, y=Y, key=KEY, **options):
-    problem = model, Misclassify(), jrb.cross_entropy, x, Aim(y)
-    return measure_gradient(*problem, key=key, bounds=(0, 1), **options)
+def measure(model, x=X, y=Y):
+    """The evidence of the check as `measure` and `evaluate` make it."""
+
+    def check(problem):
+        return None, Gradient((jrb.cross_entropy,)).measure(problem, begin(problem), KEY)[1].each[0]
+
+    return read_problem(model, jrb.Linf(0.1), x, y, key=KEY).apply(check)[1]
 
 
 def one_of(tree, index):
@@ -322,7 +329,7 @@ def test_the_measurement_maps_over_weights_with_no_callback():
     assert causes == [None, "sign", "zero", "scale"]
 
 
-def test_the_model_is_traced_once_for_all_its_passes():
+def test_the_model_is_traced_once_for_each_size_of_batch_and_precision():
     shapes = []
 
     def counted(weights, x):
@@ -330,22 +337,23 @@ def test_the_model_is_traced_once_for_all_its_passes():
         return convnet(weights, x)
 
     jax.eval_shape(measure, jrb.from_function(counted, MODEL.weights))
-    assert 1 <= len(shapes) <= 2  # Another may look for BPDA stages, and is never compiled.
+    assert len(set(shapes)) <= 3
+    assert max(map(shapes.count, shapes)) <= 2
 
 
 def test_only_usable_rows_are_read():
     usable = np.isin(np.arange(len(X)), [3, 17, 30])
     x, compiled = np.where(usable[:, None, None, None], X, np.nan), jax.jit(measure)
-    check = gradient_verdict(compiled(MODEL, x, usable=usable))
+    check = gradient_verdict(compiled(MODEL, x))
     assert (check.verdict, set(check.evidence["rows"])) == ("pass", {3, 17, 30})
-    nothing = gradient_verdict(compiled(MODEL, X, usable=usable & False))
+    nothing = gradient_verdict(compiled(MODEL, x * np.nan))
     assert (nothing.verdict, nothing.withholds) == ("skipped", True)
 
 
 def test_each_shard_can_measure_its_own_rows():
     mesh = jax.make_mesh((2,), ("rows",), (AxisType.Auto,))
 
-    @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"), check_vma=False)
     def each(x, y):
         return jax.tree.map(lambda leaf: leaf[None], measure(MODEL, x, y))
 

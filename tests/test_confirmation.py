@@ -41,16 +41,26 @@ def test_a_translation_that_differs_on_the_rows_gives_way_to_the_module():
     np.testing.assert_array_equal(report.examples.success, THREAT.eps > DISTANCE)
 
 
-def test_a_success_that_the_module_does_not_share_does_not_count():
-    def nearest_clean_row(x):
-        return module(X[np.abs(x[:, None] - X).max(2).argmin(1)])
+def nearest_clean_row(x):
+    return module(X[np.abs(x[:, None] - X).max(2).argmin(1)])
 
+
+def test_a_success_that_the_module_does_not_share_does_not_count():
     model = Model(Faulty(module, nearest_clean_row))
     report = jrb.evaluate(model, THREAT, X, Y, **OPTIONS)
     assert report.checks["translation"].verdict == "pass"
     assert "in doubt" in report.checks["translation"].finding
     for examples in (report.examples, jrb.run(jrb.APGD(targets=2), model, THREAT, X, Y, key=KEY)):
         assert not examples.success.any()
+
+
+def test_checks_that_were_waived_since_no_row_stood_withhold_if_the_module_leaves_some():
+    model = Model(Faulty(module, nearest_clean_row))
+    threat = jrb.Linf(1.01 * DISTANCE.max())
+    report = jrb.evaluate(model, threat, X, Y, key=KEY, preset="quick")
+    assert report.counts.n_survivors
+    assert "the search was not checked" in report.checks["model"].finding
+    assert not report.reportable
 
 
 def blind_on_a_few_rows(x):

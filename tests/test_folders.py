@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.runtime.monitor import Monitor
 from tests import make_paid
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, splitting_eps
 from tests.test_users_files import contents, memory_map, stored
@@ -146,7 +147,7 @@ def test_a_finished_report_stays_until_a_stronger_preset_has_finished(
     exact = np.mean(THREAT.eps < DISTANCES)
     assert run(preset="quick").robust_accuracy == exact
     with monkeypatch.context() as patch:  # The clock counts passes, so the search gets under way.
-        patch.setattr("jaxrobust.runtime.watch.Watch.elapsed", property(lambda watch: watch.passes))
+        patch.setattr(Monitor, "elapsed", property(lambda monitor: monitor.passes))
         assert run(preset="standard", time_limit=100).unfinished
     assert jrb.load(tmp_path).robust_accuracy == exact
     assert run(preset="quick", time_limit=0).robust_accuracy == exact

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
-from jaxrobust.objectives.goals import rebuild_goal, row_losses
+from jaxrobust.objectives.goals import rebuild_goal
+from jaxrobust.objectives.rule import row_losses
 from tests.models import KEY, linear, peer
 
 RNG = np.random.default_rng(0)

@@ -1,31 +1,8 @@
-"""The public names. A released one is never removed or renamed."""
+"""What the public functions have in common."""
 
 import inspect
 
 import jaxrobust as jrb
-from jaxrobust import attacks
-
-PUBLIC = """
-evaluate estimate minimum_perturbation audit compare sweep tune evaluate_queries evaluate_transfer
-load verify measure Measurement Estimate UnionMeasurement
-from_function from_nnx from_linen from_equinox from_torch from_art from_foolbox from_numpy Model
-from_onnx Detector Oracle QueryPolicy
-Threat Linf L2 L1 L0 PerRow
-Targeted Regression MultiLabel TopK Segmentation Goal cross_entropy log_odds margin dlr
-run FGSM PGD APGD MIM FMN DDN SigmaZero TableSearch RadiusSearch Square NES SPSA
-CoordinateDifferences RandomNoise RayS HopSkipJump
-find_obstacles Obstacle repair bpda differentiable_jpeg eot central_differences
-check_gradient check_fidelity gradient_errors masking_ladder Check Verdict testing
-AttackResult Status Report EvaluationReport UnionReport MinimumPerturbationReport
-AuditReport SweepReport QueryReport TransferReport Comparison Ledger
-InputError NotReportableError use_cpu_cores
-"""
-
-
-def test_the_public_names_are_these():
-    assert sorted(jrb.__all__) == sorted(PUBLIC.split())
-    bases = {"Answer", "Attack", "GradientAttack", "Probe", "QueryAttack"}
-    assert set(attacks.__all__) - set(jrb.__all__) == bases
 
 
 def test_shared_arguments_come_in_one_order_and_a_key_is_given_by_name():

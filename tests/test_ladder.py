@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.checks.bisection import MOST_STEPS, Interval
 from jaxrobust.checks.challenge import too_many
-from jaxrobust.checks.crossing import _bisect
 from tests.models import KEY, affine, boundary_distance, linear, splitting_eps
 
 pytestmark = pytest.mark.integration
@@ -18,6 +18,7 @@ X = np.full((72, 16), 0.5, np.float32) + np.linspace(0, 1e-3, 72, dtype=np.float
 X[64:] -= 0.3  # These cannot be flipped, so that the figure is not exact.
 Y = np.zeros(72, int)
 THREAT, PGD_1 = jrb.Linf(0.1), [jrb.PGD(1)]
+IDLE = jrb.PGD(0, start="clean")
 
 
 def binary(score):
@@ -44,6 +45,18 @@ def test_a_single_step_that_beats_twenty_is_caught():
     assert report.checks["more_steps"].verdict == "fail"
     assert report.counts.n_flipped == 64
     assert not report.reportable
+
+
+def test_strict_checks_fail_on_the_one_flip_that_the_usual_ones_allow():
+    x = np.concatenate([X[:1], np.resize(X[64:], (71, 16))])
+    usual, strict = (
+        jrb.evaluate(binary(ramp), THREAT, x, Y, key=KEY, attacks=IDLE, adapt=False, strict=strict)
+        for strict in (False, True)
+    )
+    assert usual.counts.n_flipped == strict.counts.n_flipped == 1
+    assert usual.robust_accuracy == 71 / 72
+    assert strict.checks["convergence"].verdict == "fail"
+    assert not strict.reportable
 
 
 def test_a_restart_that_still_flips_rows_after_the_long_run_is_caught():
@@ -108,12 +121,13 @@ def test_the_pure_ladder_runs_under_jit():
 def test_losses_may_hasten_a_bisection_but_never_move_its_result(loss, most_steps):
     edges = jnp.linspace(0.03, 0.97, 12)
 
-    def ask(points):
-        return loss(points[:, 0] - edges), points[:, 0] > edges
-
-    point, found, _, steps = _bisect(ask, jnp.zeros((12, 1)), jnp.ones((12, 1)))
-    assert found.all()
-    assert ((edges - point[:, 0] >= 0) & (edges - point[:, 0] <= 2.0**-18)).all()
+    interval, steps = Interval.whole(jnp.ones(12, bool)), 0
+    while interval.is_wide.any() and steps < MOST_STEPS:
+        share = interval.ask(steps)
+        interval = interval.tell(share, loss(share - edges), share > edges)
+        steps += 1
+    assert interval.has_both_sides.all()
+    assert ((edges - interval.low >= 0) & (edges - interval.low <= 2.0**-18)).all()
     assert steps <= most_steps
 
 
@@ -125,7 +139,6 @@ def test_with_no_survivor_the_figure_is_exact_whatever_the_gradient():
     assert not [attempt for attempt in report.attacks if attempt.name.startswith("check")]
 
 
-@pytest.mark.slow
 def test_the_long_run_waits_for_evidence_unless_the_checks_are_strict():
     def runs(**options):
         report = jrb.evaluate(binary(ramp), THREAT, X, Y, key=KEY, adapt=False, **options)

@@ -34,14 +34,15 @@ THREAT = jrb.Linf(splitting_eps(DISTANCE))
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute")
 
 
-def test_jitted_and_sharded_it_gives_evaluates_report_and_moves_no_image():
+def test_jitted_and_sharded_it_gives_evaluates_report_and_moves_only_a_sample():
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
     x, y = jax.device_put((X, Y), NamedSharding(mesh, PartitionSpec("data")))
     compiled = jax.jit(jrb.measure).lower(MODEL, THREAT, x, y, key=KEY).compile()
     lines = compiled.as_text().splitlines()
     collectives = [line for line in lines if any(f" {name}(" in line for name in COLLECTIVES)]
     assert collectives
-    assert not [line for line in collectives if ",3,7]" in line or ",21]" in line]
+    sent = re.findall(r"\[(\d+),(?:3,7|21)\]", "\n".join(collectives))
+    assert max(map(int, sent)) <= 32 < len(X) // 2  # The gradient check's sample.
     assert not [line for line in lines if "callback" in line and "custom-call" in line]
 
     measured = compiled(MODEL, THREAT, x, y, key=KEY)
@@ -55,7 +56,6 @@ def test_jitted_and_sharded_it_gives_evaluates_report_and_moves_no_image():
     assert jrb.verify(report, MODEL)
 
 
-@pytest.mark.slow
 def test_vmapped_over_checkpoints_and_radii_with_a_mask_and_a_bad_row_among_them(tmp_path):
     def model_of(params):
         return jrb.from_function(
@@ -113,7 +113,6 @@ def test_what_evaluate_refuses_in_a_model_fails_the_model_check():
         assert not measured.report().reportable
 
 
-@pytest.mark.slow
 def test_a_stochastic_model_gets_its_expected_accuracy_under_jit():
     plain, x, y = linear(rows=71)
     model = jrb.from_function(noisy_affine, linear_params(), stochastic=True)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.host.provenance import fingerprint
-from jaxrobust.objectives.goals import Aim
+from jaxrobust.objectives.rule import Aim
 
 X, AIM, A, B = np.zeros((2, 4), np.float32), Aim(np.arange(2)), np.ones(2), np.arange(2.0)
 

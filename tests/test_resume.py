@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
-from jaxrobust.host.session import Session
 from jaxrobust.storage.journal import open_journal
 from tests import make_paid
 from tests.models import KEY, affine, linear, linear_params
@@ -51,7 +50,6 @@ def failing_sync(monkeypatch, calls, error):
     monkeypatch.setattr(os, "fsync", sync)
 
 
-@pytest.mark.slow
 def test_after_being_killed_at_random_moments(tmp_path):
     journal, rng = tmp_path / "run.journal", np.random.default_rng(0)
 
@@ -81,7 +79,6 @@ def test_after_an_error_and_a_torn_write_and_with_nothing_done_twice(tmp_path, m
     monkeypatch.undo()
     expected = jrb.evaluate(**OPTIONS)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
-    monkeypatch.setattr(Session, "rehearse", lambda *_: None)
     monkeypatch.setattr("jaxrobust.core.search.run_pool", None)
     assert_same(jrb.evaluate(**OPTIONS, folder=tmp_path), expected)
 
@@ -92,6 +89,7 @@ CHANGES = {
     "data": {"y": (Y + 1) % 3},
     "threat": {"threat": jrb.Linf(0.03)},
     r"settings \(strict\)": {"strict": True},
+    r"settings \(fast_gradient\)": {"fast_gradient": False},
 }
 
 
@@ -104,7 +102,7 @@ def test_another_run_is_refused_with_what_changed(tmp_path):
 
 
 def test_a_white_box_folder_of_journal_version_1_is_refused_and_left_as_it_is(tmp_path):
-    jrb.evaluate(**OPTIONS, checks=False, folder=tmp_path)
+    jrb.evaluate(**OPTIONS, checks=False, folder=tmp_path, time_limit=0)
     claim = json.loads((tmp_path / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(claim | {"version": 1}))
 
@@ -116,7 +114,7 @@ def test_a_white_box_folder_of_journal_version_1_is_refused_and_left_as_it_is(tm
         jrb.evaluate(**OPTIONS, checks=False, folder=tmp_path)
     assert contents() == before
     with open_journal(tmp_path, claim["run"]) as as_a_metered_run_does:
-        assert as_a_metered_run_does.peek().label == "clean"
+        assert as_a_metered_run_does.peek().label == "order"
 
 
 def test_weights_behind_a_callback_are_told_by_their_outputs(tmp_path):

@@ -11,9 +11,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrobust as jrb
-from jaxrobust.core.pool import run_pool
-from jaxrobust.runtime.driver import Driver
-from jaxrobust.runtime.paced import PacedDriver
+from jaxrobust.core import search
+from jaxrobust.host.folder import Folder
 from jaxrobust.runtime.tiles import choose_tiling
 from jaxrobust.stages.round import COHORT
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
@@ -129,13 +128,13 @@ def test_the_devices_hold_one_block_at_a_time_and_the_result_is_the_same(monkeyp
         np.tile(Y, 4),
         np.arange(288) // 72 * COHORT + np.arange(288) % 72,
     )
-    whole, sizes, run = evaluate(x, y, row_ids=ids, checks=True), set(), PacedDriver._run
+    whole, sizes, run_pool = evaluate(x, y, row_ids=ids, checks=True), set(), search.run_pool
 
-    def watched(driver, launch):
-        sizes.update(len(leaf) for leaf in jax.tree.leaves(launch.rows))
-        return run(driver, launch)
+    def watched(placement, scorer, terms, rows, jobs):
+        sizes.add(len(rows.x))
+        return run_pool(placement, scorer, terms, rows, jobs)
 
-    monkeypatch.setattr(PacedDriver, "_run", watched)
+    monkeypatch.setattr(search, "run_pool", watched)
     monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
     streamed = evaluate(x, y, row_ids=ids, checks=True)
     assert sizes == {72}
@@ -164,14 +163,14 @@ def test_tiles_follow_the_memory_and_back_off_when_it_runs_out(expected, monkeyp
     model, x, _ = cnn()
     narrow, wide = (choose_tiling(model, x, memory).accelerator for memory in (1 << 22, 1 << 24))
     assert wide == 4 * narrow
-    require_room = Driver._require_room
+    run_pool = search.run_pool
 
-    def cramped(driver, launch):
-        if launch.program in (run_pool, run_pool.advance) and launch.placement.tile > 2:
+    def cramped(placement, *arguments):
+        if placement.tile > 2:
             raise error
-        require_room(driver, launch)
+        return run_pool(placement, *arguments)
 
-    monkeypatch.setattr(Driver, "_require_room", cramped)
+    monkeypatch.setattr(search, "run_pool", cramped)
     assert_same(evaluate(tile=16), expected)
     found = jrb.run(jrb.PGD(), MODEL, THREAT, X, Y, key=KEY, tile=8)
     assert 0 < found.success.sum() <= expected.counts.n_flipped
@@ -191,6 +190,37 @@ def test_an_eager_run_leaves_sharded_images_where_they_are(monkeypatch):
     assert X.shape in fetched
     with pytest.raises(jrb.InputError, match="3 classes"):
         jrb.run(jrb.PGD(), MODEL, THREAT, x, np.where(np.arange(72) == 70, 3, Y), key=KEY)
+
+
+def test_a_model_that_shards_its_rows_on_a_mesh_of_its_own(expected):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    by_rows = NamedSharding(mesh, PartitionSpec("data"))
+
+    def apply(params, x):
+        return affine(params, jax.lax.with_sharding_constraint(x, by_rows))
+
+    model = jrb.from_function(apply, MODEL.weights)
+    report = jrb.evaluate(model, THREAT, X, Y, key=KEY)
+    assert report.reportable
+    np.testing.assert_array_equal(report.examples.success, expected.examples.success)
+    found = jrb.run(jrb.APGD(10, targets=2), model, THREAT, X, Y, key=KEY)
+    np.testing.assert_array_equal(found.success, expected.examples.success)
+
+
+def test_a_journal_is_about_the_size_of_x_and_is_removed_at_the_end(tmp_path, monkeypatch):
+    model, x, y = linear(classes=3, shape=(784,), rows=2 * COHORT)
+    sizes, close_run = [], Folder.close_run
+
+    def measured(folder, report):
+        sizes.append((tmp_path / "run.journal").stat().st_size)
+        return close_run(folder, report)
+
+    monkeypatch.setattr(Folder, "close_run", measured)
+    monkeypatch.setattr("jaxrobust.host.blocks.BLOCK_BYTES", 1)
+    eps = splitting_eps(boundary_distance(model, x, y, "Linf"))
+    jrb.evaluate(model, jrb.Linf(eps), x, y, key=KEY, preset="quick", folder=tmp_path)
+    assert x.nbytes / 10 < sizes[0] < 2 * x.nbytes
+    assert not {"run.journal", "run.checkpoint"} & {path.name for path in tmp_path.iterdir()}
 
 
 @pytest.mark.slow

@@ -12,9 +12,12 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
+from jaxrobust.core import search
+from jaxrobust.core.problem import read_problem
+from jaxrobust.host.folder import open_folder
 from jaxrobust.host.progress import Standing, open_display
-from jaxrobust.runtime import watch
-from jaxrobust.runtime.paced import PacedDriver
+from jaxrobust.host.steps import SavedSteps
+from jaxrobust.runtime.monitor import Monitor, current_monitor
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, peer, splitting_eps
 
 pytestmark = pytest.mark.integration
@@ -37,17 +40,17 @@ def whole():
 
 @pytest.fixture
 def searched(monkeypatch):
-    """Each pass of a search takes a second, and slices are short. Gives the passes so far."""
-    watches, start = [], watch.Watch.__init__
+    """Each pass of a search takes a second, and launches are short. Gives the passes so far."""
+    monitors, start = [], Monitor.__init__
 
     def noted(self, *arguments):
         start(self, *arguments)
-        watches.append(self)
+        monitors.append(self)
 
-    monkeypatch.setattr(watch.Watch, "__init__", noted)
-    monkeypatch.setattr(watch.Watch, "elapsed", property(lambda self: self.passes))
-    monkeypatch.setattr(watch.Watch, "amount", lambda self, kind: 50)
-    return lambda: sum(each.passes for each in watches)
+    monkeypatch.setattr(Monitor, "__init__", noted)
+    monkeypatch.setattr(Monitor, "elapsed", property(lambda self: self.passes))
+    monkeypatch.setattr(Monitor, "allowance", lambda self, kind: 50)
+    return lambda: sum(each.passes for each in monitors)
 
 
 def assert_same(report, expected):
@@ -55,7 +58,7 @@ def assert_same(report, expected):
     assert replace(report, seconds=None).details() == replace(expected, seconds=None).details()
 
 
-def test_slices_change_neither_the_result_nor_its_cost(whole, searched):
+def test_short_launches_change_neither_the_result_nor_its_cost(whole, searched):
     assert whole.reportable
     assert whole.seconds > 0
     np.testing.assert_array_equal(whole.examples.success, FLIPS)
@@ -103,12 +106,52 @@ def test_a_gradient_that_is_checked_late_still_fails_or_is_repaired(adapt):
     assert not late.reportable or late.counts == early.counts
 
 
-def test_work_that_cannot_be_paused_is_not_begun_too_late():
-    clock = watch.Watch(1000)
-    clock.passes, clock.searching = 10, 20
-    clock.require(400)
-    with pytest.raises(watch.OutOfTimeError):
-        clock.require(500)
+@pytest.mark.parametrize(
+    "stage", ["checking the gradient", "check: from the boundary", "verifying the examples"]
+)
+def test_time_can_run_out_within_a_check_and_the_run_goes_on(whole, stage, tmp_path, monkeypatch):
+    turns = []
+
+    def elapsed(monitor):
+        turns.append(monitor.stage == stage)
+        return 1e9 if sum(turns) > 3 else 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "elapsed", property(elapsed))
+        stopped = evaluate(time_limit=1e6, folder=tmp_path)
+    assert stopped.unfinished == f'The time limit ran out during "{stage}".'
+    assert stopped.counts == whole.counts
+    assert_same(evaluate(time_limit=1e6, folder=tmp_path), whole)
+
+
+def test_a_limit_that_passes_as_an_attack_ends_keeps_its_flips(whole, monkeypatch):
+    ended, run_pool = [], search.run_pool
+
+    def late(*arguments):
+        found = run_pool(*arguments)
+        ended.append(not current_monitor().is_dry)
+        return found
+
+    monkeypatch.setattr(search, "run_pool", late)
+    monkeypatch.setattr(Monitor, "elapsed", property(lambda monitor: 1e9 * any(ended)))
+    report = evaluate(time_limit=1e6)
+    assert report.unfinished
+    assert report.counts.n_flipped == whole.attacks[0].new_flips > 0
+
+
+def test_a_stronger_preset_never_takes_a_weaker_ones_checkpoint(tmp_path):
+    def position(preset):
+        with open_folder(tmp_path / preset, {"preset": preset}) as folder:
+            folder.path = tmp_path
+            monitor = Monitor()
+            steps = SavedSteps(folder, monitor)
+            steps.begin("checks", read_problem(MODEL, jrb.Linf(EPS), X, Y, key=KEY).placement)
+            with monitor.position.loop(np.int32(0)) as (start, turned):
+                turned(start + 1)
+            steps.save_position()
+            return start
+
+    assert [position(name) for name in ("standard", "standard", "thorough")] == [0, 1, 0]
 
 
 def test_with_no_time_the_clean_rows_are_still_scored():
@@ -139,14 +182,14 @@ def test_short_calls_add_up_to_the_whole_run_with_no_pass_made_twice(whole, sear
 
 def test_ctrl_c_within_a_search_loses_no_pass(whole, searched, tmp_path, monkeypatch, capsys):
     evaluate()
-    once, step = searched(), PacedDriver._slice
+    once, step = searched(), Monitor.allows_a_turn
 
     def interrupted(*arguments):
         if searched() > 1.3 * once:
             raise KeyboardInterrupt
         return step(*arguments)
 
-    monkeypatch.setattr(PacedDriver, "_slice", interrupted)
+    monkeypatch.setattr(Monitor, "allows_a_turn", interrupted)
     with pytest.raises(KeyboardInterrupt):
         evaluate(folder=tmp_path)
     partial = jrb.load(tmp_path)
@@ -154,7 +197,7 @@ def test_ctrl_c_within_a_search_loses_no_pass(whole, searched, tmp_path, monkeyp
     assert partial.counts.n_flipped > 0
     assert main(["show", str(tmp_path)]) == 1
     assert "interrupted" in capsys.readouterr().out
-    monkeypatch.setattr(PacedDriver, "_slice", step)
+    monkeypatch.setattr(Monitor, "allows_a_turn", step)
     assert_same(evaluate(folder=tmp_path), whole)
     assert searched() == 2 * once
 
@@ -255,7 +298,7 @@ def test_ctrl_c_ends_a_long_program_on_a_slow_pytorch_model(ctrl_c, tmp_path, mo
 
     model = jrb.from_torch(Slow().eval(), compile=False)
     options = {"key": KEY, "attacks": jrb.PGD(1000), "checks": False, "folder": tmp_path}
-    monkeypatch.setattr(watch.Watch, "amount", lambda self, kind: 1e9)
+    monkeypatch.setattr(Monitor, "allowance", lambda self, kind: 10**9)
     with pytest.raises(KeyboardInterrupt):
         jrb.evaluate(model, jrb.Linf(1e-4), X[:4], Y[:4], **options)
     calls = len(late)

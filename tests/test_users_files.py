@@ -12,7 +12,7 @@ import pytest
 
 import jaxrobust as jrb
 from jaxrobust.host.provenance import snapshot
-from jaxrobust.objectives.goals import Aim
+from jaxrobust.objectives.rule import Aim
 from jaxrobust.reports import saved
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.reports.paths import without_folders

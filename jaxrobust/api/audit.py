@@ -15,11 +15,11 @@ from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
 from jaxrobust.host import provenance
 from jaxrobust.host.batches import read_data
+from jaxrobust.host.opening import open_session
 from jaxrobust.host.replay import Replayed, replay
-from jaxrobust.host.session import open_session
 from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.audit import AuditReport
 from jaxrobust.reports.minimum import OWN_PREDICTION
 from jaxrobust.reports.parts import ThreatModel
@@ -110,7 +110,7 @@ def audit(
         inputs=provenance.snapshot(
             rows.x, rows.aim, rows.ids, problem.threat, rows.context, rows.limits
         ),
-        provenance=session.made,
+        provenance=session.provenance,
         faults=faults,
         naive_success=judged.fooled,
         naive_metric=naive_metric,

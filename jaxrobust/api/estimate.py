@@ -1,41 +1,45 @@
 """`estimate`: how long `evaluate` would take, from a short trial."""
 
-import functools
+import contextlib
 import inspect
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jaxtyping import PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.api.evaluate import LONG_ATTACK, TRIAL_ATTACK, evaluate, settle
-from jaxrobust.api.request import Request, read_time_limit
+from jaxrobust.api.evaluate import evaluate
+from jaxrobust.api.request import Evaluation, Request, read_time_limit
 from jaxrobust.api.union import for_each_threat
-from jaxrobust.checks.model import FastGradient
-from jaxrobust.checks.randomness import can_freeze
+from jaxrobust.attacks.pgd import PGD
+from jaxrobust.checks.randomness import FROZEN_STEPS, can_freeze
 from jaxrobust.checks.sample import FIRST_SAMPLE
-from jaxrobust.checks.suite import run_checks
-from jaxrobust.core.problem import read_problem
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
-from jaxrobust.host.batches import read_data
-from jaxrobust.host.detector import Evasion
-from jaxrobust.host.forecast import Work, forecast, frozen_draw_passes
+from jaxrobust.host.forecast import attack_passes, check_passes, point_passes, stage_passes
+from jaxrobust.host.opening import open_session
 from jaxrobust.host.progress import Standing, open_display
-from jaxrobust.host.search import prepared
-from jaxrobust.host.session import open_session
-from jaxrobust.models.host import has_gradient
+from jaxrobust.host.protocol import LONG_ATTACK, AdaptiveProtocol
+from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.evasion import Evade
 from jaxrobust.reports.document import duration
 from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.monitor import Monitor, OutOfTimeError
 from jaxrobust.runtime.tiles import bucket
-from jaxrobust.runtime.watch import Watch
 from jaxrobust.stages.round import guided
+from jaxrobust.stages.stage import fit_stages
 from jaxrobust.threats.base import Threat
 
+_TRIAL_SECONDS = 10
+_TRIAL_TILES = 4
+"""The sample fills each device's slots so many times, or else idle ones would set its pace."""
 _SPREAD = 2.2
 """Each end of a range lies this factor from the likeliest value."""
+_THRESHOLDS = 3
+"""The trade-off of a detector attacks the survivors about so many times over."""
 _BINARIZATION = 1500
 """About the passes that the binarization test spends on each row of its sample."""
 
@@ -63,7 +67,16 @@ class Estimate:
 
 
 class _Cost(NamedTuple):
-    """The likeliest cost under one threat: seconds in the model, on the host and in compiling."""
+    """The likeliest cost under one threat.
+
+    Attributes:
+        passes: Through the model.
+        running: The seconds that they take.
+        overhead: The seconds that the trial took beside its attacks and its compiling.
+        compiling: The seconds that it took to compile.
+        rows: How many there are.
+        standing: How many of them will be left open to attack.
+    """
 
     passes: float
     running: float
@@ -109,25 +122,31 @@ def estimate(
     """
     bound = inspect.signature(evaluate).bind(model, threat, x, y, key=key, **options)
     bound.apply_defaults()
-    given = bound.arguments
-    read_time_limit(given["time_limit"])
-    goal = given["goal"]
-    data = read_data(x, y, given["context"], threat, goal, row_ids=given["row_ids"])
-    given |= data._asdict() | {"folder": None, "time_limit": None}
-    threats = threat if isinstance(threat, list | tuple) else [threat]
-    if threats is threat:
-        shared = {name: given[name] for name in ("key", "context", "goal", "row_ids")}
-        for_each_threat(threats, lambda each: read_problem(model, each, *data[:2], **shared))
-    with open_display(given["progress"]) as display:
-        tick = functools.partial(display.update, Standing("making a trial"))
-        costs = [_settled_cost(given | {"threat": each}, tick) for each in threats]
-    in_full = given["each_in_full"] or model.stochastic or (goal is not None and goal.has_metric)
-    passes, seconds, rows = 0.0, 0.0, costs[0].rows
+    given: dict[str, Any] = bound.arguments | {"folder": None}
+    read_time_limit(given.pop("time_limit"))
+    del given["deployed"]
+    each_in_full = given.pop("each_in_full")
+    with open_display(given.pop("progress")) as display:
+        request = Request.read(**given)
+        if isinstance(threat, Sequence):
+            for_each_threat(threat, request.problem)
+        threats = threat if isinstance(threat, Sequence) else [threat]
+
+        def tick() -> None:
+            display.update(Standing("making a trial"))
+
+        costs = [_warm_cost(request, each, tick) for each in threats]
+    in_full = (
+        each_in_full or model.stochastic or (request.goal is not None and request.goal.has_metric)
+    )
+    passes = seconds = 0.0
+    rows = costs[0].rows
     for cost in costs:
         if not rows:
             break
         share = min(rows / max(cost.standing, 1), 1)
-        passes, seconds = passes + share * cost.passes, seconds + share * cost.running
+        passes += share * cost.passes
+        seconds += share * cost.running
         # Fewer rows have other shapes, for which the trial has compiled nothing.
         seconds += cost.overhead + cost.compiling * (bucket(rows) != bucket(cost.rows))
         rows = rows if in_full else min(rows, cost.standing)
@@ -138,51 +157,121 @@ def estimate(
     )
 
 
-def _settled_cost(given: Mapping[str, Any], tick: Work) -> _Cost:
-    """The host's own time is hidden by compiling. Where it matters, a second trial shows it."""
-    first = _cost(given, tick)
-    if first.overhead < first.running / 2 and given["features"] is None:
+def _warm_cost(request: Request, threat: Threat, tick: Callable[[], None]) -> _Cost:
+    """A first trial's overhead is mostly tracing. Where that matters, a second shows the rest."""
+    first = _cost(request, threat, tick)
+    if first.overhead < first.running / 2 and request.features is None:
         return first
-    second = _cost(given, tick)
-    spared = max(first.compiling + first.overhead - second.compiling - second.overhead, 0)
-    cost = second._replace(overhead=second.overhead + second.compiling, compiling=spared)
-    # The binarization test has a model of its own, and so compiles as much again.
-    return cost._replace(overhead=cost.overhead + spared * (given["features"] is not None))
+    second = _cost(request, threat, tick)
+    overhead = second.overhead + second.compiling
+    compiling = max(first.overhead + first.compiling - overhead, 0)
+    if request.features is not None:  # The binarization test has a model of its own to compile.
+        overhead += compiling
+    return second._replace(overhead=overhead, compiling=compiling)
 
 
-def _cost(given: Mapping[str, Any], tick: Work) -> _Cost:
-    watch, request = Watch(), Request.read(given)
-    plan = request.plan
-    if request.problem.driver.placement.spans_hosts:
+def _cost(request: Request, threat: Threat, tick: Callable[[], None]) -> _Cost:
+    monitor = Monitor()
+    evaluation = request.under(threat)
+    if evaluation.problem.placement.spans_hosts:
         raise InputError(
             "estimate does not work across hosts. Estimate one host's share of the rows on its own "
             "devices."
         )
-    with open_session(request.problem, request.settings, watch=watch) as session:
-        watch.tick, clean = tick, watch.running
-        evasion = Evasion(session) if isinstance(session.problem.goal, Evade) else None
-        checks = plan.later_checks() if plan.is_checked else None
-        options: dict[str, Any] = {"adapt": plan.adapt, "trial": TRIAL_ATTACK}
-        with prepared(session, plan.stages, checks, **options) as (adapter, _):
-            settle(session, plan, evasion)
-            problem, n = session.problem, len(session.correct)
-            after: list[Work] = [lambda: adapter.follow_up(LONG_ATTACK)]
-            if checks and has_gradient(problem.guide):
-                session.check([FastGradient()])
-                after.append(
-                    lambda: session.on_sample(functools.partial(run_checks, checks=checks))
-                )
-            if evasion is not None:
-                after.append(lambda: evasion.trade_off(guided(LONG_ATTACK, problem)))
-            # The last verification takes as long as the clean pass.
-            paid = session.cost.passes + request.classifier.cost.passes + n * problem.draws
-            running, more = watch.running + clean, 0.0
-            overhead = watch.elapsed - watch.running - watch.compiling
-            if can_freeze(problem):
-                more += frozen_draw_passes(session)
-            if request.features is not None and plan.is_checked:
-                more += _BINARIZATION * min(session.correct.sum(), FIRST_SAMPLE)
-            passes, host, standing = forecast(session, plan.stages, after)
-    pace = watch.searching / watch.passes if watch.passes else running / paid
-    running += (passes + more) * pace
-    return _Cost(paid + passes + more, running, overhead + host, watch.compiling, n, standing)
+    with open_session(evaluation.problem, evaluation.settings, monitor=monitor) as session:
+        monitor.on_tick = tick
+        protocol = AdaptiveProtocol(session, evaluation.plan)
+        protocol.prepare()
+        protocol.choose_draws()
+        paid = session.cost.passes + evaluation.classifier.cost.passes
+        searched = monitor.passes
+        ahead, standing = _search_passes(protocol)
+        ahead += _later_passes(evaluation, protocol, standing)
+        overhead = monitor.elapsed - monitor.searching - monitor.compiling
+    pace = monitor.searching / monitor.passes if monitor.passes else 0
+    running = (searched + ahead) * pace
+    return _Cost(paid + ahead, running, overhead, monitor.compiling, len(session.correct), standing)
+
+
+def _search_passes(protocol: AdaptiveProtocol) -> tuple[float, int]:
+    """The passes of the stages, and how many rows they will leave, from a trial on a sample.
+
+    The stages that the trial reached cost every row what they cost the sample. Of the others, it is
+    known only that they cost between nothing and all that they plan for, so they count for half.
+    """
+    session = protocol.run
+    problem = session.problem
+    stages = fit_stages(problem, protocol.plan.stages)
+    order = session.order()
+    order = order[session.state.open[order]]
+    slots = problem.placement.tile * problem.placement.shards
+    sample = order[: max(FIRST_SAMPLE, _TRIAL_TILES * slots)]
+    scale = len(order) / max(len(sample), 1)
+
+    passes_before = session.cost.passes
+    useful_before = _useful_passes(session)
+    records_before = len(session.records)
+    ended = _try(protocol, sample)
+    records = session.records_so_far()[records_before:]
+    reached = (
+        len(stages) if ended else len([record for record in records if record.attack is not None])
+    )
+    # Only the last wave of a stage has idle slots, however many rows there are.
+    passes = (
+        session.cost.passes
+        - passes_before
+        + (scale - 1) * (_useful_passes(session) - useful_before)
+    )
+
+    standing = round(scale * session.state.open[sample].sum())
+    columns = session.state.race.targets.shape[1]
+    passes += sum(stage_passes(problem, stages, standing, columns)[reached:]) / 2
+    if not standing and scale > 1:  # A row outside the sample may stand, so aim between the two.
+        one_survivor = sum(stage_passes(problem, stages, 1, columns)) / 2
+        passes = math.sqrt(passes * (passes + one_survivor))
+    return passes, standing
+
+
+def _try(protocol: AdaptiveProtocol, sample: np.ndarray) -> bool:
+    """Search a sample, and say whether that ended in time. It spoils the session."""
+    session = protocol.run
+    monitor = session.monitor
+
+    def only(problem: Problem, state: State, flags: Array) -> tuple[State, None]:
+        return replace(state, clean=state.clean._replace(valid=flags)), None
+
+    session.on_every_row("sample", only, session.flags(sample))
+    monitor.finish_compiling()
+    monitor.limit = monitor.elapsed + _TRIAL_SECONDS
+    with contextlib.suppress(OutOfTimeError):
+        session.search(protocol.plan.stages)
+        return True
+    return False
+
+
+def _useful_passes(session: Session) -> int:
+    """Those so far that attacks and their verdicts made for a row, and not for an idle slot."""
+    problem = session.problem
+    state = session.state
+    queries = int(state.queries.sum())
+    gradients = int(state.tally[:, 0].sum()) - queries
+    each = point_passes(problem, guided(LONG_ATTACK, problem)) if gradients else 0
+    return gradients * each + queries + int(state.effort.attacks.sum()) * problem.draws
+
+
+def _later_passes(evaluation: Evaluation, protocol: AdaptiveProtocol, standing: int) -> float:
+    """The passes of all that follows the stages."""
+    session = protocol.run
+    problem = session.problem
+    rows = len(session.correct)
+    passes = 3.0 * rows * problem.draws  # The last verification, and the model as given.
+    if protocol.is_checked:
+        passes += check_passes(problem, standing)
+    long_attacks = bool(protocol.adapter.adaptations) + _THRESHOLDS * (protocol.evasion is not None)
+    if long_attacks:
+        passes += long_attacks * attack_passes(problem, guided(LONG_ATTACK, problem), standing)
+    if can_freeze(problem):
+        passes += attack_passes(problem, PGD(FROZEN_STEPS), standing)
+    if evaluation.features is not None and evaluation.plan.is_checked:
+        passes += _BINARIZATION * min(session.correct.sum(), FIRST_SAMPLE)
+    return passes

@@ -1,5 +1,6 @@
 """`evaluate`: check, attack, adapt and report."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,41 +9,41 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxrobust.api.plan import Plan
-from jaxrobust.api.request import Request, read_time_limit
+from jaxrobust.api.request import Evaluation, Request, read_time_limit
 from jaxrobust.api.union import evaluate_union
 from jaxrobust.arrays import take_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.fidelity import check_fidelity
-from jaxrobust.checks.randomness import attack_one_draw, can_freeze
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.suite import not_run
 from jaxrobust.core.records import Cost
-from jaxrobust.host.adaptation import Adapter
+from jaxrobust.errors import InputError
 from jaxrobust.host.binarization import check_binarization
-from jaxrobust.host.detector import Detector, Evasion
+from jaxrobust.host.detector import Detector
+from jaxrobust.host.folder import Folder
+from jaxrobust.host.opening import open_session
 from jaxrobust.host.oracle_fidelity import oracle_fidelity
-from jaxrobust.host.partial import Keeper
-from jaxrobust.host.progress import open_display
-from jaxrobust.host.reporting import budget_in_words, least_steps, randomness_of
-from jaxrobust.host.search import checked_search
-from jaxrobust.host.session import Session, open_session
+from jaxrobust.host.progress import Display, open_display
+from jaxrobust.host.protocol import AdaptiveProtocol
+from jaxrobust.host.reporter import Reporter
+from jaxrobust.host.reporting import budget_in_words, least_steps
+from jaxrobust.host.session import Session
+from jaxrobust.host.steps import SavedSteps
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.evasion import Evade
-from jaxrobust.objectives.goals import Rule, Targeted
+from jaxrobust.objectives.classification import Targeted
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.protocol.plan import Plan
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
-from jaxrobust.runtime.watch import OutOfTimeError, Watch
-from jaxrobust.stages.presets import smooth
-from jaxrobust.stages.round import guided
+from jaxrobust.runtime.monitor import Monitor, OutOfTimeError
 from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats.base import Threat
 
-TRIAL_ATTACK, LONG_ATTACK = smooth(30), smooth(100)
-"""What repairs are tried with on a sample, and what the best of them then give every row."""
+Deployed = Callable[[np.ndarray], Any] | Oracle
+
 _FIDELITY_ROWS = 256
 
 
@@ -61,7 +62,7 @@ def evaluate(
     search_model: Model | None = None,
     detector: Detector | Model | None = None,
     features: Model | None = None,
-    deployed: Callable[[np.ndarray], Any] | Oracle | None = None,
+    deployed: Deployed | None = None,
     checks: bool | Sequence[SanityCheck] = True,
     adapt: bool = True,
     strict: bool = False,
@@ -122,7 +123,8 @@ def evaluate(
         each_in_full: With several threats, attack every row under each, so that each has its own
             figure. By default a later threat gets only the survivors.
         time_limit: The seconds after which to return what has been found. Such a report is
-            `unfinished`, and not `reportable`. The clean rows are always scored.
+            `unfinished`, and not `reportable`. The clean rows are always scored. With a limit, the
+            attacks come before the gradient check.
 
     Examples:
         >>> import jax, jaxrobust as jrb
@@ -132,84 +134,101 @@ def evaluate(
         >>> report.counts, report.robust_accuracy
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
-    arguments: dict[str, Any] = dict(locals())
-    watch = Watch(read_time_limit(time_limit))
-    if isinstance(threat, list | tuple):
-        with open_display(progress, len(threat)) as display:
-            arguments["progress"] = display
-            return evaluate_union(evaluate, **arguments)
-    with open_display(progress) as display:
-        request = Request.read(arguments)
-        where = folder, display, watch, request.weaker_settings()
-        with open_session(request.problem, request.settings, *where) as session:
-            classifier = request.classifier
-            session.charge(classifier.cost)
-            session.widen_margin(classifier.margin)
-            keeper = Keeper(session, request.plan.name, targeted=isinstance(goal, Targeted))
-            keeper.checks = [_fidelity(session, classifier.model, deployed), *classifier.checks]
-            if keeper.checks[0].verdict == Verdict.FAIL:
-                session.detach()
-                why = "No attack was run, because the fidelity check failed."
-                skips = not_run(why, "Mend the fidelity check first.")
-                with watch.excused():
-                    return keeper.finished([*keeper.checks, *skips], "none")
-            try:
-                with keeper.following():
-                    return _attack(session, request, keeper)
-            except OutOfTimeError:
-                return keeper.out_of_time()
+    monitor = Monitor(read_time_limit(time_limit))
+    with open_display(progress, len(threat) if isinstance(threat, Sequence) else 1) as display:
+        request = Request.read(
+            model,
+            threat,
+            x,
+            y,
+            key=key,
+            preset=preset,
+            attacks=attacks,
+            goal=goal,
+            surrogate=surrogate,
+            search_model=search_model,
+            detector=detector,
+            features=features,
+            checks=checks,
+            adapt=adapt,
+            strict=strict,
+            eot_samples=eot_samples,
+            draws=draws,
+            row_ids=row_ids,
+            folder=folder,
+            devices=devices,
+            tile=tile,
+            fast_gradient=fast_gradient,
+            bfloat16_search=bfloat16_search,
+            context=context,
+        )
+        under_one = functools.partial(_evaluate, deployed=deployed, display=display)
+        if isinstance(threat, Sequence):
+            return evaluate_union(under_one, request, threat, folder, monitor, each_in_full)
+        return under_one(request, threat, folder, monitor)
 
 
-def _attack(session: Session, request: Request, keeper: Keeper) -> EvaluationReport:
-    plan = request.plan
-    found, fields = _search(session, plan, keeper)
-    keeper.fields |= fields
-    found += [_binarization(session, request.features, plan)] if plan.is_checked else []
-    steps = least_steps(request.problem, session.state, plan.stages)
-    return keeper.finished([*keeper.checks, *found], budget_in_words(keeper.search, steps))
+def _evaluate(
+    request: Request,
+    threat: Threat,
+    folder: str | Path | None,
+    monitor: Monitor,
+    *,
+    deployed: Deployed | None,
+    display: Display,
+) -> EvaluationReport:
+    """Under one threat."""
+    evaluation = request.under(threat)
+    problem, plan, classifier, _ = evaluation
+    if np.isfinite(monitor.limit) and problem.placement.spans_hosts:
+        raise InputError(
+            "time_limit does not work across hosts, whose clocks would part them. Leave it "
+            "out: with folder=, a job that is ended goes on from where it was."
+        )
+    weaker = evaluation.weaker_settings()
+    with open_session(problem, evaluation.settings, folder, display, monitor, weaker) as session:
+        reporter = Reporter(session, plan.name, targeted=isinstance(request.goal, Targeted))
+        session.charge(classifier.cost)
+        session.widen_margin(classifier.margin)
+        fidelity = _fidelity(session, classifier.model, deployed)
+        reporter.checks = [fidelity, *classifier.checks]
+        if fidelity.verdict == Verdict.FAIL:
+            return _not_attacked(reporter)
+        if (report := session.finished_report()) is not None:
+            return (
+                report
+                if deployed is None
+                else replace(report, checks=report.checks | {"fidelity": fidelity})
+            )
+        try:
+            with reporter.following():
+                return reporter.close(_attack(evaluation, reporter))
+        except OutOfTimeError:
+            return reporter.out_of_time()
 
 
-def _search(
-    session: Session, plan: Plan, keeper: Keeper | None = None
-) -> tuple[list[Check], dict[str, Any]]:
-    """The checks, and the report's fields on how the search was adapted to the defence."""
-    evasion = Evasion(session) if isinstance(session.problem.goal, Evade) else None
-    noise = 0.0
-
-    def search(adapter: Adapter) -> None:
-        nonlocal noise
-        noise, stages = settle(session, plan, evasion), plan.stages
-        if keeper is not None:
-            keeper.gradient_checks = adapter.checks
-            keeper.fields |= {"obstacles": adapter.obstacles}
-            keeper.fields |= {"adaptations": tuple(adapter.adaptations)}
-            stages = stages if session.suffix else list(keeper.take_over(stages))
-        session.run(stages)
-        adapter.follow_up(LONG_ATTACK)
-
-    later = plan.later_checks() if plan.is_checked else None
-    options: dict[str, Any] = {"adapt": plan.adapt, "trial": TRIAL_ATTACK}
-    checks, adapter = checked_search(session, plan.stages, search, later, **options)
-    problem = session.problem
-    frozen = session.map(attack_one_draw) if can_freeze(problem) else None
-    return checks, {
-        "obstacles": adapter.obstacles,
-        "adaptations": tuple(adapter.adaptations),
-        "randomness": frozen and randomness_of(problem.eot_samples, noise, frozen),
-        "detection": evasion and evasion.trade_off(guided(LONG_ATTACK, problem)),
-    }
+def _attack(evaluation: Evaluation, reporter: Reporter) -> EvaluationReport:
+    session = reporter.session
+    plan = evaluation.plan
+    protocol = AdaptiveProtocol(session, plan, reporter=reporter)
+    checks = protocol.evaluate()
+    reporter.fields |= protocol.measure_defence()
+    if plan.is_checked:
+        checks.append(_binarization(session, evaluation.features, plan))
+    steps = least_steps(evaluation.problem, session.state, plan.stages)
+    return reporter.finished(checks, budget_in_words(reporter.search, steps), plan.retry_stages)
 
 
-def settle(session: Session, plan: Plan, evasion: Evasion | None) -> float:
-    """Choose the draws behind a gradient and a detector's weight. Give the gradient's noise."""
-    samples, noise = session.on_sample(plan.choose_draws)
-    session.problem = replace(session.problem, eot_samples=samples)
-    if evasion is not None and not session.suffix:
-        evasion.balance(guided(TRIAL_ATTACK, session.problem))
-    return noise
+def _not_attacked(reporter: Reporter) -> EvaluationReport:
+    """The report of a model that is not the deployed one. The folder is left as it is."""
+    session = reporter.session
+    session.steps = SavedSteps(Folder(), session.monitor)
+    why = "No attack was run, because the fidelity check failed."
+    with session.monitor.without_deadline():
+        return reporter.finished(not_run(why, "Mend the fidelity check first."), "none")
 
 
-def _fidelity(session: Session, model: Model, deployed: Any) -> Check:
+def _fidelity(session: Session, model: Model, deployed: Deployed | None) -> Check:
     if deployed is None:
         return skipped("fidelity", "No deployed system was given.")
     rows = session.problem.rows
@@ -232,4 +251,6 @@ def _binarization(session: Session, features: Model | None, plan: Plan) -> Check
         for stage in plan.stages
     ]
     same = replace(plan, stages=stages, checks=None)
-    return check_binarization(session, features, lambda side: _search(side, same))
+    return check_binarization(
+        session, features, lambda side: AdaptiveProtocol(side, same).evaluate()
+    )

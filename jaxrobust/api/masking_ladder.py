@@ -12,8 +12,9 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.checks.room import FROM_NEARBY, huge_budget
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule, read_goal
+from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import require_threat

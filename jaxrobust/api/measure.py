@@ -7,27 +7,26 @@ from typing import Any
 import jax
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.api.plan import Plan
 from jaxrobust.api.union import for_each_threat
 from jaxrobust.attacks.base import Attack
-from jaxrobust.checks.model import FastGradient
-from jaxrobust.checks.randomness import attack_one_draw, can_freeze
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.checks.suite import gradient_check, is_exact, run_checks
-from jaxrobust.core.problem import Problem, Purpose, read_problem
+from jaxrobust.checks.suite import Measured, is_exact
+from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.screening import screen
-from jaxrobust.core.search import begin, finish
+from jaxrobust.core.search import finish
 from jaxrobust.host.measurement import Measurement, UnionMeasurement
 from jaxrobust.host.reporting import least_steps
 from jaxrobust.host.source import Source
-from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model, is_model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.protocol.plan import Plan
+from jaxrobust.protocol.protocol import Protocol
+from jaxrobust.protocol.run import WholeRun
 from jaxrobust.reports.union import needs_another_threat
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import Where
-from jaxrobust.stages.stage import Stage, run_stages
+from jaxrobust.stages.stage import Stage
 from jaxrobust.threats.base import Threat
 
 
@@ -114,7 +113,6 @@ def _measurement(problem: Problem, plan: Plan) -> Measurement:
         goal=problem.goal,
         key=problem.key,
         search=plan.name,
-        is_checked=plan.is_checked,
         draws=problem.draws,
         source_of_gradients=problem.source_of_gradients,
         source=Source.of(problem),
@@ -122,31 +120,26 @@ def _measurement(problem: Problem, plan: Plan) -> Measurement:
 
 
 def _measure(problem: Problem, plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
-    state, screening = screen(problem, begin(problem))
-    state, (samples, noise) = plan.choose_draws(problem, state)
-    problem = replace(problem, eot_samples=samples)
-    state, records = run_stages(problem, state, problem.key_for(Purpose.SEARCH), plan.stages)
-    first, later = [gradient_check(problem, plan.stages), FastGradient()], plan.later_checks()
-    evidence: list[tuple[SanityCheck, Any]] = []
-    for checks in (first, later) * (plan.is_checked and has_gradient(problem.guide)):
-        state, found = run_checks(problem, state, checks)
-        evidence += zip(checks, found, strict=True)
-    state, frozen = attack_one_draw(problem, state) if can_freeze(problem) else (state, None)
-    state, examples = finish(problem, state)
+    """The fields of a `Measurement` that have a row axis, and the other arrays."""
+    run = WholeRun(problem)
+    screening = run.on_sample("screening", screen)
+    protocol = Protocol(run, plan)
+    measured = protocol.carry_out()
+    examples = run.on_every_row("verification", finish)
     by_row = {
         "examples": examples.voided(),
         "rows": problem.rows,
-        "outputs": state.clean.outputs,
-        "screening": screening,
-        "frozen": frozen,
+        "outputs": run.state.clean.outputs,
+        "frozen": protocol.frozen,
     }
     return by_row, {
-        "records": records,
-        "evidence": [(_without_models(check), found) for check, found in evidence],
-        "effort": state.effort,
-        "exact": is_exact(state),
-        "draws_and_noise": (samples, noise),
-        "least_steps": least_steps(problem, state, plan.stages),
+        "screening": screening,
+        "records": run.records,
+        "measured": [Measured(_without_models(check), evidence) for check, evidence in measured],
+        "effort": run.state.effort,
+        "exact": is_exact(run.state),
+        "draws_and_noise": (run.problem.eot_samples, protocol.noise),
+        "least_steps": least_steps(problem, run.state, plan.stages),
     }
 
 

@@ -11,29 +11,30 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.attacks import Attack, RadiusSearch
 from jaxrobust.checks.distances import check_near_zero
-from jaxrobust.checks.suite import search_checks
 from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host.batches import read_data
-from jaxrobust.host.preflight import refuse_misfits
-from jaxrobust.host.search import checked_search
-from jaxrobust.host.session import Session, Step, open_session
+from jaxrobust.host.opening import open_session
+from jaxrobust.host.protocol import AdaptiveProtocol
+from jaxrobust.host.session import Session
 from jaxrobust.host.translation import checked_translation
 from jaxrobust.host.unlabelled import own_predictions
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule, read_goal
+from jaxrobust.objectives.goals import read_goal
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.protocol.plan import Plan
+from jaxrobust.protocol.run import Step
 from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
-from jaxrobust.stages.presets import describe, read_attacks, read_stages
-from jaxrobust.stages.stage import any_is_custom, attacks_in
+from jaxrobust.stages.presets import read_attacks
+from jaxrobust.stages.stage import attacks_in
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import require_threat
-from jaxrobust.transforms.smoothing import can_be_smoothed
 
 _NARROWING = Narrowing(4, 4), MANY_STAGES[1]
 _TRIAL_STEPS = 100
@@ -109,7 +110,9 @@ def minimum_perturbation(
         )
     if attacks is not None:
         attacks = [a if a.minimises else RadiusSearch(a) for a in read_attacks(attacks)]
-    stages = read_stages(preset, attacks, minimum_presets(require_threat(threat)))
+    plan = Plan.read(
+        preset, attacks, bool(checks), adapt, presets=minimum_presets(require_threat(threat))
+    )
     x, y, context = read_data(
         x, y, context, threat, goal, needs_labels=False, folder=folder, row_ids=row_ids
     )
@@ -118,38 +121,34 @@ def minimum_perturbation(
     labels, spent = (
         own_predictions(model, threat, x, key, goal, context) if y is None else (y, Cost())
     )
-    where = Where(devices, tile, fast_gradient, _NARROWING, whole=any_is_custom(stages))
+    where = Where(devices, tile, fast_gradient, _NARROWING, whole=plan.is_custom)
     options = {"key": key, "goal": goal, "search_model": search_model, "row_ids": row_ids}
     problem = read_problem(model, threat, x, labels, context=context, where=where, **options)
-    smooth = adapt and can_be_smoothed(
-        problem.guide.given(problem.rows.first_context), problem.rows.x
-    )
-    problem = replace(problem, smooth=smooth, nearest=True)
-    refuse_misfits(problem, stages)
-    settings = {"protocol": "minimum", "stages": stages, "checks": checks, "adapt": adapt}
+    problem = plan.fit(replace(problem, nearest=True))
+    settings = {"protocol": "minimum", "stages": plan.stages, "checks": checks, "adapt": adapt}
     with open_session(problem, settings, folder, progress) as session:
+        if (report := session.finished_report()) is not None:
+            return report
         session.charge(spent + checked.cost)
         session.widen_margin(checked.margin)
-        found, adapter = checked_search(
-            session,
-            stages,
-            lambda adapter: session.run(stages),
-            search_checks(full=preset == "thorough") if checks else None,
-            adapt=adapt,
-            trial=minimum_norm_attack(problem.threat, _TRIAL_STEPS),
-            around=lambda step: _at_the_median(session, step),
+        trial = minimum_norm_attack(problem.threat, _TRIAL_STEPS)
+        protocol = AdaptiveProtocol(
+            session, plan, lambda step: _at_the_median(session, step), trial
         )
+        found = protocol.evaluate()
         state = session.state
         found.append(check_near_zero(state.best.distance[state.flipped], session.problem.rows.x))
-        names = dict.fromkeys(attack.name for attack in attacks_in(problem, stages))
-        return session.report(
+        names = dict.fromkeys(attack.name for attack in attacks_in(problem, plan.stages))
+        report = session.report(
             MinimumPerturbationReport,
             [*checked.checks, *found],
-            f"{describe(preset, attacks)}, with {', '.join(names)}, and eps as the cap",
-            OWN_PREDICTION * (y is None),
-            obstacles=adapter.obstacles,
-            adaptations=tuple(adapter.adaptations),
+            f"{plan.name}, with {', '.join(names)}, and eps as the cap",
+            OWN_PREDICTION if y is None else "",
+            retry=plan.retry_stages,
+            obstacles=protocol.adapter.obstacles,
+            adaptations=tuple(protocol.adapter.adaptations),
         )
+        return session.folder.close_run(report)
 
 
 def _at_the_median(session: Session, step: Step[Any]) -> Step[Any]:
@@ -160,7 +159,7 @@ def _at_the_median(session: Session, step: Step[Any]) -> Step[Any]:
     radius = np.float32(middle * (1.01 if len(found) == 1 else 1))
 
     def narrowed(problem: Problem, state: State) -> tuple[State, Any]:
-        compute = problem.driver.compute
+        compute = problem.compute
         after, evidence = step(_capped(problem, radius), compute(_hide, state, radius))
         return compute(_restore, after, state), evidence
 
@@ -172,7 +171,7 @@ def _capped(problem: Problem, radius: Any) -> Problem:
     threat, rows = problem.threat, problem.rows
     if "eps" not in rows.limits:
         return replace(problem, threat=threat.with_eps(np.minimum(threat.eps, radius)))
-    limits = rows.limits | {"eps": problem.driver.compute(jnp.minimum, rows.limits["eps"], radius)}
+    limits = rows.limits | {"eps": problem.compute(jnp.minimum, rows.limits["eps"], radius)}
     return replace(problem, rows=rows._replace(limits=limits))
 
 

@@ -14,7 +14,8 @@ from jaxrobust.errors import InputError
 from jaxrobust.host.compiled_queries import can_compile, run_compiled
 from jaxrobust.host.folder import open_folder
 from jaxrobust.host.metered import MeteredJob, keep_report
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.models.model import require_model
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.queries.driver import QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
@@ -80,7 +81,7 @@ def evaluate_queries(
     if folder is None and can_compile(job.oracle, job.policy, job.budget):
         where = Where(narrowing=ONE_ATTACK)
         problem = read_problem(
-            job.oracle.fn,
+            require_model(job.oracle.fn),
             threat,
             job.x,
             job.aim.y,

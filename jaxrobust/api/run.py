@@ -5,23 +5,23 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrobust.attacks.base import Attack, require_attack
 from jaxrobust.core.judge import Judgement, judge
-from jaxrobust.core.pool import Found, Jobs, Orders, run_pool
+from jaxrobust.core.pool import Jobs, Unjudged
 from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.result import AttackResult
 from jaxrobust.core.screening import SOFTMAX_MESSAGE, refuse_faults
-from jaxrobust.core.search import begin
+from jaxrobust.core.search import begin, search_unjudged
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host.confirmation import confirm
-from jaxrobust.host.preflight import require_fit
 from jaxrobust.host.session import on_host
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, Rule
+from jaxrobust.objectives.rule import Aim, Rule
 from jaxrobust.program.compat import under_transformation
+from jaxrobust.protocol.preflight import require_fit
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
@@ -110,7 +110,7 @@ def run(
         where=Where(devices, tile, fast_gradient, ONE_ATTACK),
     )
     require_fit(problem, attack)
-    result, _ = problem.apply(_attack_and_verify, Orders(attack, np.asarray(until == "success")))
+    result, _ = problem.apply(_attack_and_verify, attack, np.asarray(until == "success"))
     if under_transformation():
         return result.voided()
     if (original := problem.model.original) is not None:
@@ -119,30 +119,32 @@ def run(
     return _placed_like(x, problem, result)
 
 
-def _attack_and_verify(problem: Problem, orders: Orders) -> tuple[AttackResult, None]:
-    state, compute = begin(problem), problem.driver.compute
+def _attack_and_verify(
+    problem: Problem, attack: Attack, until_success: Array
+) -> tuple[AttackResult, None]:
+    state = begin(problem)
     if not under_transformation() and refuse_faults(problem, state)[1]:
-        warnings.warn(SOFTMAX_MESSAGE, stacklevel=6)
-    jobs = compute(_jobs, state, problem.goal, problem.rows.aim, orders)
-    found = problem.launch(run_pool, problem.task(), orders, rows=(jobs,))
+        warnings.warn(SOFTMAX_MESSAGE, stacklevel=8)
+    jobs = problem.compute(_jobs, state, problem.goal, problem.rows.aim, attack, until_success)
+    found = search_unjudged(problem, attack, jobs, until_success=until_success)
     final = judge(problem, found.best.x, state.tie_margin)
-    return compute(_result, state, found, final, problem.goal, problem.rows.aim), None
+    return problem.compute(_result, state, found, final, problem.goal, problem.rows.aim), None
 
 
-def _jobs(state: State, goal: Rule, aim: Aim, orders: Orders) -> Jobs:
-    wanted = (state.clean.valid & (state.clean.correct | ~orders.retire | state.maximises))[:, None]
-    if not orders.attack.rivals:
+def _jobs(state: State, goal: Rule, aim: Aim, attack: Attack, until_success: Array) -> Jobs:
+    wanted = (state.clean.valid & (state.clean.correct | ~until_success | state.maximises))[:, None]
+    if not attack.rivals:
         return Jobs(wanted, None, state.search_margin)
-    targets = goal.likeliest_targets(state.clean.outputs, aim, orders.attack.rivals)
+    targets = goal.likeliest_targets(state.clean.outputs, aim, attack.rivals)
     return Jobs(wanted.repeat(targets.shape[1], axis=1), targets, state.search_margin)
 
 
-def _result(state: State, found: Found, final: Judgement, goal: Rule, aim: Aim) -> AttackResult:
+def _result(state: State, found: Unjudged, final: Judgement, goal: Rule, aim: Aim) -> AttackResult:
     return AttackResult.of(
         state.clean,
         found.best.x,
         final,
-        claimed=found.hit,
+        claimed=found.settled,
         tally=found.best.tally,
         stochastic=state.stochastic,
         history=found.history,
@@ -155,7 +157,7 @@ def _result(state: State, found: Found, final: Judgement, goal: Rule, aim: Aim) 
 def _placed_like(x: Any, problem: Problem, result: AttackResult) -> AttackResult:
     """Put the result where `x` lives, so that the two can be used together."""
     if not (isinstance(x, jax.Array) and x.committed):
-        return jax.device_put(problem.driver.placement.fetch(result))
+        return jax.device_put(problem.placement.fetch(result))
     if isinstance(x.sharding, jax.sharding.NamedSharding):
         by_rows = jax.sharding.PartitionSpec(*x.sharding.spec[:1])
         return jax.device_put(result, x.sharding.update(spec=by_rows))

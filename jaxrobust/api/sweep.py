@@ -13,9 +13,9 @@ from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.core.records import Cost
 from jaxrobust.host.batches import read_data
 from jaxrobust.host.grid import Grid, Trials
-from jaxrobust.host.session import open_session
+from jaxrobust.host.opening import open_session
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -93,6 +93,8 @@ def sweep(
     together = _room_for_copies(problem) if chunk is None else int(count(chunk, "chunk"))
     settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}
     with open_session(problem, settings, folder, progress) as session:
+        if (report := session.finished_report()) is not None:
+            return report
         trials = Trials(space, session)
         state = session.state
         rows = np.flatnonzero(state.open if state.maximises else session.correct)
@@ -107,7 +109,7 @@ def sweep(
 
 def _room_for_copies(problem: Problem) -> int:
     """How many searches fit in the tile that an accelerator would take for more rows."""
-    placement = problem.driver.placement
+    placement = problem.placement
     if placement.on_cpu:
         return 1
     memory = memory_of(placement.mesh.local_devices[0])

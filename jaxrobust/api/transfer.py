@@ -21,8 +21,8 @@ from jaxrobust.host.witness import outputs_differ
 from jaxrobust.models.combine import ensemble, with_input_diversity
 from jaxrobust.models.context import first_row
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule
 from jaxrobust.objectives.losses import Loss, log_odds, loss_name, margin, read_loss
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.queries.driver import QueryRun
 from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle

@@ -11,13 +11,15 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import setting
 from jaxrobust.attacks import PGD, Attack
-from jaxrobust.core.problem import read_problem
+from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.errors import InputError
 from jaxrobust.host.batches import read_data
+from jaxrobust.host.forecast import point_passes
 from jaxrobust.host.grid import Grid, Trials
-from jaxrobust.host.session import open_session
+from jaxrobust.host.opening import open_session
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule, read_goal
+from jaxrobust.objectives.goals import read_goal
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
 from jaxrobust.runtime.meshes import on_auto_axes
@@ -103,8 +105,10 @@ def tune(
         raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
     settings = {"protocol": "tune", "grid": space.attacks, "share": share}
     with open_session(problem, settings, folder, progress) as session:
+        if (report := session.finished_report()) is not None:
+            return report
         trials = Trials(space, session)
-        price = np.array([_price(each, model) for each in space.attacks])
+        price = np.array([_price(problem, each) for each in space.attacks])
         ranking = _halve(trials, price)
         _spend_the_rest(trials, ranking, price, share)
         return trials.report(
@@ -112,10 +116,10 @@ def tune(
         )
 
 
-def _price(attack: Attack, model: Model) -> int:
+def _price(problem: Problem, attack: Attack) -> int:
     """The passes that a setting spends on a row which survives."""
-    each = 2 * (attack.gradient_draws if model.stochastic else 1) if attack.uses_gradient else 1
-    return int(each) * (int(attack.steps) + 1) * int(attack.restarts) * max(attack.rivals, 1)
+    points = (int(attack.steps) + 1) * int(attack.restarts) * max(attack.rivals, 1)
+    return points * point_passes(problem, attack)
 
 
 def _halve(trials: Trials, price: np.ndarray) -> list[int]:
@@ -140,8 +144,8 @@ def _halve(trials: Trials, price: np.ndarray) -> list[int]:
 def _spend_the_rest(trials: Trials, ranking: list[int], price: np.ndarray, share: float) -> None:
     """The setting of rank r gets the nearest 1/r of as many rows as the budget pays for."""
     session, problem = trials.session, trials.session.problem
-    placement, rows = problem.driver.placement, np.flatnonzero(session.state.open)
-    slots = placement.shards * placement.tile
+    rows = np.flatnonzero(session.state.open)
+    slots = problem.placement.shards * problem.placement.tile
     budget = share * price.sum() * len(rows)
     rows = rows[np.argsort(-session.state.best.loss[rows], kind="stable")]
 

@@ -1,7 +1,6 @@
 """`evaluate` under a list of threats: one evaluation for each, on the rows that are left."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,82 +8,62 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.arrays import take_rows
+from jaxrobust.api.request import Request
 from jaxrobust.checks.check import Verdict
-from jaxrobust.core.problem import Problem, read_problem
+from jaxrobust.core.problem import Problem
 from jaxrobust.errors import InputError
-from jaxrobust.host.batches import read_data
 from jaxrobust.host.folder import UNION, Folder, shared_folder
-from jaxrobust.host.preflight import require_fit
 from jaxrobust.host.session import on_host
 from jaxrobust.reports import saved
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.union import UnionReport, merge, needs_another_threat, on_survivors
-from jaxrobust.runtime.placement import Where
-from jaxrobust.stages.presets import read_stages
-from jaxrobust.stages.stage import attacks_in
+from jaxrobust.runtime.monitor import Monitor
 from jaxrobust.threats.base import Threat
-
-_BLOCK_BYTES = 32 << 20
 
 
 def evaluate_union(
-    evaluate: Callable[..., EvaluationReport],
-    *,
-    threat: Sequence[Threat],
-    x: Any,
-    y: Any,
-    context: Any,
-    each_in_full: bool,
+    evaluate: Callable[[Request, Threat, Path | None, Monitor], EvaluationReport],
+    request: Request,
+    threats: Sequence[Threat],
     folder: str | Path | None,
-    time_limit: float | None,
-    **options: Any,
+    monitor: Monitor,
+    each_in_full: bool,
 ) -> UnionReport:
     """Call `evaluate` for each threat in turn, until all are done or one is unfinished.
 
     Each threat has a folder within `folder`, whose own report is the union so far.
     """
-    began = time.monotonic()
-    goal = options["goal"]
-    x, y, context = read_data(
-        x, y, context, threat, goal, folder=folder, row_ids=options["row_ids"]
-    )
-    options |= {"x": x, "y": y, "context": context}
-    problems = for_each_threat(threat, lambda each: _fitting_problem(each, **options))
-    placement = problems[0].driver.placement
-
-    def left() -> float | None:
-        return time_limit and max(time_limit - (time.monotonic() - began), 0)
+    problems = for_each_threat(threats, lambda threat: on_host(request.problem(threat)))
 
     def attack(index: int, rows: np.ndarray) -> EvaluationReport:
-        call = {"threat": threat[index], "folder": union.folder_for(rows), "time_limit": left()}
+        given = request, threats[index]
         if not rows.all():
-            call |= _only(np.flatnonzero(rows), problems[index], goal, folder)
+            given = request.of_rows(problems[index], np.flatnonzero(rows), folder)
         try:
-            return evaluate(**options | call)
+            return evaluate(*given, union.folder_for(rows), Monitor(max(monitor.left, 0)))
         except KeyboardInterrupt:
             union.keep_interrupted(rows)
             raise
 
-    with shared_folder(folder, UNION, placement) as kept:
+    with shared_folder(folder, UNION, problems[0].placement) as kept:
         union = _Union(problems, folder, kept)
-        for index in range(len(threat)):
+        for index in range(len(threats)):
             rows = union.next_rows(each_in_full)
             if not rows.any():
                 union.add(None, rows)
                 continue
-            if index and left() == 0 and not union.has_begun(rows):
-                return union.report(f"The time limit of {time_limit:g} s ran out.")
+            if index and monitor.left <= 0 and not union.has_begun(rows):
+                return union.report(f"The time limit of {monitor.limit:g} s ran out.")
             report = attack(index, rows)
             if not rows.all() and _lacks_evidence(report):
                 rows = np.ones_like(rows)
                 report = attack(index, rows)
             union.add(report, rows)
             if report.unfinished:
-                return union.report(f"Threat {index + 1} of {len(threat)}: {report.unfinished}")
-            if index + 1 < len(threat) and union.saves:
-                union.report(f"{index + 1} of {len(threat)} threats have been evaluated.")
+                return union.report(f"Threat {index + 1} of {len(threats)}: {report.unfinished}")
+            if index + 1 < len(threats) and union.saves:
+                union.report(f"{index + 1} of {len(threats)} threats have been evaluated.")
         return union.report()
 
 
@@ -111,29 +90,6 @@ def _lacks_evidence(report: EvaluationReport) -> bool:
     """Survivors alone may be too few for the checks, or all of one class."""
     objections = {check.verdict for check in report.checks.values() if check.withholds}
     return not report.unfinished and objections - {Verdict.SKIPPED} == {Verdict.INCONCLUSIVE}
-
-
-def _fitting_problem(threat: Threat, *, model: Any, x: Any, y: Any, **options: Any) -> Problem:
-    shared = {name: options[name] for name in ("key", "context", "goal", "row_ids")}
-    problem = on_host(read_problem(model, threat, x, y, where=Where(options["devices"]), **shared))
-    for attack in attacks_in(problem, read_stages(options["preset"], options["attacks"])):
-        require_fit(problem, attack)
-    return problem
-
-
-def _only(index: np.ndarray, problem: Problem, goal: Any, folder: Any) -> dict[str, Any]:
-    """The arguments for some of a problem's rows. They keep their ids, and so their draws."""
-    x, rows = problem.rows.x, take_rows(problem.rows._replace(x=None), index)
-    size = max(_BLOCK_BYTES // x[0].nbytes, 1)
-    blocks = (x[index[start : start + size]] for start in range(0, len(index), size))
-    return {
-        "threat": problem.threat.with_rows(rows.limits),
-        "x": read_data(blocks, None, needs_labels=False, folder=folder).x,
-        "y": rows.aim.y if rows.aim.soft is None else rows.aim.soft,
-        "goal": goal and goal.with_targets(rows.aim.target),
-        "context": rows.context,
-        "row_ids": rows.ids,
-    }
 
 
 def _holds_finished(folder: Path) -> bool:

@@ -20,7 +20,7 @@ from jaxrobust.host.replay import replay
 from jaxrobust.host.session import Session
 from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.document import printable
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
@@ -99,7 +99,10 @@ def _verify(
     if (harm := _stored_harm(report)) is not None:
         scored = judged.feasible & ~_far(clean.harm, harm[0]) & ~_far(judged.harm, harm[1])
         differing["metric_differs"] = ~scored & ~np.isnan(harm).any(axis=0)
-    same = model_digests(model, rows.x, rows.context)[0] == made.fingerprint["weights"]
+    # A run takes its digest from the traced model or the plain one, where NumPy folds its weights.
+    forms = session.problem.model, model
+    digests = (model_digests(form, rows.x, rows.context)[0] for form in forms)
+    same = made.fingerprint["weights"] in digests
     evidence = {name: inputs.row_ids[flags].tolist() for name, flags in differing.items()}
     counts = report.counts
     finding = (

@@ -1,23 +1,25 @@
 """Inputs that meet a row's goal, with no search: those of other rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrobust.arrays import per_row, where_rows, widen
-from jaxrobust.checks.sample import Sample, places
+from jaxrobust.arrays import take_rows, where_rows, widen
+from jaxrobust.checks.sample import Sample
 from jaxrobust.core.judge import Judgement, judge
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.state import Findings, State
-from jaxrobust.objectives.goals import Rule
-from jaxrobust.program.compat import Jitted
-from jaxrobust.runtime.loops import repeat
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.runtime.loops import Count, count_turns
+from jaxrobust.runtime.placement import Placement
 from jaxrobust.threats.base import Point, Threat
 
-_MOST, _MOST_BORROWED = 16, 8
+_MOST = 16
+_MOST_BORROWED = 8
 
 
 class Anchors(NamedTuple):
@@ -37,40 +39,73 @@ class Anchors(NamedTuple):
     reachable: Bool[Array, " rows"]
 
 
-def find_anchors(goal: Rule, room: Threat, rows: Rows, state: State, sample: Sample) -> Anchors:
+def find_anchors(problem: Problem, room: Threat, state: State, sample: Sample) -> Anchors:
     """Take a row of each predicted class first, and put each row's likeliest classes first.
 
     The input may say which classes are masked. Unless the search could change that, a row with
     other masked classes is of no use: the way there crosses an edge that no gradient shows.
     """
+    goal = problem.goal
+    few = problem.placement.compute_whole(_choose, goal, problem.rows, state, sample)
+    within = problem.placement.launch(_within, (room, few.x), problem.rows, hot=True)
+    by_row = problem.compute(
+        _compare, problem.objective(), few, problem.rows, state.clean.outputs, within
+    )
+    return Anchors(few.x, *by_row)
+
+
+class _Few(NamedTuple):
+    """The anchors' own rows, and whether the masked classes of any may differ from a row's."""
+
+    x: Array
+    outputs: Array
+    real: Array
+    classes: Array
+    repeats_a_class: Array
+    any_mask: Array
+
+
+def _logits(goal: Rule, outputs: Array) -> Array:
+    return goal.logits(outputs) if goal.classifies else jnp.zeros((len(outputs), 1))
+
+
+def _choose(goal: Rule, rows: Rows, state: State, sample: Sample) -> _Few:
     clean = state.clean
     masks_move = jnp.any(clean.valid & _masks_differ(clean.outputs, state.best.outputs))
-    any_mask = masks_move | (rows.context is not None)
-    n, most = len(rows.x), min(_MOST, len(rows.x))
-    logits = goal.logits(clean.outputs) if goal.classifies else jnp.zeros((n, 1))
+    logits = _logits(goal, clean.outputs)
     classes = logits.argmax(1)
-    repeated = sample.place > jax.ops.segment_min(sample.place, classes, logits.shape[1])[classes]
-    chosen = places(~clean.valid, repeated, sample.place) == jnp.arange(most)[:, None]
+    repeats = sample.place > jax.ops.segment_min(sample.place, classes, logits.shape[1])[classes]
+    chosen = jnp.lexsort((sample.place, repeats, ~clean.valid))[:_MOST]
+    own = take_rows((rows.x, clean.outputs, rows.real, classes, repeats), chosen)
+    return _Few(*own, masks_move | (rows.context is not None))
 
-    def gather(values: Array) -> Array:  # As a sum, it moves no other row between devices.
-        picked = jax.lax.map(lambda row: jnp.where(per_row(row, values), values, 0).sum(0), chosen)
-        return picked.astype(values.dtype)
 
-    def meets(anchor: tuple[Array, Array]) -> tuple[Array, Array]:
-        outputs = jnp.broadcast_to(anchor[1], clean.outputs.shape)
-        within = room.map(
-            lambda own, x: own.contains(widen(anchor[0]), widen(x)), rows.limits, rows.x
-        )
-        alike = any_mask | ~_masks_differ(outputs, clean.outputs)
-        return goal.met(outputs, rows.aim) & alike, within
+def _within(placement: Placement, shared: tuple[Threat, Array], rows: Rows) -> Array:
+    """Whether each anchor lies within each row's threat."""
+    room, anchors = shared
 
-    inputs = gather(rows.x)
-    met, within = (flags.T for flags in jax.lax.map(meets, (inputs, gather(clean.outputs))))
-    met &= gather(rows.real)
-    keys = jnp.broadcast_arrays(-logits[:, gather(classes)], gather(repeated), ~met)
+    def one(anchor: Array) -> Array:
+        return room.map(lambda own, x: own.contains(widen(anchor), widen(x)), rows.limits, rows.x)
+
+    return jax.lax.map(one, anchors).T
+
+
+def _compare(
+    objective: Objective, few: _Few, rows: Rows, clean: Array, within: Array
+) -> tuple[Array, Array, Array]:
+    """The anchors' `order`, `usable` and `reachable`."""
+
+    def meets(outputs: Array) -> Array:
+        outputs = jnp.broadcast_to(outputs, clean.shape)
+        alike = few.any_mask | ~_masks_differ(outputs, clean)
+        return objective.goal.met(outputs, rows.aim) & alike
+
+    met = jax.lax.map(meets, few.outputs).T
+    met &= few.real
+    likelihood = _logits(objective.goal, clean)[:, few.classes]
+    keys = jnp.broadcast_arrays(-likelihood, few.repeats_a_class, ~met)
     order = jnp.lexsort(keys, axis=1).astype(jnp.int32)
-    reachable = (met & within).any(1) & (rows.context is None)
-    return Anchors(inputs, order, met.sum(1, dtype=jnp.int32), reachable)
+    return order, met.sum(1, dtype=jnp.int32), (met & within).any(1) & (rows.context is None)
 
 
 def _masks_differ(outputs: Array, others: Array) -> Bool[Array, " rows"]:
@@ -96,31 +131,28 @@ def with_borrowed(
     rows = problem.rows
     if rows.context is None and not rows.limits and room.mask is None:
         return state, far
-    turns = min(_MOST_BORROWED, len(anchors.inputs))
 
-    def again(carry: tuple[State, Findings, Array, Any]) -> tuple[State, Findings, Array, Any]:
-        state, far, left, turn = carry
-        points = _borrow(room, rows, anchors, turn)
+    def borrow(turn: Count, carry: tuple[State, Findings, Array]) -> tuple[State, Findings, Array]:
+        state, far, left = carry
+        points = problem.compute(_borrow, room, rows, anchors, turn)
         judged = judge(problem, points, state.tie_margin, left, threat=room)
-        return *_take(state, far, left, points, judged), turn + np.int32(1)
+        return state.charged(judged.passes), *problem.compute(_take, far, left, points, judged)
 
-    start = state, far, _unreached(far, anchors), np.int32(0)
-    return repeat(lambda carry: carry[2].any() & (carry[3] < turns), again, start)[:2]
+    start = state, far, problem.compute(_unreached, far, anchors)
+    turns = min(_MOST_BORROWED, len(anchors.inputs))
+    (state, far, _), _ = count_turns(borrow, start, turns, lambda carry: carry[2])
+    return state, far
 
 
-@Jitted
 def _unreached(far: Findings, anchors: Anchors) -> Array:
     return far.tried & ~far.judged.met & ~anchors.reachable
 
 
-@Jitted
-def _borrow(room: Threat, rows: Rows, anchors: Anchors, turn: Any) -> Array:
+def _borrow(room: Threat, rows: Rows, anchors: Anchors, turn: Array) -> Array:
     return borrowed(room, rows, anchors.inputs[anchors.order[:, turn]])
 
 
-@Jitted
-def _take(
-    state: State, far: Findings, left: Array, points: Array, judged: Judgement
-) -> tuple[State, Findings, Array]:
-    far = where_rows(judged.met, far._replace(points=points, judged=judged), far)
-    return state.charged(judged.passes), far, left & ~judged.met
+def _take(far: Findings, left: Array, points: Array, judged: Judgement) -> tuple[Findings, Array]:
+    return where_rows(
+        judged.met, far._replace(points=points, judged=judged), far
+    ), left & ~judged.met

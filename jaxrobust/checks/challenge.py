@@ -7,12 +7,12 @@ that is made markedly worse does what a flip does.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.pgd import PGD
@@ -22,10 +22,9 @@ from jaxrobust.checks.sample import places
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import Effort, State
-from jaxrobust.objectives.goals import Aim, Rule, row_losses
 from jaxrobust.objectives.losses import log_odds, margin
-from jaxrobust.program.compat import Jitted
-from jaxrobust.runtime.loops import repeat
+from jaxrobust.objectives.rule import Aim, Rule, row_losses
+from jaxrobust.runtime.loops import anywhere, repeat
 from jaxrobust.statistics import lower_bound
 
 NEGLIGIBLE = 0.01
@@ -72,30 +71,36 @@ def challenge(
     state: State,
     attempt: Attempt,
     among: Callable[[State], Array],
-    first: Any,
+    first: Int[Array, " rows"],
     distance: Array,
 ) -> tuple[State, Outcome]:
-    """Attempt the `first` so many rows `among` some, by least `distance`, and more if they fall."""
-    compute, given = problem.driver.compute, (problem.rows.ids, distance)
+    """Attempt the `first` so many rows `among` some, by least `distance`, and more if they fall.
+
+    Every entry of `first` is that number.
+    """
+    ids = problem.rows.ids
 
     def more(carry: tuple[State, Outcome, Array]) -> tuple[State, Outcome, Array]:
         before, outcome, rows = carry
         after, judged = attempt(before, rows)
-        outcome, size = compute(_note, before, after, rows, judged, outcome)
-        return after, outcome, compute(_nearest, among(after), outcome.tried, size, *given)
+        outcome, size = problem.compute(_note, before, after, rows, judged, outcome)
+        return (
+            after,
+            outcome,
+            problem.compute(_Nearest(among), after, outcome.tried, size, ids, distance),
+        )
 
-    outcome, size = compute(_untried, state, first)
-    rows = compute(_nearest, among(state), outcome.tried, size, *given)
-    return repeat(lambda carry: carry[2].any(), more, (state, outcome, rows))[:2]
+    outcome = problem.compute(untried, state)
+    rows = problem.compute(_Nearest(among), state, outcome.tried, first, ids, distance)
+    state, outcome, _ = repeat(lambda carry: anywhere(carry[2]), more, (state, outcome, rows))
+    return state, outcome
 
 
-@Jitted
 def standing(state: State) -> Bool[Array, " rows"]:
     """The rows that a robust accuracy could be wrong about."""
     return state.open if state.stochastic else state.survivors
 
 
-@Jitted
 def improvable(state: State) -> Bool[Array, " rows"]:
     """The rows that a metric could be wrong about."""
     return state.open
@@ -142,17 +147,26 @@ def judged(
     return Check(name, verdict, finding, advice * bool(failed), counts)
 
 
-def _untried(state: State, first: Any) -> tuple[Outcome, Array]:
+def untried(state: State) -> Outcome:
+    """The outcome of no attempt."""
     effort = jax.tree.map(jnp.zeros_like, state.effort)
-    no, (loss, harm) = effort.flips > 0, jax.tree.map(jnp.zeros_like, (state.best.loss, state.harm))
+    no = effort.flips > 0
+    loss, harm = jax.tree.map(jnp.zeros_like, (state.best.loss, state.harm))
     gain = jnp.zeros(len(no), jnp.float32) if state.maximises else None
-    outcome = Outcome(no, no, no, no, loss, harm, gain, effort)
-    return outcome, effort.flips + jnp.asarray(first, np.int32)
+    return Outcome(no, no, no, no, loss, harm, gain, effort)
 
 
-def _nearest(standing: Array, tried: Array, size: Array, ids: Array, distance: Array) -> Array:
-    left = standing & ~tried
-    return left & (places(~left, distance, ids) < size)
+@dataclass(frozen=True)
+class _Nearest:
+    """Flags the untried rows `among` some that are nearest to falling."""
+
+    among: Callable[[State], Array]
+
+    def __call__(
+        self, state: State, tried: Array, size: Array, ids: Array, distance: Array
+    ) -> Array:
+        left = self.among(state) & ~tried
+        return left & (places(~left, distance, ids) < size)
 
 
 def _note(

@@ -10,12 +10,13 @@ from jaxtyping import PRNGKeyArray
 from jaxrobust.checks.boundary import Boundary, BoundaryEvidence
 from jaxrobust.checks.check import Check, skipped
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.judge import Judgement
-from jaxrobust.core.problem import Problem, Rows, row_keys
-from jaxrobust.core.search import attack_rows, begin, score
+from jaxrobust.core.judge import Judgement, judge
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows, row_keys
+from jaxrobust.core.search import attack_rows, begin
 from jaxrobust.core.state import State
 from jaxrobust.objectives.decisions import Question, question_about
-from jaxrobust.program.compat import Jitted
+from jaxrobust.runtime.monitor import announce
 from jaxrobust.stages.presets import smooth
 from jaxrobust.stages.round import guided
 
@@ -38,6 +39,8 @@ class MetricBoundary(SanityCheck):
     strict: bool = eqx.field(static=True, default=False)
     full: bool = eqx.field(static=True, default=False)
 
+    tests_search = True
+
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A goal with no metric gives no evidence."""
         if not state.maximises:
@@ -46,17 +49,18 @@ class MetricBoundary(SanityCheck):
         if question is None:
             return state, _Evidence(None, problem.goal.has_success)
         for_rows, for_attack, for_check = jax.random.split(key, 3)
-        rows = _asked(question, problem.rows, state, for_rows)
+        rows = problem.compute(_asked, question, problem.rows, state, for_rows)
         loss = question.choose_loss(None, problem.loss)
         asked = replace(problem, goal=question, rows=rows, loss=loss)
 
-        problem.driver.announce("check: one decision")
+        announce("check: one decision")
         side = begin(asked)
         side, _ = attack_rows(asked, side, guided(smooth(_STEPS), asked), for_attack, side.open)
         side, seen = Boundary(self.strict, self.full).measure(asked, side, for_check)
+        assert seen is not None  # A question has a success rule.
 
-        judged = score(problem, side.points, state.tie_margin, side.flipped)
-        state = problem.driver.compute(_merge, state, side, judged)
+        judged = judge(problem, side.points, state.tie_margin, side.flipped, with_logits=True)
+        state = problem.compute(_merge, state, side, judged)
         # Its flips are those of one decision, and so have no place among the report's attacks.
         return state, _Evidence(seen._replace(records=[], by_metric=True), problem.goal.has_success)
 
@@ -73,7 +77,6 @@ class MetricBoundary(SanityCheck):
         return [replace(check, name=name, finding=finding)]
 
 
-@Jitted
 def _asked(question: Question, rows: Rows, state: State, key: PRNGKeyArray) -> Rows:
     keys = row_keys(key, rows.ids)
     aim = question.pose(state.clean.outputs, state.best.outputs, rows.aim, keys)

@@ -27,6 +27,7 @@ from jaxrobust.checks.challenge import (
     standing,
     tally,
     too_many,
+    untried,
 )
 from jaxrobust.checks.check import Check, skipped
 from jaxrobust.checks.harm import STRICT_TOLERANCE, TOLERANCE, Comparison, excess, is_material
@@ -38,8 +39,7 @@ from jaxrobust.core.records import Record
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import State
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, Rule
-from jaxrobust.program.compat import Jitted
+from jaxrobust.objectives.rule import Aim, Rule
 from jaxrobust.runtime.loops import for_each
 from jaxrobust.stages.round import guided
 from jaxrobust.stages.stage import RunAttack, Stage
@@ -116,28 +116,40 @@ class MaskingLadder(SanityCheck):
     surrogate: Model | None = None
     full: bool = eqx.field(static=True, default=False)
 
+    tests_search = True
+
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """Run each in turn, on what the others have left."""
-        driver, goal, (queried, unasked) = problem.driver, problem.goal, _queried(state)
+        goal = problem.goal
+        queried, unasked = problem.placement.compute_whole(_queried, state)
         among = improvable if state.maximises else standing
         runs = self._runs(problem, _QUERIED_ROWS if state.maximises else unasked)
         names = [f"check: {_NAMES[rung]}" for rung in runs]
 
         def climb(now: State, item: tuple[Any, _Run]) -> tuple[State, Outcome]:
             number, run = item
-            options = {"threat": run.threat, "model": run.surrogate, "warm": run.warm}
-            options["until_success"] = run.surrogate is None
 
             def attempt(before: State, rows: Array) -> tuple[State, Judgement]:
-                own = jax.random.fold_in(key, number)
-                after, found = attack_rows(problem, before, run.attack, own, rows, **options)
+                after, found = attack_rows(
+                    problem,
+                    before,
+                    run.attack,
+                    jax.random.fold_in(key, number),
+                    rows,
+                    threat=run.threat,
+                    model=run.surrogate,
+                    warm=run.warm,
+                    until_success=run.surrogate is None,
+                )
                 return after, found.judged
 
-            due = _due(goal, problem.rows.aim, state.harm, now, run.rows, run.after)
+            rows = problem.placement.put_whole(run.rows)
+            due = problem.compute(_due, goal, problem.rows.aim, state.harm, now, rows, run.after)
             return challenge(problem, now, attempt, among, *due)
 
         items = [(np.int32(rung), run) for rung, run in runs.items()]
-        after, outcomes = for_each(climb, state, items, lambda i: driver.announce(names[i]))
+        blank = problem.compute(untried, state)
+        after, outcomes = for_each(climb, state, items, blank, names)
         records = {
             rung: Record.of(
                 problem, name, run.attack, outcome.effort, outside_threat=rung == Rung.WIDER
@@ -170,15 +182,16 @@ class MaskingLadder(SanityCheck):
             checks.append(beaten("eot", Rung.MORE_DRAWS, attack, advice))
         if Rung.ONWARDS in outcomes:
             onwards = "convergence", Rung.ONWARDS, "Going on for 20 more PGD steps", _TOO_SOON
-            checks.append(
-                self._harmed(evidence, *onwards) if evidence.by_metric else _convergence(evidence)
-            )
+            if evidence.by_metric:
+                checks.append(self._harmed(evidence, *onwards))
+            else:
+                checks.append(_convergence(evidence, self.strict))
         return [
             skipped(check.name, NO_SURVIVOR) if check and not check.evidence["tried"] else check
             for check in checks
         ]
 
-    def follow_up(self, evidence: Any) -> list[Stage]:
+    def stages_for_other_rows(self, evidence: Any) -> list[Stage]:
         """The runs that flipped a survivor, or made a row's metric markedly worse."""
         return [
             RunAttack(evidence.records[rung].name, evidence.records[rung].attack)
@@ -190,8 +203,10 @@ class MaskingLadder(SanityCheck):
         pgd, threat = partial(plain_pgd, problem), problem.threat
 
         def run(attack: Attack, rows: Any, after: int = 0, **options: Any) -> _Run:
-            spending = (FIRST_SAMPLE, 0) if self.full else (rows, after)
-            return _Run(attack, options.pop("threat", threat), *spending, **options)
+            if self.full:
+                rows, after = FIRST_SAMPLE, 0
+            rows = np.int32(rows) if isinstance(rows, int) else rows
+            return _Run(attack, options.pop("threat", threat), rows, after, **options)
 
         averaged = pgd(20, eot_samples=_EOT_FACTOR * problem.eot_samples)
         square = guided(Square(1000 if self.full else _QUERIES), problem)
@@ -276,15 +291,13 @@ def _harm_by_scores(evidence: _Evidence, passed: Check) -> Check:
     return judged("black_box", failed, finding if failed else passed.finding, counts, _TOO_WEAK)
 
 
-@Jitted
 def _queried(state: State) -> tuple[Array, Array]:
     """How many survivors the search has attacked with scores alone, and how many the check must."""
     queried = jnp.sum(standing(state) & (state.queries >= _QUERIES))
     enough = queried >= jnp.minimum(_QUERIED_ROWS, standing(state).sum())
-    return queried, jnp.where(enough, 0, _QUERIED_ROWS)
+    return queried, jnp.where(enough, 0, _QUERIED_ROWS).astype(jnp.int32)
 
 
-@Jitted
 def _due(
     goal: Rule, aim: Aim, searched: Any, state: State, rows: Any, after: Any
 ) -> tuple[Array, Array]:
@@ -295,7 +308,7 @@ def _due(
         gain, damage = excess(state.harm, searched), excess(searched, state.clean_harm)
         signs += _WEAK_SEARCH * is_material(gain, damage)
         order = damage + gain
-    return jnp.where(signs >= after, rows, 0), order
+    return jnp.full(len(order), jnp.where(signs >= after, rows, 0), jnp.int32), order
 
 
 def _radius(evidence: _Evidence) -> Check:
@@ -322,7 +335,7 @@ def _radius(evidence: _Evidence) -> Check:
     return judged("radius", failed, finding, {"tried": tried, "lower": lower})
 
 
-def _convergence(evidence: _Evidence) -> Check:
+def _convergence(evidence: _Evidence, strict: bool) -> Check:
     onwards, before = evidence.outcomes[Rung.ONWARDS], evidence.searched.loss
     with np.errstate(invalid="ignore"):
         gain, climb = onwards.loss - before, before - evidence.clean.loss
@@ -337,4 +350,5 @@ def _convergence(evidence: _Evidence) -> Check:
         f"to breaking, {counts['rising']} of {counts['tried']} surviving inputs."
     )
     failed = lower_bound(counts["rising"], max(counts["rows"], counts["rising"])) > _STILL_RISING
+    failed |= strict and counts["flips"] > 0
     return judged("convergence", failed, finding, counts, _TOO_SOON)

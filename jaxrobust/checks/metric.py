@@ -13,13 +13,12 @@ from jaxrobust.checks.harm import Comparison, excess
 from jaxrobust.checks.room import NO_ROOM, attack_without_limit, has_room, huge_threat
 from jaxrobust.checks.sample import Sample, draw_sample
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.judge import Judgement
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.judge import Judgement, judge
+from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Record
-from jaxrobust.core.search import score
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.state import State
-from jaxrobust.objectives.goals import Rule
-from jaxrobust.program.compat import Jitted
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.threats import Threat
 
 _SAMPLE = 16
@@ -48,15 +47,21 @@ class MetricResponse(SanityCheck):
 
     full: bool = eqx.field(static=True, default=False)
 
+    tests_search = True
+
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A goal with no metric gives no evidence."""
         if not state.maximises:
             return state, None
-        huge, sample = huge_threat(problem), draw_sample(problem, state)
-        rows, points = _prepare(problem.goal, problem.threat, huge, problem.rows, state, sample)
+        huge = huge_threat(problem)
+        sample = draw_sample(problem, state)
+        anchors = find_anchors(problem, huge, state, sample).inputs
+        rows, points = problem.compute(
+            _prepare, problem.threat, huge, problem.rows, state, sample, anchors
+        )
         after, far, record = attack_without_limit(problem, state, key, rows, self.full)
-        other = score(problem, points, state.tie_margin, rows, threat=huge)
-        after = problem.driver.compute(State.charged, after, other.passes)
+        other = judge(problem, points, state.tie_margin, rows, threat=huge, with_logits=True)
+        after = after.charged(other.passes)
         seen = state.clean, state.best, far.judged, other
         return after, _Evidence(rows, *seen, record, problem.goal)
 
@@ -69,14 +74,12 @@ class MetricResponse(SanityCheck):
         return [_huge_budget(evidence), _response(evidence)]
 
 
-@Jitted
 def _prepare(
-    goal: Rule, threat: Threat, huge: Threat, rows: Rows, state: State, sample: Sample
+    threat: Threat, huge: Threat, rows: Rows, state: State, sample: Sample, anchors: Array
 ) -> tuple[Array, Array]:
     """The rows to examine, and another row's input for each."""
-    anchors = find_anchors(goal, huge, rows, state, sample)
     chosen = sample.among(state.clean.valid & has_room(threat, rows), _SAMPLE)
-    others = anchors.inputs[(sample.place + 1) % len(anchors.inputs)]
+    others = anchors[(sample.place + 1) % len(anchors)]
     return chosen, borrowed(huge, rows, others)
 
 

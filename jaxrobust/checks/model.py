@@ -1,8 +1,7 @@
 """Checks of the model: its clean outputs, its gradient, and the fast form of that gradient."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,20 +9,26 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.arrays import take_rows, widen
-from jaxrobust.attacks import FGSM, PGD
+from jaxrobust.attacks import PGD
 from jaxrobust.checks.check import Check, Verdict, skipped
-from jaxrobust.checks.gradient import gradient_verdict, measure_gradient
-from jaxrobust.checks.sample import draw_sample
+from jaxrobust.checks.gradient.measurement import GradientEvidence, measure_gradient
+from jaxrobust.checks.gradient.points import choose_points
+from jaxrobust.checks.gradient.subject import Subject
+from jaxrobust.checks.gradient.verdict import gradient_verdict
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.problem import Problem, Rows, Task, row_keys
-from jaxrobust.core.scorer import Tile, make_scorer
+from jaxrobust.core.kernel import Query
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.records import charged
+from jaxrobust.core.rows import Rows, row_keys
 from jaxrobust.core.state import State
 from jaxrobust.objectives.losses import Loss
-from jaxrobust.runtime.loops import share_out
-from jaxrobust.runtime.tiles import Backend
-from jaxrobust.transforms.fast import plain_layout
-from jaxrobust.transforms.precision import uses_half_precision
+from jaxrobust.runtime.monitor import announce
+from jaxrobust.threats.base import Threat
+from jaxrobust.transforms.precision import in_float32
 
+_TOO_ROUGH = "The loss is too rough for finite differences, so the attacks average its gradient."
+_INPUTS = 4
+_COORDINATES = 12
 _FAST_ROWS = 8
 _FAST_TOLERANCE = 1e-3
 
@@ -55,56 +60,76 @@ def check_model(outputs: np.ndarray, x: np.ndarray, fault: str = "") -> Check:
     return Check("model", Verdict.PASS, finding)
 
 
+class _Gradients(NamedTuple):
+    """The evidence on each loss, and whether a repair averages the gradient over nearby points."""
+
+    each: list[GradientEvidence]
+    is_average: bool
+
+
 class Gradient(SanityCheck):
     """Compares the gradient that guides the search with differences, for each of some losses."""
 
     losses: tuple[Loss, ...] = eqx.field(static=True)
 
-    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
-        """Each device measures rows of its own, so that none has to move."""
-        problem.driver.announce("checking the gradient")
-        rows, evidence = (state.clean.valid, draw_sample(problem, state).place), []
+    tests_search = True
+
+    def measure(
+        self, problem: Problem, state: State, key: PRNGKeyArray
+    ) -> tuple[State, _Gradients]:
+        """A model that holds half-precision values is measured on a float32 copy."""
+        announce("checking the gradient")
+        model = problem.guide
+        widened = problem.survey(model).half_precision and not model.on_host
+        if widened:
+            model = in_float32(model, problem.rows.x.dtype)
+            problem = replace(problem, rows=problem.rows._replace(x=widen(problem.rows.x)))
+        placement = problem.placement
+        bounds = problem.threat.lower, problem.threat.upper
+        each = []
         for loss in self.losses:
-            task = problem.task(model=problem.guide, search_model=None, loss=loss, key=key)
-            found, passes = problem.launch(_gradient, task, rows=rows, few=True)
-            state = problem.driver.compute(State.charged, state, passes)
-            evidence.append(found)
-        return state, evidence
+            subject = Subject.of(problem, model, loss, key)
+            points = choose_points(
+                placement, subject, problem.rows, state.clean.valid, bounds, _INPUTS
+            )
+            evidence = measure_gradient(placement, subject, points, _COORDINATES)
+            state = charged(problem, state, evidence.passes)
+            each.append(replace(evidence, widened=widened))
+        return state, _Gradients(
+            each, problem.repaired is not None and problem.repaired.nearby_points > 0
+        )
 
-    def verdicts(self, evidence: Any) -> list[Check]:
-        """Go by the device that holds the first row of the sample."""
+    def verdicts(self, evidence: _Gradients) -> list[Check]:
+        """Each loss after the first has its name in that of its check."""
         checks: list[Check] = []
-        for by_shard, places in evidence:
-            check = gradient_verdict(take_rows(by_shard, places.argmin()))
-            checks.append(replace(check, name=f"gradient ({by_shard.loss})") if checks else check)
+        for seen in evidence.each:
+            check = gradient_verdict(seen)
+            if evidence.is_average and check.verdict == Verdict.INCONCLUSIVE:
+                check = replace(skipped("gradient", _TOO_ROUGH), evidence=check.evidence)
+            checks.append(replace(check, name=f"gradient ({seen.loss})") if checks else check)
         return checks
-
-
-def _gradient(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, Array]) -> Any:
-    (task,), (rows, valid, place) = shared, batch
-    bounds = task.threat.lower, task.threat.upper
-    subject = task.model, task.goal, task.loss, rows.x, rows.aim
-    options: dict[str, Any] = {"key": task.key, "bounds": bounds, "usable": valid}
-    measure = partial(measure_gradient, *subject, context=rows.context, widen_half=True, **options)
-    found = plain_layout(measure)() if backend.on_cpu else measure()
-    found = eqx.tree_at(lambda found: found.inputs.rows, found, rows.ids[found.inputs.rows])
-    passes = share_out(jnp.stack([found.forwards, found.backwards]), place == place.min())
-    return take_rows((found, place.min()), None), passes
 
 
 class FastGradient(SanityCheck):
     """Compares the rewritten gradient that a CPU's search uses with `jax.grad`, on a few rows."""
 
-    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
-        """The errors are NaN where nothing is rewritten."""
-        task = problem.task(model=problem.guide, search_model=None)
-        errors, passes = problem.launch(_fast_errors, task, few=True)
-        half = uses_half_precision(
-            task.model.given(problem.rows.first_context), problem.rows.x, key
-        )
-        return problem.driver.compute(State.charged, state, passes), (errors, half)
+    tests_search = True
 
-    def verdicts(self, evidence: Any) -> list[Check]:
+    def measure(
+        self, problem: Problem, state: State, key: PRNGKeyArray
+    ) -> tuple[State, tuple[Array, bool]]:
+        """The errors are NaN where nothing is rewritten."""
+        placement = problem.placement
+        plain = problem.gradient(problem.guide, problem.loss)
+        if placement.on_cpu is False or not placement.fast_gradient or plain.model.on_host:
+            return state, (jnp.full(1, jnp.nan, jnp.float32), False)
+        query = placement.compute_whole(_random_starts, problem.threat, problem.rows, problem.key)
+        expected, passes = plain.on_few(placement, query)
+        found, _ = replace(plain, fast=True).on_few(placement, query, hot=False)
+        errors = placement.compute_whole(_relative_errors, found.gradient, expected.gradient)
+        return charged(problem, state, 2 * passes), (errors, plain.survey.half_precision)
+
+    def verdicts(self, evidence: tuple[np.ndarray, bool]) -> list[Check]:
         """A row on a ReLU kink or a pooling tie may round to its other side, so take the median."""
         errors, half_precision = evidence
         if np.isnan(errors).all():
@@ -125,20 +150,16 @@ class FastGradient(SanityCheck):
         return [Check("fast_gradient", Verdict.FAIL, finding, fix, {"error": error})]
 
 
-def _fast_errors(backend: Backend, shared: tuple[Task], batch: tuple[Rows]) -> tuple[Array, Array]:
-    (task,), (every,) = shared, batch
+def _random_starts(threat: Threat, every: Rows, key: PRNGKeyArray) -> Query:
+    """Real inputs are full of exact ties, which two orders of summation may break differently."""
     rows = take_rows(every, slice(_FAST_ROWS))
-    n, first = len(rows.x), jnp.arange(len(every.x)) < _FAST_ROWS
-    if not (backend.on_cpu and backend.fast_gradient) or task.model.on_host:
-        return jnp.full(n, jnp.nan, jnp.float32), share_out(jnp.zeros(2), first)
-    # Real inputs are full of exact ties, which two orders of summation may break differently.
-    keys, zeros = row_keys(task.key, rows.ids), jnp.zeros_like(rows.ids)
-    starts = task.threat.map(PGD().init, rows.limits, widen(rows.x), keys)
-    tile = Tile(starts.x.astype(rows.x.dtype), rows, zeros, zeros, keys)
-    scorers = (
-        make_scorer(backend._replace(fast_gradient=f), task, FGSM(), tile) for f in (True, False)
-    )
-    fast, plain = (scorer(tile).gradient.reshape(n, -1) for scorer in scorers)
-    largest = jnp.abs(plain).max(1)
-    errors = jnp.abs(fast - plain).max(1) / jnp.where(largest > 0, largest, 1)
-    return errors.astype(jnp.float32), share_out(jnp.full(2, 2 * n), first)
+    keys = row_keys(key, rows.ids)
+    starts = threat.map(PGD().init, rows.limits, widen(rows.x), keys)
+    return Query(starts.x.astype(rows.x.dtype), rows.context, keys, rows.aim)
+
+
+def _relative_errors(found: Array, expected: Array) -> Array:
+    both = jnp.nan_to_num(jnp.stack([found, expected]), posinf=0, neginf=0)
+    found, expected = both.reshape(2, len(found), -1)
+    size = jnp.abs(expected).max(1)
+    return (jnp.abs(found - expected).max(1) / jnp.where(size > 0, size, 1)).astype(jnp.float32)

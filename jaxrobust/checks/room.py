@@ -9,18 +9,20 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrobust.arrays import is_traced, per_row, widen
 from jaxrobust.checks.challenge import plain_pgd
-from jaxrobust.core.judge import Judgement
-from jaxrobust.core.problem import Problem, Rows, row_keys
+from jaxrobust.core.judge import Judgement, judge
+from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Record, effort_between
-from jaxrobust.core.search import attack_rows, score
+from jaxrobust.core.rows import Rows, row_keys
+from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, State
-from jaxrobust.program.compat import Jitted
-from jaxrobust.runtime.loops import repeat
+from jaxrobust.runtime.loops import Count, count_turns
+from jaxrobust.runtime.monitor import announce
 from jaxrobust.threats.base import Point, Threat
 
 NO_ROOM = "The threat model allows no perturbation, or none that changes the model's outputs."
 _RANDOM_POINTS = 16
-_HUGE_FACTOR, _FAR = 100, 1000
+_HUGE_FACTOR = 100
+_FAR = 1000
 FROM_NEARBY: dict[str, Any] = {"step_size": 0.1, "decay": 1, "start_radius": 1 / _HUGE_FACTOR}
 """PGD's settings in a huge budget. Over the whole domain, noise alone flips most rows, and small
 steps from near the clean input leave it to the gradient."""
@@ -53,26 +55,23 @@ def ignored(problem: Problem, state: State, key: PRNGKeyArray, rows: Array) -> t
     """
     huge = huge_threat(problem)
 
-    def again(carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
-        state, left, turn = carry
-        points = _random_points(huge, problem.rows, key, turn)
-        judged = score(problem, points, state.tie_margin, left, threat=huge)
-        state = problem.driver.compute(State.charged, state, judged.passes)
-        return state, _unchanged(state, judged, left), turn + np.int32(1)
+    def draw(turn: Count, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, left = carry
+        points = problem.compute(_random_points, huge, problem.rows, key, turn)
+        judged = judge(problem, points, state.tie_margin, left, threat=huge, with_logits=True)
+        return state.charged(judged.passes), problem.compute(_unchanged, state, judged, left)
 
-    start = state, _unchanged(state, state.best, rows), np.int32(0)
-    return repeat(lambda carry: carry[1].any() & (carry[2] < _RANDOM_POINTS), again, start)[:2]
+    start = state, problem.compute(_unchanged, state, state.best, rows)
+    return count_turns(draw, start, _RANDOM_POINTS, lambda carry: carry[1])[0]
 
 
-@Jitted
-def _random_points(threat: Threat, rows: Rows, key: PRNGKeyArray, turn: Any) -> Array:
+def _random_points(threat: Threat, rows: Rows, key: PRNGKeyArray, turn: Array) -> Array:
     def draw(own: Threat, clean: Point, key: PRNGKeyArray) -> Point:
         return furthest(own, jax.random.normal(key, clean.shape, widen(clean).dtype), clean)
 
     return threat.map(draw, rows.limits, rows.x, row_keys(key, rows.ids, turn))
 
 
-@Jitted
 def _unchanged(state: State, judged: Judgement, rows: Array) -> Array:
     outputs = state.clean.outputs
     same = jnp.isclose(judged.outputs, outputs, rtol=0, atol=per_row(state.tie_margin, outputs))
@@ -103,7 +102,8 @@ def attack_without_limit(
 ) -> tuple[State, Findings, Record]:
     """PGD in the `huge_threat`: 50 steps, or in `full` 3 restarts of 200."""
     pgd = plain_pgd(problem, *((200, 3) if full else (50, 1)), **FROM_NEARBY)
-    problem.driver.announce(name := "check: huge budget")
+    name = "check: huge budget"
+    announce(name)
     after, far = attack_rows(problem, state, pgd, key, rows, threat=huge_threat(problem))
     effort = effort_between(problem, state, after)
     return after, far, Record.of(problem, name, pgd, effort, outside_threat=True)

@@ -7,18 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrobust.core.judge import Judgement
-from jaxrobust.core.problem import Problem, Purpose, row_keys
+from jaxrobust.core.problem import Problem, Purpose
+from jaxrobust.core.rows import row_keys
 from jaxrobust.core.state import State
-from jaxrobust.program.compat import Jitted
 
 FIRST_SAMPLE = 64
 
 
 class Sample(NamedTuple):
-    """Each row's place in a seeded order, and how many rows at its head are correct."""
+    """Each row's place in a seeded order."""
 
     place: Int[Array, " rows"]
-    size: Int[Array, ""]
 
     def among(self, eligible: Bool[Array, " rows"], rows: int) -> Bool[Array, " rows"]:
         """Flags for the first so many of some rows."""
@@ -27,14 +26,12 @@ class Sample(NamedTuple):
 
 def draw_sample(problem: Problem, state: State) -> Sample:
     """The correct rows come first, in an order that follows only the key and their ids."""
-    return _shuffle(problem.key_for(Purpose.SAMPLE), problem.rows.ids, state.clean)
+    return problem.compute(_shuffle, problem.key_for(Purpose.SAMPLE), problem.rows.ids, state.clean)
 
 
-@Jitted
 def _shuffle(key: PRNGKeyArray, ids: Array, clean: Judgement) -> Sample:
     draws = jax.random.key_data(row_keys(key, ids))[:, 0]
-    place = places(~clean.valid, ~clean.correct, draws)
-    return Sample(place, jnp.sum(clean.correct, dtype=jnp.int32))
+    return Sample(places(~clean.valid, ~clean.correct, draws))
 
 
 def places(*keys: Array) -> Int[Array, " rows"]:

@@ -1,7 +1,7 @@
 """What a check of a search is: a pure measurement, and verdicts drawn from it on the host."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import PRNGKeyArray
@@ -13,7 +13,13 @@ from jaxrobust.stages.stage import Stage
 
 
 class SanityCheck(eqx.Module):
-    """A test of whether a search's number can be trusted."""
+    """A test of whether a search's number can be trusted.
+
+    Attributes:
+        tests_search: Whether it tests only the search, and so does not matter if no row survives.
+    """
+
+    tests_search: ClassVar[bool] = False
 
     @abc.abstractmethod
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
@@ -26,6 +32,6 @@ class SanityCheck(eqx.Module):
     def verdicts(self, evidence: Any) -> list[Check]:
         """Judge the evidence, which is now NumPy arrays, and put it in words."""
 
-    def follow_up(self, evidence: Any) -> list[Stage]:
+    def stages_for_other_rows(self, evidence: Any) -> list[Stage]:
         """What is owed to rows that `measure` never saw, in data too large to hold at once."""
         return []

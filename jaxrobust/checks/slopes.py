@@ -3,13 +3,11 @@
 A mean hides a few rows that were hardly searched, and the gradient check looks at only four.
 """
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrobust.arrays import total, widen
@@ -17,34 +15,48 @@ from jaxrobust.checks.challenge import NEGLIGIBLE, judged
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.gradient.subject import Subject
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.problem import Problem, Rows, Task, row_keys
+from jaxrobust.core.kernel import Answer
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows, row_keys
 from jaxrobust.core.state import State
-from jaxrobust.runtime.loops import map_rows, share_out
-from jaxrobust.runtime.pacing import rowwise
-from jaxrobust.runtime.tiles import Backend
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.runtime.loops import map_each
+from jaxrobust.runtime.monitor import announce
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import Passes, map_rows
 from jaxrobust.threats.base import Point, Threat, fit
-from jaxrobust.transforms.fast import plain_layout
 
 _PAIRS = 8
-_OF_THE_RADIUS, _OF_THE_RANGE = 1 / 8, 1 / 64
+_OF_THE_RADIUS = 1 / 8
+_OF_THE_RANGE = 1 / 64
 """How far a probe moves, and the most that it moves any one feature."""
 _UNEXPLAINED = 0.25
 """The share of the loss's change that a gradient may fail to predict."""
 
 
+class _Evidence(NamedTuple):
+    wrong: Bool[Array, " rows"]
+    tested: Bool[Array, " rows"]
+
+
 class Slopes(SanityCheck):
     """Compares each row's gradient with the loss's change over 8 pairs of random steps."""
 
-    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
+    def measure(
+        self, problem: Problem, state: State, key: PRNGKeyArray
+    ) -> tuple[State, _Evidence | None]:
         """A goal with no metric gives no evidence: `Boundary` tests each of its survivors."""
         if not state.maximises:
             return state, None
-        problem.driver.announce("check: every row's gradient")
-        task = problem.task(model=problem.guide, search_model=None, key=key)
-        wrong, passes = problem.launch(_slopes, task, rows=(state.points, state.clean.valid))
-        return problem.driver.compute(State.charged, state, passes), (wrong, state.clean.valid)
+        announce("check: every row's gradient")
+        shared = Subject.of(problem, problem.guide, problem.loss, key), problem.threat
+        tested = state.clean.valid
+        none: Any = np.zeros(len(tested), bool)
+        rows = problem.rows, state.points
+        wrong, passes = map_rows(problem.placement, _test_tile, shared, rows, tested, none)
+        return state.charged(passes), _Evidence(wrong, tested)
 
-    def verdicts(self, evidence: Any) -> list[Check]:
+    def verdicts(self, evidence: _Evidence | None) -> list[Check]:
         """It fails if the gradient is wrong on more than one row in a hundred."""
         if evidence is None:
             return []
@@ -57,39 +69,40 @@ class Slopes(SanityCheck):
         return [judged("slopes", wrong > NEGLIGIBLE * rows, finding, counts)]
 
 
-@rowwise(passes=lambda shared: 2 * _PAIRS + 2)
-def _slopes(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array, Array]) -> Any:
-    (task,) = shared
-    rows, points, chosen = batch
-    examine = partial(_is_wrong, task)
-    laid_out = plain_layout(examine) if backend.on_cpu else examine
-    wrong, scored = map_rows(laid_out, (rows, points), chosen, backend.tile)
-    nearby = task.model.nearby_points
-    each = np.array([1 + nearby + 2 * _PAIRS, max(nearby, 1)])
-    return wrong, share_out(scored * each, chosen)
-
-
-def _is_wrong(task: Task, tile: tuple[Rows, Array]) -> Bool[Array, " rows"]:
+def _test_tile(
+    placement: Placement, shared: tuple[Subject, Threat], tile: tuple[Rows, Array], real: Array
+) -> tuple[Array, Passes]:
+    subject, threat = shared
     rows, points = tile
-    subject = Subject.of(task.model, task.goal, task.loss, task.key, rows.x, rows.aim, rows.context)
-    subject = subject.given(rows.context)
-    keys = row_keys(task.key, rows.ids)
-    centre, steps = task.threat.map(_probes, rows.limits, widen(points), keys)
-    gradient, outputs = subject.gradient(centre.astype(points.dtype), rows.aim)
+    centre, ends = placement.compute(_ask, threat, subject.key, rows, points)
+    answer = subject.smooth_gradient(placement, subject.query(centre, rows.context, rows.aim))
+
+    def outputs_at(points: Array) -> Array:
+        return subject.smooth_forward(placement, subject.query(points, rows.context)).outputs
+
+    moved = map_each(outputs_at, ends)
+    wrong = placement.compute(_is_wrong, subject.objective, rows, answer, ends, moved)
+    return wrong, subject.smooth_gradient.passes + len(ends) * subject.smooth_forward.passes
+
+
+def _ask(threat: Threat, key: PRNGKeyArray, rows: Rows, points: Array) -> tuple[Array, list[Array]]:
+    """Where to take the gradient, and the upper end of each pair, and then the lower."""
+    centre, steps = threat.map(_probes, rows.limits, widen(points), row_keys(key, rows.ids))
+    ends = [centre + sign * steps[:, pair] for sign in (1, -1) for pair in range(_PAIRS)]
+    return jax.tree.map(lambda leaf: leaf.astype(points.dtype), (centre, ends))
+
+
+def _is_wrong(
+    objective: Objective, rows: Rows, answer: Answer, ends: list[Array], moved: list[Array]
+) -> Bool[Array, " rows"]:
+    assert answer.gradient is not None
+    each_total = jax.vmap(jax.vmap(total))
     # The loss's tangent has no curvature or rounding of its own.
-    weights = jax.grad(lambda z: subject.losses(z, rows.aim).sum())(outputs)
-
-    def change(point: Array) -> Array:
-        moved = subject.predict_smoothly(point) - outputs
-        return jax.vmap(total)(jnp.where(weights == 0, 0, weights * moved))
-
-    def pair(step: Array) -> tuple[Array, Array, Array]:
-        ends = jnp.stack([centre + step, centre - step]).astype(points.dtype)
-        up, down = lax.map(change, ends)
-        chord = widen(ends[0]) - widen(ends[1])
-        return jax.vmap(total)(jnp.nan_to_num(widen(gradient)) * chord), up, down
-
-    claimed, up, down = lax.map(pair, steps.swapaxes(0, 1))
+    weights = objective.cotangent(answer.outputs, rows.aim)
+    changes = jnp.where(weights == 0, 0, weights * (jnp.stack(moved) - answer.outputs))
+    up, down = jnp.split(each_total(changes), 2)
+    upper, lower = jnp.split(widen(jnp.stack(ends)), 2)
+    claimed = each_total(jnp.nan_to_num(answer.gradient) * (upper - lower))
     measured = up - down
     # Kinks and noise bend the loss as much as they tilt it. A rounded output may do neither, but
     # is then off by no more than its least change.

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from jaxrobust.checks.boundary import Boundary
 from jaxrobust.checks.check import Check, Verdict, skipped
@@ -20,14 +22,42 @@ from jaxrobust.checks.surrogate import Surrogates
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, Static
 from jaxrobust.stages.stage import Stage, attacks_in
 
 MASKING_CHECKS = (
     *("more_steps", "more_restarts", "transfer", "huge_budget"),
     *("response", "radius", "black_box", "boundary"),
 )
-_OF_THE_SEARCH = (*MASKING_CHECKS, "convergence", "eot", "gradient", "surrogate", "fast_gradient")
+_NONE_CORRECT = "The model gets no clean input right that could be attacked, so no attack was run."
+_CHECK_THE_DATA = "Check the labels, the preprocessing and the channel order."
+_EXACT = "Every input was broken, so the figure is exact and this does not matter:"
+
+
+class Measured(NamedTuple):
+    """A check, and what it saw."""
+
+    check: SanityCheck
+    evidence: PyTree
+
+
+class _Foregone(SanityCheck):
+    """Verdicts on a search that need no measurement."""
+
+    checks: Static = eqx.field(static=True)
+
+    tests_search = True
+
+    def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, None]:
+        return state, None
+
+    def verdicts(self, evidence: None) -> list[Check]:
+        return list(self.checks.value)
+
+
+def foregone(*checks: Check) -> list[Measured]:
+    """Verdicts on a search, in the form that a measurement has."""
+    return [Measured(_Foregone(Static(checks, repr(checks))), None)]
 
 
 def read_checks(checks: Any) -> list[SanityCheck] | None:
@@ -64,48 +94,46 @@ def search_checks(
 
 def run_checks(
     problem: Problem, state: State, checks: Sequence[SanityCheck]
-) -> tuple[State, list[Any]]:
+) -> tuple[State, list[PyTree]]:
     """Measure each in turn, at the deployed precision. Whatever they flip counts in the result."""
-    problem = replace(problem, bfloat16_search=False, widest=FIRST_SAMPLE // 2)
-    state = problem.driver.compute(_mark_searched, state)
-    key, evidence = problem.key_for(Purpose.CHECKS), []
+    # They have few jobs, and would leave an accelerator's tile mostly idle.
+    placement = problem.placement.capped(FIRST_SAMPLE // 2)
+    problem = replace(problem, bfloat16_search=False, placement=placement)
+    state = replace(state, before_checks=problem.compute(_flipped, state))
+    key = problem.key_for(Purpose.CHECKS)
+    evidence = []
     for number, check in enumerate(checks):
         state, found = check.measure(problem, state, jax.random.fold_in(key, np.int32(number)))
         evidence.append(found)
     return state, evidence
 
 
-def _mark_searched(state: State) -> State:
-    return replace(state, before_checks=state.flipped)
+def _flipped(state: State) -> Array:
+    return state.flipped
 
 
 def verdicts(
-    checks: Sequence[SanityCheck], evidence: Sequence[Any], any_correct: Any
+    measured: Sequence[Measured], *, any_correct: bool = True, exact: bool = False
 ) -> list[Check]:
-    """Judge evidence on the host. With no correct row, the masking checks have seen nothing."""
-    found = [v for check, seen in zip(checks, evidence, strict=True) for v in check.verdicts(seen)]
-    why = "The model gets no clean input right that could be attacked, so no attack was run."
-    todo = "Check the labels, the preprocessing and the channel order."
-    return [
-        check
-        if any_correct or check.name not in MASKING_CHECKS
-        else Check(check.name, Verdict.INCONCLUSIVE, why, todo)
-        for check in found
-    ]
+    """Judge evidence on the host.
+
+    Args:
+        measured: The checks, and their evidence as NumPy arrays.
+        any_correct: Whether any row could be attacked. If not, the masking checks saw nothing.
+        exact: Whether no row survives. The figure is then exact, whatever the search missed.
+    """
+    checks = []
+    for check, evidence in measured:
+        for verdict in check.verdicts(evidence):
+            if not any_correct and verdict.name in MASKING_CHECKS:
+                verdict = Check(verdict.name, Verdict.INCONCLUSIVE, _NONE_CORRECT, _CHECK_THE_DATA)
+            elif exact and verdict.withholds and check.tests_search:
+                verdict = skipped(verdict.name, f"{_EXACT} {verdict.finding}")
+            checks.append(verdict)
+    return checks
 
 
-def excused(checks: Sequence[Check], exact: Any) -> list[Check]:
-    """If no row survives, the figure is exact, whatever was wrong with the search."""
-    why = "Every input was broken, so the figure is exact and this does not matter: "
-    return [
-        skipped(check.name, why + check.finding)
-        if exact and check.withholds and check.name.split()[0] in _OF_THE_SEARCH
-        else check
-        for check in checks
-    ]
-
-
-def is_exact(state: State) -> Any:
+def is_exact(state: State) -> Bool[ArrayLike, ""]:
     """Whether there were rows to flip, and no search could do any more to them."""
     only_flips_count = not (state.maximises or state.stochastic or state.nearest)
     left = state.survivors if only_flips_count else state.open

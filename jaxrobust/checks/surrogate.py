@@ -22,18 +22,21 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.responses import Response
 from jaxrobust.checks.sample import draw_sample
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.problem import Problem, Rows, Task, row_keys
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows, row_keys
 from jaxrobust.core.state import State
 from jaxrobust.models.model import Model
-from jaxrobust.runtime.loops import share_out
-from jaxrobust.runtime.tiles import Backend
-from jaxrobust.threats import Linf
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.runtime.monitor import announce
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import share_out
+from jaxrobust.threats import Linf, Threat
 from jaxrobust.transforms.fast import plain_layout
 from jaxrobust.transforms.repairs.repair import unaveraged
 from jaxrobust.transforms.repairs.sites import read_model
-from jaxrobust.transforms.survey import survey
 
-_ROWS, _STEPS = 16, 4
+_ROWS = 16
+_STEPS = 4
 _LEAST_COSINE = 0.75
 """Rounding under the identity has this where the moves are about half of its step."""
 _MOST_ROUGHNESS = 0.35
@@ -84,21 +87,34 @@ class Fits(eqx.Module):
     fits: list[Fit]
 
 
+class _Task(NamedTuple):
+    """It compares values within a model, which no kernel gives, so its program holds the model."""
+
+    model: Model
+    search_model: Model | None
+    threat: Threat
+    goal: Rule
+    key: PRNGKeyArray
+
+
 class Surrogates(SanityCheck):
     """Compares each surrogate behind the search's gradient with what it stands in for."""
 
+    tests_search = True
+
     def measure(self, problem: Problem, state: State, key: PRNGKeyArray) -> tuple[State, Any]:
         """A model that is searched with its own gradient costs nothing, and has no evidence."""
-        guide, rows = problem.guide, problem.rows
-        has_stages = survey(guide.given(rows.first_context), rows.x).bpda_stages
-        if not has_stages and problem.search_model is None:
+        guide = problem.traced(problem.guide)
+        if not problem.survey(guide).bpda_stages and problem.search_model is None:
             return state, None
-        problem.driver.announce("checking the surrogates")
-        real = guide if problem.search_model is None else problem.model
-        task = problem.task(model=real, search_model=problem.search_model, key=key)
-        place = draw_sample(problem, state).place
-        found, passes = problem.launch(_measure, task, rows=(place,), few=True)
-        return problem.driver.compute(State.charged, state, passes), found
+        announce("checking the surrogates")
+        model = guide if problem.search_model is None else problem.model
+        task = _Task(model, problem.search_model, problem.threat, problem.goal, key)
+        batch = problem.rows, draw_sample(problem, state).place
+        found, passes = problem.placement.launch_large(
+            _measure, task, batch, hot=not problem.survey(guide).is_small
+        )
+        return state.charged(passes), found
 
     def verdicts(self, evidence: Any) -> list[Check]:
         """Go by the worst surrogate, on the device that holds the first row of the sample."""
@@ -128,16 +144,22 @@ class Surrogates(SanityCheck):
         return [Check("surrogate", Verdict.FAIL, finding, _NEXT, figures)]
 
 
-def _measure(backend: Backend, shared: tuple[Task], batch: tuple[Rows, Array]) -> Any:
-    (task,), (every, place) = shared, batch
+def _measure(
+    placement: Placement, task: _Task, batch: tuple[Rows, Array]
+) -> tuple[tuple[Fits, Array], Array]:
+    every, place = batch
     rows = take_rows(every, jnp.argsort(place)[:_ROWS])
-    compare = partial(_compare, task.given(rows.context), rows)
-    fits, passes = plain_layout(compare)() if backend.on_cpu else compare()
+    task = task._replace(
+        model=task.model.given(rows.context),
+        search_model=task.search_model and task.search_model.given(rows.context),
+    )
+    compare = partial(_compare, task, rows)
+    fits, passes = plain_layout(compare)() if placement.on_cpu else compare()
     found = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (fits, place.min()))
     return found, share_out(len(rows.x) * jnp.array(passes), place == place.min())
 
 
-def _compare(task: Task, rows: Rows) -> tuple[Fits, tuple[int, int]]:
+def _compare(task: _Task, rows: Rows) -> tuple[Fits, tuple[int, int]]:
     """The fits, and the forward and backward passes that they take for each row."""
     averaged = task.search_model or task.model
     guide = unaveraged(averaged)  # The noise of the nearby points would hide a stage's jumps.
@@ -160,7 +182,7 @@ def _compare(task: Task, rows: Rows) -> tuple[Fits, tuple[int, int]]:
     return Fits(tuple(names), fits), (forwards, backwards)
 
 
-def _fit_of_search_model(task: Task, guide: Model, points: Array) -> tuple[str, Fit, int]:
+def _fit_of_search_model(task: _Task, guide: Model, points: Array) -> tuple[str, Fit, int]:
     """A guide that has the model's own decisions fits, whatever the model's scores say."""
     classifies = task.goal.classifies
     response = responses.of_search_model(task.model, guide, points, task.key, classifies=classifies)
@@ -176,7 +198,7 @@ def _fit_of_search_model(task: Task, guide: Model, points: Array) -> tuple[str, 
     return response.name, fit, 2 * len(points) + responses.BISECTIONS + 4
 
 
-def _points(task: Task, rows: Rows) -> Array:
+def _points(task: _Task, rows: Rows) -> Array:
     """The clean rows, the steps' ends, their middles, and the first step on half the features."""
 
     def step(number: Array) -> Array:

@@ -1,26 +1,33 @@
 """Verdicts, from the model as the user gave it: on clean inputs, and on what a search returns."""
 
 import enum
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import widen
-from jaxrobust.core.problem import Problem, Rows, Task, row_keys
-from jaxrobust.objectives.goals import row_losses
-from jaxrobust.runtime.loops import map_rows, share_out
-from jaxrobust.runtime.pacing import rowwise
-from jaxrobust.runtime.tiles import Backend
+from jaxrobust.arrays import AnyArray, widen
+from jaxrobust.core.kernel import Kernel, Query
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows, row_keys
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Decision
+from jaxrobust.runtime.loops import Count, count_turns
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import Passes, map_rows
 from jaxrobust.statistics import convincing_counts
+from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import is_valid_input
-from jaxrobust.transforms.fast import plain_layout
 
 _VERDICTS = 2**31 - 1
 """Where a row's keys for verdicts branch off from those for searches, which begin with 0."""
+
+Points = tuple[Rows, Float[Array, "rows *features"], Float[AnyArray, " rows"]]
+"""Some rows, a point for each, and by how much a class must win there for a clear success."""
 
 
 class Draws(enum.IntEnum):
@@ -79,77 +86,226 @@ class Judgement(NamedTuple):
         return self.feasible & self.fooled
 
 
+class _Terms(eqx.Module):
+    """What a verdict goes by, beside the model's outputs.
+
+    Attributes:
+        objective: The goal and the loss.
+        threat: What a point must lie within.
+        key: With `stream`, decides a stochastic model's draws.
+        stream: One of `Draws`.
+        draws: How many there are.
+        majority: How many of them must meet the goal.
+        stochastic: Whether the model is random.
+    """
+
+    objective: Objective
+    threat: Threat
+    key: PRNGKeyArray
+    stream: Count
+    draws: Count
+    majority: Count
+    stochastic: bool = eqx.field(static=True)
+
+
+class _Totals(NamedTuple):
+    """Sums over the draws, with flags as floats."""
+
+    outputs: Array
+    correct: Array
+    fails: Array
+    decision: Decision
+    loss: Array
+    harm: Array | None
+
+
+class Judge(eqx.Module):
+    """Gives a problem's verdicts.
+
+    Attributes:
+        kernel: The model's forward kernel.
+        logits: That of a model whose outputs and losses are given in place of its own, if any.
+        terms: The rest.
+    """
+
+    kernel: Kernel
+    logits: Kernel | None
+    terms: _Terms
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        threat: Threat | None = None,
+        draws: Draws = Draws.DURING_SEARCH,
+        *,
+        with_logits: bool = False,
+    ) -> Self:
+        """The judge of a problem. The arguments are as in `judge`."""
+        stochastic = problem.model.stochastic
+        count = problem.draws if stochastic else 1
+        terms = _Terms(
+            objective=problem.objective(),
+            threat=problem.threat if threat is None else threat,
+            key=problem.key,
+            stream=np.int32(draws),
+            draws=np.int32(count),
+            majority=np.int32(convincing_counts(count, 0.5) if count > 1 else 1),
+            stochastic=stochastic,
+        )
+        if with_logits and problem.logit_model is not None:
+            return cls(problem.forward(), problem.forward(problem.logit_model), terms)
+        return cls(problem.forward(), None, terms)
+
+    def blank(self, placement: Placement, points: Points) -> Judgement:
+        """Verdicts of zeros."""
+        return placement.compute(_Blank(self.kernel.survey.outputs), self.terms, points)
+
+
 def judge(
     problem: Problem,
-    points: Array,
-    tie_margin: Any,
-    rows: Any = None,
+    points: AnyArray,
+    tie_margin: AnyArray,
+    chosen: AnyArray | None = None,
+    *,
+    threat: Threat | None = None,
     draws: Draws = Draws.DURING_SEARCH,
-    **changes: Any,
+    with_logits: bool = False,
 ) -> Judgement:
-    """Score a point for each of some rows, by default all. The others' verdicts are zeros.
+    """Score a point for each of some rows. The others' verdicts are zeros.
 
     Args:
         problem: The problem.
         points: A point for each row.
         tie_margin: By how much a class must win for a success to be `clear`, for each row.
-        rows: Flags for the rows to score.
+        chosen: Flags for the rows to score, by default all.
+        threat: What the points must lie within, by default the problem's.
         draws: Which draws judge a stochastic model.
-        **changes: Fields of the task to replace, such as `threat`.
+        with_logits: Whether outputs and losses are those of the problem's logit model, if it has
+            one. A state's must be, so that they compare.
     """
-    task = problem.task(search_model=None, **changes)
-    count = problem.draws if task.model.stochastic else 1
-    majority = convincing_counts(count, 0.5) if count > 1 else 1
-    numbers = np.array([draws, count, majority], np.int32)
-    chosen = problem.rows.real if rows is None else rows
-    return problem.launch(_judge, task, numbers, rows=(points, tie_margin, chosen))
+    placement = problem.placement
+    chosen = problem.rows.real if chosen is None else chosen
+    batch: Any = placement.put_rows((problem.rows, points, tie_margin))
+    referee = Judge.of(problem, threat, draws, with_logits=with_logits)
+    blank = referee.blank(placement, batch)
+    judged, passes = map_rows(placement, judge_tile, referee, batch, chosen, blank)
+    return judged._replace(passes=passes)
 
 
-@rowwise(passes=lambda shared: shared[1][1])
-def _judge(backend: Backend, shared: tuple[Task, Array], batch: Any) -> Judgement:
-    (task, (stream, draws, majority)), (rows, points, tie_margin, chosen) = shared, batch
-    goal, threat, model = task.goal, task.threat, task.model
+def judge_tile(
+    placement: Placement, judge: Judge, tile: Points, real: Array
+) -> tuple[Judgement, Passes]:
+    """The verdicts on one tile, and the passes that each of its rows took."""
+    judged = _by_kernel(placement, judge.kernel, judge.terms, tile, real)
+    passes = judge.kernel.passes * judge.terms.draws
+    if judge.logits is None:
+        return judged, passes
+    seen = _by_kernel(placement, judge.logits, judge.terms, tile, real)
+    return judged._replace(outputs=seen.outputs, loss=seen.loss), 2 * passes
 
-    @jax.jit
-    def score(tile: tuple[Rows, Array, Array], draw: Array) -> tuple[Any, ...]:
-        rows, points, tie_margin = tile
-        keys = row_keys(task.key, rows.ids, _VERDICTS, stream, draw) if model.stochastic else None
-        predict = model.given(rows.context).predict_rows
-        outputs = widen((plain_layout(predict) if backend.on_cpu else predict)(points, keys))
-        goal.check_outputs(outputs)
-        decision = goal.decide(outputs, rows.aim, tie_margin)
-        fails = goal.fails(outputs, rows.aim) if model.stochastic else decision.met
-        flags = goal.correct(outputs, rows.aim), fails, decision
-        loss = row_losses(goal, task.loss, outputs, rows.aim)
-        harm = goal.harm(outputs, rows.aim).astype(loss.dtype) if goal.has_metric else None
-        return outputs, *jax.tree.map(jnp.float32, flags), loss, harm
 
-    def sums(tile: tuple[Rows, Array, Array]) -> tuple[Any, ...]:
-        if not model.stochastic:
-            return score(tile, draws)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, tile, draws))
-        return lax.fori_loop(
-            0 * draws, draws, lambda n, total: jax.tree.map(jnp.add, total, score(tile, n)), zeros
-        )
+def _by_kernel(
+    placement: Placement, kernel: Kernel, terms: _Terms, tile: Points, real: Array
+) -> Judgement:
+    rows, points, _ = tile
+    if not terms.stochastic:
+        outputs = kernel(placement, Query(points, rows.context)).outputs
+        return placement.compute(_verdict_of_one, terms, tile, real, outputs)
+    if kernel.survey.is_small:  # A launch for each draw would take longer than the model does.
+        totals = placement.launch(_sum_over_draws, (kernel, terms), tile, hot=True)
+    else:
+        totals = _sum_over_draws(placement, (kernel, terms), tile)
+    return placement.compute(_verdict, terms, tile, real, totals)
 
-    totals, scored = map_rows(sums, (rows, points, tie_margin), chosen, backend.forward_tile)
-    means = jax.tree.map(lambda total: total / draws.astype(total.dtype), totals)
-    outputs, accuracy, failure, _, loss, harm = means
-    decided = totals[3]
-    origin, point = widen(rows.x), widen(points)
-    valid = threat.map(is_valid_input, rows.limits, origin) & goal.valid(outputs, rows.aim)
-    return Judgement(
+
+def _sum_over_draws(placement: Placement, shared: tuple[Kernel, _Terms], tile: Points) -> _Totals:
+    kernel, terms = shared
+    rows, points, _ = tile
+
+    def add(draw: Count, totals: _Totals) -> _Totals:
+        keys = placement.compute(_keys, terms, rows.ids, draw)
+        outputs = kernel(placement, Query(points, rows.context, keys)).outputs
+        return placement.compute(_add, terms, tile, outputs, totals)
+
+    zeros = placement.compute(_NoTotals(kernel.survey.outputs), terms, tile)
+    return count_turns(add, zeros, terms.draws)[0]
+
+
+def _keys(terms: _Terms, ids: Array, draw: Array) -> PRNGKeyArray:
+    return row_keys(terms.key, ids, _VERDICTS, terms.stream, draw)
+
+
+@jax.jit
+def _read(terms: _Terms, tile: Points, outputs: Array) -> _Totals:
+    objective = terms.objective
+    goal = objective.goal
+    rows, _, tie_margin = tile
+    goal.check_outputs(outputs)
+    decision = goal.decide(outputs, rows.aim, tie_margin)
+    fails = goal.fails(outputs, rows.aim) if terms.stochastic else decision.met
+    return _Totals(
         outputs=outputs,
-        accuracy=accuracy,
-        failure=failure,
-        loss=loss,
-        fooled=decided.met >= majority,
-        clear=decided.clear >= majority,
-        tied=decided.tied >= majority,
-        valid=chosen & valid & ~rows.aim.at_target,
-        at_target=chosen & valid & rows.aim.at_target,
-        feasible=chosen & threat.map(type(threat).contains, rows.limits, point, origin),
-        distance=threat.map(type(threat).norm, rows.limits, point - origin),
-        passes=share_out(jnp.stack([scored * draws, 0]), chosen),
-        harm=harm,
+        correct=jnp.float32(goal.correct(outputs, rows.aim)),
+        fails=jnp.float32(fails),
+        decision=jax.tree.map(jnp.float32, decision),
+        loss=objective.losses(outputs, rows.aim),
+        harm=objective.harm(outputs, rows.aim),
     )
+
+
+def _add(terms: _Terms, tile: Points, outputs: Array, totals: _Totals) -> _Totals:
+    return jax.tree.map(jnp.add, totals, _read(terms, tile, outputs))
+
+
+def _verdict_of_one(terms: _Terms, tile: Points, real: Array, outputs: Array) -> Judgement:
+    return _verdict(terms, tile, real, _read(terms, tile, outputs))
+
+
+def _verdict(terms: _Terms, tile: Points, real: Array, totals: _Totals) -> Judgement:
+    rows, points, _ = tile
+    threat = terms.threat
+    origin = widen(rows.x)
+    means = totals
+    if terms.stochastic:
+        means = jax.tree.map(lambda total: total / jnp.asarray(terms.draws, total.dtype), totals)
+    valid = real & threat.map(is_valid_input, rows.limits, origin)
+    valid &= terms.objective.goal.valid(means.outputs, rows.aim)
+    return Judgement(
+        outputs=means.outputs,
+        accuracy=means.correct,
+        failure=means.fails,
+        loss=means.loss,
+        fooled=totals.decision.met >= terms.majority,
+        clear=totals.decision.clear >= terms.majority,
+        tied=totals.decision.tied >= terms.majority,
+        valid=valid & ~rows.aim.at_target,
+        at_target=valid & rows.aim.at_target,
+        feasible=real & threat.map(type(threat).contains, rows.limits, widen(points), origin),
+        distance=threat.map(type(threat).norm, rows.limits, widen(points) - origin),
+        passes=jnp.zeros((len(real), 2), jnp.int32),
+        harm=means.harm,
+    )
+
+
+@dataclass(frozen=True)
+class _NoTotals:
+    """Gives zeros, for a model whose outputs are like these."""
+
+    outputs: jax.ShapeDtypeStruct
+
+    def __call__(self, terms: _Terms, tile: Points) -> _Totals:
+        outputs = widen(jnp.zeros((len(tile[1]), *self.outputs.shape[1:]), self.outputs.dtype))
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(_read, terms, tile, outputs))
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """Gives a verdict of zeros, for a model whose outputs are like these."""
+
+    outputs: jax.ShapeDtypeStruct
+
+    def __call__(self, terms: _Terms, points: Points) -> Judgement:
+        totals = _NoTotals(self.outputs)(terms, points)
+        like = jax.eval_shape(_verdict, terms, points, points[0].real, totals)
+        return jax.tree.map(jnp.zeros_like, like)

@@ -1,33 +1,34 @@
 """What is attacked: a model, a threat, a goal and some rows. None of it changes in a search."""
 
 import enum
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows
-from jaxrobust.errors import InputError
+from jaxrobust.arrays import as_key, count, take_rows
+from jaxrobust.core.kernel import Kernel
+from jaxrobust.core.rows import Rows, read_ids
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, is_model, require_model
-from jaxrobust.objectives.goals import Aim, Rule, read_goal
-from jaxrobust.objectives.identity import identify_goal
+from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.losses import Loss, margin
-from jaxrobust.program.compat import under_transformation
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.program.compat import is_out_of_memory, under_transformation
 from jaxrobust.program.interpreter import interpret_without_gradient
-from jaxrobust.runtime.driver import Driver
+from jaxrobust.runtime.loops import Count
 from jaxrobust.runtime.meshes import with_auto_axes
-from jaxrobust.runtime.placement import Where, choose_placement
+from jaxrobust.runtime.monitor import current_monitor
+from jaxrobust.runtime.placement import Placement, Where, choose_placement
 from jaxrobust.statistics import FEWEST_DRAWS
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.inputs import read_inputs, require_threat
-from jaxrobust.transforms.survey import Survey, is_small, survey
+from jaxrobust.transforms.survey import Survey, survey
 
 T = TypeVar("T")
 M = TypeVar("M", Model, Model | None)
@@ -43,77 +44,20 @@ class Purpose(enum.IntEnum):
     FOLLOW_UP = enum.auto()
 
 
-class Rows(NamedTuple):
-    """What each row has of its own, as a pytree that moves as one.
+class Problem(eqx.Module):
+    """A model, a threat, a goal and some rows, with what is known about how to search them.
+
+    Its models are bound to no context, and its threat holds every row's own.
 
     Attributes:
-        x: The clean inputs. On the host, all these are NumPy arrays.
-        aim: Labels and targets.
-        ids: What each row's random draws are derived from.
-        real: False for rows that are left alone, such as padding that gives each device as many.
-        context: What the model takes beside `x`. See `Model.given`.
-        limits: Each row's own radius, bounds or mask. See `Threat.at`.
-    """
-
-    x: Any
-    aim: Aim
-    ids: Int[Array, " rows"]
-    real: Bool[Array, " rows"]
-    context: PyTree = None
-    limits: dict[str, Any] = {}  # noqa: RUF012
-
-    @property
-    def first_context(self) -> PyTree:
-        """What to bind a model to that is only traced, for batches of any size."""
-        return first_row(self.context)
-
-    def padded(self, size: int) -> "Rows":
-        """With the last row repeated up to `size`."""
-        if not (extra := size - len(self.ids)):
-            return self
-
-        def extend(leaf: Any) -> Any:
-            xp: Any = np if isinstance(leaf, np.ndarray) else jnp
-            return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode="edge")
-
-        extended = jax.tree.map(extend, self)
-        return extended._replace(real=extended.real & (np.arange(size) < len(self.ids)))
-
-
-class Task(eqx.Module):
-    """What the rows of one compiled program share.
-
-    So its models are bound to no context, and its threat holds every row's own.
-
-    Attributes:
-        search_model: Gives the gradients in place of `model`.
-        search_model_scores: Whether it gives the loss too. `model` says if the goal is met.
-    """
-
-    model: Model
-    threat: Threat
-    goal: Rule
-    key: PRNGKeyArray
-    search_model: Model | None
-    loss: Loss = eqx.field(static=True)
-    search_model_scores: bool = eqx.field(static=True, default=False)
-
-    def given(self, context: PyTree) -> Self:
-        """The same with each of its models bound to a batch's context."""
-        return self.map_models(lambda model: model.given(context))
-
-    def map_models(self, change: Callable[[Model], Model]) -> Self:
-        """The same with each of its models changed."""
-        models = {name: value for name, value in vars(self).items() if is_model(value)}
-        changed: dict[str, Any] = {name: change(model) for name, model in models.items()}
-        return replace(self, **changed)
-
-
-class Problem(Task):
-    """A task, its rows, and what is known about how to search it.
-
-    Attributes:
-        rows: The rows.
+        model: Gives every verdict.
+        threat: Where a point may lie.
+        goal: What a success is.
+        rows: The inputs, their labels, and all else that differs by row.
+        key: Decides every random draw.
+        loss: What verdicts report, and what the presets climb.
+        placement: The devices, and the rows that each takes at once.
+        search_model: The user's stand-in, which gives the gradients in place of `model`.
         repaired: The model with a mended gradient, which gradient attacks then run on.
         logit_model: Gives outputs and losses where the model's own say too little. Not verdicts.
         eot_samples: The draws behind each gradient of a stochastic model.
@@ -121,20 +65,23 @@ class Problem(Task):
         smooth: Whether the presets may soften the model's derivatives.
         nearest: Whether, of two successes, the nearer is kept.
         bfloat16_search: Whether gradient attacks run in bfloat16. Verdicts never do.
-        widest: The most rows in an accelerator's tile, for work that is known to have few jobs.
-        driver: Launches the programs.
     """
 
-    rows: Rows = eqx.field(kw_only=True)
+    model: Model
+    threat: Threat
+    goal: Rule
+    rows: Rows
+    key: PRNGKeyArray
+    loss: Loss = eqx.field(static=True)
+    placement: Placement = eqx.field(static=True)
+    search_model: Model | None = None
     repaired: Model | None = None
     logit_model: Model | None = None
-    eot_samples: Any = np.int32(1)
+    eot_samples: Count = np.int32(1)
     draws: int = eqx.field(static=True, default=1)
     smooth: bool = eqx.field(static=True, default=False)
     nearest: bool = eqx.field(static=True, default=False)
     bfloat16_search: bool = eqx.field(static=True, default=False)
-    widest: int = eqx.field(static=True, default=sys.maxsize)
-    driver: Driver = eqx.field(static=True, kw_only=True)
 
     @property
     def guide(self) -> Model:
@@ -147,14 +94,13 @@ class Problem(Task):
         source = "the model" if self.search_model is None else "a search model"
         if self.repaired is not None:
             return f"{source}, repaired where a step hides them"
-        declared = survey(self.guide.given(self.rows.first_context), self.rows.x).bpda_stages
-        return source + ", through the surrogate derivatives that it declares (BPDA)" * bool(
-            declared
-        )
+        if self.survey(self.guide).bpda_stages:
+            return f"{source}, through the surrogate derivatives that it declares (BPDA)"
+        return source
 
-    def survey(self) -> Survey:
-        """What a trace shows of the model."""
-        return survey(self.model.given(self.rows.context), self.rows.x)
+    def survey(self, model: Model | None = None) -> Survey:
+        """What a trace shows of a model of these rows, by default the problem's."""
+        return survey((model or self.model).given(self.rows.context), self.rows.x)
 
     def traced(self, model: M) -> M:
         """Another model of the same rows, as it is now. See `Model.traced`."""
@@ -162,103 +108,114 @@ class Problem(Task):
             return model
         return require_model(model, x=self.rows.x, context=self.rows.first_context)
 
+    def objective(self, loss: Loss | None = None, goal: Rule | None = None) -> Objective:
+        """A goal and a loss as they are now, by default the problem's."""
+        return Objective.of(
+            goal or self.goal, loss or self.loss, self.survey().outputs, self.rows.aim
+        )
+
+    def forward(self, model: Model | None = None) -> Kernel:
+        """The kernel that gives a model's outputs, by default the problem's model."""
+        model = self.traced(model or self.model)
+        return Kernel(self.placement.put_whole(model), self.survey(model))
+
+    def gradient(self, model: Model, loss: Loss) -> Kernel:
+        """The kernel that gives a model's plain gradient, for a check."""
+        objective = self.objective(loss)
+        if self.goal.classifies and loss in (self.loss, margin):
+            objective = replace(self.objective(), use_margin=np.asarray(loss is margin))
+        return replace(self.forward(model), objective=objective)
+
+    def compute(self, fn: Callable[..., T], *args: PyTree) -> T:
+        """Compile and run a function of arrays whose results all have a row axis first."""
+        return self.placement.compute(fn, *args)
+
     def key_for(self, purpose: Purpose) -> PRNGKeyArray:
         """Draws that no other purpose shares."""
         return jax.random.fold_in(self.key, np.uint32(purpose))
 
-    def task(self, **changes: Any) -> Task:
-        """Only what a program needs, so that nothing else makes it compile again."""
-        return Task(**{field.name: getattr(self, field.name) for field in fields(Task)} | changes)
+    def with_weights(self, place: Callable[[Any], Any]) -> Self:
+        """The same with `place` applied to each array of each of its models."""
+        models = {name: value for name, value in vars(self).items() if is_model(value)}
+        placed: dict[int, Any] = {
+            id(model): jax.tree.map(place, model) for model in models.values()
+        }
+        return replace(self, **{name: placed[id(model)] for name, model in models.items()})
 
-    def launch(
-        self, program: Callable[..., T], task: Task, *shared: Any, rows: Any = (), few: bool = False
-    ) -> T:
-        """Run `program(backend, (task, *shared), (self.rows, *rows))` on each shard.
-
-        Say if it makes only a `few` hundred passes, which take a small model less than compiling.
-        """
-        task = task.map_models(self.traced)
-        model = task.model.given(self.rows.context)
-        brief = few and is_small(model, self.rows.x)
-        outputs = survey(model, self.rows.x).outputs
-        goal = identify_goal(task.goal, task.loss, outputs, self.rows.aim)
-        arguments = goal, (task, *shared), (self.rows, *rows)
-        return self.driver.launch(program, *arguments, self.widest, brief)
-
-    def apply(self, fn: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, Any]:
-        """Call `fn(problem, *args)`, with the rows padded and shared out, and no gradient.
+    def apply(self, fn: Callable[..., tuple[T, Any]], *args: PyTree) -> tuple[T, Any]:
+        """Call `fn(problem, *args)` on all rows at once, padded and shared out, with no gradient.
 
         It gives per-row arrays, which lose their padding, and anything else.
         """
-        n, placement = len(self.rows.x), self.driver.placement
+        count = len(self.rows.x)
+        size = -(-count // self.placement.shards) * self.placement.shards
 
-        def padded(problem: Problem, *args: Any) -> tuple[T, Any]:
-            rows = problem.rows.padded(-(-n // placement.shards) * placement.shards)
-            by_row, others = fn(replace(problem, rows=self.driver.put(rows)), *args)
-            return by_row if len(rows.x) == n else take_rows(by_row, slice(n)), others
+        def padded(problem: Problem, *args: PyTree) -> tuple[T, Any]:
+            rows = problem.placement.put_rows(problem.rows.padded(size))
+            by_row, others = fn(replace(problem, rows=rows), *args)
+            return by_row if size == count else take_rows(by_row, slice(count)), others
 
-        if not under_transformation():
-            return padded(self, *args)
-        return interpret_without_gradient(lambda: with_auto_axes(padded, self.rows.x, self, *args))
+        if under_transformation():
+            return interpret_without_gradient(
+                lambda: with_auto_axes(padded, self.rows.x, self, *args)
+            )
+        with current_monitor().installed():
+            placed = self.with_weights(self.placement.put_whole)
+            return within_memory(placed, lambda problem: padded(problem, *args))[0]
+
+
+def within_memory(problem: Problem, fn: Callable[[Problem], T]) -> tuple[T, Placement]:
+    """Call `fn`, and again with tiles half as wide for as long as memory runs out."""
+    while True:
+        placement = problem.placement
+        try:
+            return fn(problem), placement
+        except Exception as error:
+            # One host that backed off alone would leave the others waiting for it.
+            if not is_out_of_memory(error) or placement.tile == 1 or placement.spans_hosts:
+                raise
+        problem = replace(problem, placement=placement.narrowed(placement.tile // 2))
 
 
 def read_problem(
-    model: Any,
-    threat: Any,
-    x: Any,
-    y: Any,
+    model: Model,
+    threat: Threat,
+    x: ArrayLike,
+    y: PyTree,
     *,
-    key: Any,
-    context: Any = None,
-    goal: Any = None,
+    key: PRNGKeyArray,
+    context: PyTree = None,
+    goal: Rule | None = None,
     loss: Loss | None = None,
     default_loss: Loss = margin,
-    search_model: Any = None,
+    search_model: Model | None = None,
     other_models: Sequence[Model] = (),
-    row_ids: Any = None,
-    draws: Any = FEWEST_DRAWS,
+    row_ids: ArrayLike | None = None,
+    draws: int = FEWEST_DRAWS,
     where: Where | None = None,
 ) -> Problem:
     """Check the user's arguments, as far as can be done without running the model."""
-    model, rule = require_model(model), read_goal(goal)
-    x = read_inputs(x, require_threat(threat))
-    context, (threat, limits) = read_context(context, len(x)), threat.split()
+    require_model(model)
+    rule = read_goal(goal)
+    inputs = read_inputs(x, require_threat(threat))
+    context = read_context(context, len(inputs))
+    threat, limits = threat.split()
     first = first_row(context)
-    model = require_model(model, "model", x, first)
+    model = require_model(model, "model", inputs, first)
     if search_model is not None:
-        search_model = require_model(search_model, "search_model", x, first)
-    real: Any = np.ones(len(x), bool)
-    others = [require_model(other, x=x, context=first) for other in other_models]
+        search_model = require_model(search_model, "search_model", inputs, first)
+    others = [require_model(other, x=inputs, context=first) for other in other_models]
     models = [other.given(first) for other in (search_model or model, model, *others)]
+    aim = rule.aim(y, len(inputs))
+    ids = read_ids(row_ids, len(inputs))
     return Problem(
         model=model,
         threat=threat,
         goal=rule.shared(),
+        rows=Rows(inputs, aim, ids, np.ones(len(inputs), bool), context, limits),
         key=as_key(key),
-        search_model=search_model,
         loss=rule.choose_loss(loss, default_loss),
-        rows=Rows(x, rule.aim(y, len(x)), _read_ids(row_ids, len(x)), real, context, limits),
+        placement=choose_placement(models, inputs, where or Where()),
+        search_model=search_model,
         draws=int(count(draws, "draws", FEWEST_DRAWS)) if model.stochastic else 1,
-        driver=Driver(choose_placement(models, x, where or Where())),
     )
-
-
-def row_keys(key: PRNGKeyArray, ids: Array, *path: Any) -> PRNGKeyArray:
-    """One key for each row, from its id and further numbers, and nothing else."""
-
-    def derive(numbers: Array) -> PRNGKeyArray:
-        # As a loop, the hash is compiled once and not once for each number.
-        return jax.lax.scan(lambda k, n: (jax.random.fold_in(k, n), None), key, numbers)[0]
-
-    return jax.vmap(derive)(jnp.stack(jnp.broadcast_arrays(ids, *path), axis=1, dtype=jnp.int32))
-
-
-def _read_ids(row_ids: Any, rows: int) -> Any:
-    ids = as_array(np.arange(rows) if row_ids is None else row_ids, "row_ids")
-    in_range = is_traced(ids) or (ids.size and 0 <= np.min(ids) <= np.max(ids) < 2**31)
-    if ids.shape != (rows,) or ids.dtype.kind not in "iu" or not in_range:
-        raise InputError(
-            f"row_ids must be {rows} integers from 0 to 2**31 - 1, one for each row of x: "
-            f"got {ids.dtype} with shape {ids.shape}."
-        )
-    return ids.astype(np.int32)

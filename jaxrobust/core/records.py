@@ -7,11 +7,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxrobust.attacks.base import Attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import Effort, State
 from jaxrobust.objectives.losses import loss_name
+from jaxrobust.runtime.rows import Passes, share_out
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,6 @@ class Cost:
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.forwards + other.forwards, self.backwards + other.backwards)
-
-    def __sub__(self, other: "Cost") -> "Cost":
-        return Cost(self.forwards - other.forwards, self.backwards - other.backwards)
 
     @property
     def passes(self) -> int:
@@ -86,19 +85,28 @@ class Record(eqx.Module):
         return cls(name, attack, loss_name(loss or problem.loss), effort, outside_threat)
 
 
+def charged(problem: Problem, state: State, passes: Passes) -> State:
+    """The state with passes counted that were made for no row in particular."""
+    return state.charged(problem.compute(share_out, passes, problem.rows.real))
+
+
 def effort_between(problem: Problem, before: State, after: State) -> Effort:
     """What was spent on the way from one state to another."""
-    return problem.driver.compute(_difference, after.effort, before.effort)
+    return problem.compute(_difference, after.effort, before.effort)
 
 
 def _difference(after: Effort, before: Effort) -> Effort:
     return jax.tree.map(lambda a, b: a - b, after, before)
 
 
-def records_in(tree: Any) -> list[Record]:
+def is_record(node: object) -> bool:
+    """For `is_leaf`, so that a walk over a pytree keeps each record whole."""
+    return isinstance(node, Record)
+
+
+def records_in(tree: PyTree) -> list[Record]:
     """The records anywhere in a pytree, such as a check's evidence."""
-    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Record))
-    return [leaf for leaf in leaves if isinstance(leaf, Record)]
+    return list(filter(is_record, jax.tree.leaves(tree, is_leaf=is_record)))
 
 
 def merged(records: Iterable[Record]) -> list[Record]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrobust.arrays import AnyArray, where_rows
 from jaxrobust.core.judge import Judgement
-from jaxrobust.objectives.goals import Aim, Rule
+from jaxrobust.objectives.rule import Aim, Rule
 
 
 class Status(enum.IntEnum):

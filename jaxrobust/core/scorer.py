@@ -1,9 +1,10 @@
-"""The model's side of one step: losses, gradients and the goal, for a tile of points."""
+"""What an attack is told about its points: the loss, its gradient, and whether the goal is met."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,34 +12,40 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrobust.arrays import per_row, widen
-from jaxrobust.attacks.base import Attack
-from jaxrobust.core.problem import Rows, Task
-from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import row_losses
+from jaxrobust.core.kernel import Answer, Kernel, Query
+from jaxrobust.objectives.objective import Objective
 from jaxrobust.objectives.rule import Decision
-from jaxrobust.program.compat import explained_differentiation
-from jaxrobust.runtime.tiles import Backend
-from jaxrobust.threats.base import Threat
-from jaxrobust.transforms.checkpointing import checkpointed
-from jaxrobust.transforms.fast import fast_on_cpu
-from jaxrobust.transforms.smoothing import smoothed
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime.loops import Count, count_turns
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import Passes, no_passes
 
 
 class Tile(NamedTuple):
-    """A point for each slot: its row, its place in its restart, and that restart's key."""
+    """What the pool asks about.
 
-    points: Float[Array, "slots *features"]
-    rows: Rows
-    tie_margin: Float[Array, " slots"]
+    Attributes:
+        query: A point for each slot. Its keys are those of each slot's restart.
+        step: How many points that restart has tried.
+        stop_margin: By how much a class must win for a success to be clear.
+    """
+
+    query: Query
     step: Int[Array, " slots"]
-    keys: PRNGKeyArray
-    temperature: Any = None
+    stop_margin: Float[Array, " slots"]
 
 
 class Scores(NamedTuple):
-    """The model's answer for each slot. `failure` is the share of the draws that met the goal.
+    """What the pool is told.
 
-    `decision` is that of most draws. A stochastic model's has no margin.
+    Attributes:
+        loss: The loss, or -inf if it was NaN.
+        gradient: Its gradient, made finite. Zero-sized for an attack that takes none.
+        failure: The share of the draws that met the goal.
+        decision: That of most draws. A stochastic model's has no margin.
+        zero: Whether the gradient was zero.
+        non_finite: Whether the loss or the gradient was NaN or infinite.
+        harm: The goal's metric if it has one, signed so that higher is worse.
     """
 
     loss: Float[Array, " slots"]
@@ -50,126 +57,142 @@ class Scores(NamedTuple):
     harm: Float[Array, " slots"] | None
 
 
-class _Answer(NamedTuple):
+class _Draw(NamedTuple):
+    """The readings of one draw, or their sum. The decision is in floats."""
+
     loss: Array
+    gradient: Array
     decision: Decision
     harm: Array | None
 
 
-def submitted(
-    attack: Attack, threat: Threat, points: Array, clean: Array, limits: Any = None
-) -> Array:
-    """An attack's points as the model gets them: valid rows, in the input's dtype."""
-    return threat.map(functools.partial(_submitted, attack), limits or {}, points, clean)
+class _Reader(eqx.Module):
+    """Reads the kernels' answers. It holds no model."""
+
+    objective: Objective
+    stochastic: bool = eqx.field(static=True)
+    guide_gives_loss: bool = eqx.field(static=True)
 
 
-def _submitted(attack: Attack, threat: Threat, point: Array, clean: Array) -> Array:
-    if attack.minimises and threat.is_discrete:
-        return threat.no_wider_than(threat.norm(point - widen(clean))).realise(point, clean)
-    realised = threat.realise(point, clean)
-    if not (attack.leaves_ball(threat) and threat.is_discrete):
-        return realised
-    beyond = threat.with_eps(np.inf).realise(point, clean)
-    return jnp.where(threat.relaxed().contains(point, widen(clean)), realised, beyond)
+class Scorer(eqx.Module):
+    """Scores tiles with one kernel or two.
+
+    Attributes:
+        guide: Gives the gradient, or for an attack that takes none, just the outputs.
+        referee: If the guide is another model than the one attacked, that one's forward kernel.
+        objective: The goal and the loss.
+        draws: How many draws each gradient is averaged over (EOT), or `None` for one.
+        guide_gives_loss: Whether the loss is the guide's. The referee says if the goal is met.
+    """
+
+    guide: Kernel
+    referee: Kernel | None
+    objective: Objective
+    draws: Count | None = None
+    guide_gives_loss: bool = eqx.field(static=True, default=False)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The guide, and then any referee."""
+        return [self.guide] if self.referee is None else [self.guide, self.referee]
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the model that is attacked is random."""
+        return self.kernels[-1].model.stochastic
+
+    @property
+    def passes(self) -> Passes:
+        """What a point costs."""
+        each_draw = sum((kernel.passes for kernel in self.kernels), no_passes())
+        return each_draw if self.draws is None else each_draw * self.draws
+
+    def prepared(
+        self, placement: Placement, example: Callable[[], Tile]
+    ) -> Callable[[Tile], Scores]:
+        """The scoring function. Under a trace, call this outside the loop."""
+        kernels: list[Callable[[Query], Answer]]
+        if under_transformation():
+            kernels = [kernel.inlined(placement, example().query) for kernel in self.kernels]
+        else:
+            kernels = [functools.partial(kernel, placement) for kernel in self.kernels]
+        reader = _Reader(self.objective, self.stochastic, self.guide_gives_loss)
+        needs_keys = any(kernel.model.stochastic for kernel in self.kernels)
+
+        def answers(tile: Tile, draw: Count) -> list[Answer]:
+            query = tile.query
+            if needs_keys:
+                query = query._replace(keys=placement.compute(_keys, query.keys, tile.step, draw))
+            return [kernel(query) for kernel in kernels]
+
+        def score(tile: Tile) -> Scores:
+            if self.draws is None:
+                found = answers(tile, np.int32(0))
+                return placement.launch(_scores_of_one, reader, (tile, found), hot=True)
+
+            def add(draw: Count, total: _Draw) -> _Draw:
+                return placement.launch(_add, reader, (tile, answers(tile, draw), total), hot=True)
+
+            total, _ = count_turns(add, placement.compute(_nothing, reader, tile), self.draws)
+            return placement.launch(_scores_of_mean, self.draws, total, hot=True)
+
+        return score
 
 
-def passes_per_point(task: Task, attack: Attack) -> tuple[Any, Any]:
-    """The forward and backward passes that scoring one point takes."""
-    if not attack.uses_gradient:
-        return 1, 0
-    models = [task.model] if task.search_model is None else [task.model, task.search_model]
-    draws = attack.gradient_draws if any(model.stochastic for model in models) else 1
-    nearby = models[-1].nearby_points
-    return (len(models) + nearby) * draws, max(nearby, 1) * draws
+def _keys(keys: PRNGKeyArray, step: Array, draw: Array) -> PRNGKeyArray:
+    def one(key: PRNGKeyArray, step: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.fold_in(key, step), draw)
+
+    return jax.vmap(one)(keys, step)
 
 
-def make_scorer(
-    backend: Backend, task: Task, attack: Attack, example: Tile
-) -> Callable[[Tile], Scores]:
-    """Build the scoring function for tiles shaped like `example`. Call this outside the loop."""
-    takes_gradient = attack.uses_gradient
-    guide = task.search_model if takes_gradient and task.search_model is not None else task.model
-
-    def score(model: Model, tile: Tile, points: Array, draw: Array) -> tuple[Array, _Answer]:
-        def fresh(key: PRNGKeyArray, index: Array) -> PRNGKeyArray:
-            return jax.random.fold_in(jax.random.fold_in(key, index), draw)
-
-        keys = jax.vmap(fresh)(tile.keys, tile.step) if model.stochastic else None
-        temperature = tile.temperature if model is guide else None
-        goal, aim = task.goal, tile.rows.aim
-        outputs = widen(_predict(model.given(tile.rows.context), points, keys, temperature))
-        loss = row_losses(goal, task.loss, outputs, aim)
-        harm = goal.harm(outputs, aim).astype(loss.dtype) if goal.has_metric else None
-        decision = goal.decide(outputs, aim, tile.tie_margin)
-        if task.model.stochastic:
-            decision = decision._replace(clear=decision.met)
-        return loss, _Answer(loss, decision, harm)
-
-    def one_draw(tile: Tile, draw: Array) -> tuple[_Answer, Array]:
-        if not takes_gradient:
-            loss, answer = score(task.model, tile, tile.points, draw)
-            return answer, jnp.zeros((len(loss), 0), loss.dtype)
-        with explained_differentiation():
-            scored = functools.partial(score, guide, tile, draw=draw)
-            lean = scored if guide.on_host else checkpointed(scored)
-            loss, pull, answer = jax.vjp(lean, tile.points, has_aux=True)
-            gradient = widen(pull(jnp.ones_like(loss))[0])
-        if guide is not task.model:
-            real, answer = score(task.model, tile, tile.points, draw)
-            answer = answer._replace(loss=loss if task.search_model_scores else real)
-        return answer, gradient
-
-    first = jnp.zeros((), jnp.int32)
-    if backend.on_cpu and backend.fast_gradient:
-        one_draw = fast_on_cpu(one_draw, example, first)
-
-    def scorer(tile: Tile) -> Scores:
-        if takes_gradient and (guide.stochastic or task.model.stochastic):
-            draws = jnp.asarray(attack.gradient_draws)
-            return _cleaned(backend, *_averaged(one_draw, tile, draws, task.goal.has_metric))
-        return _cleaned(backend, *one_draw(tile, first))
-
-    return scorer
+def _read(reader: _Reader, tile: Tile, answers: list[Answer]) -> _Draw:
+    objective = reader.objective
+    aim = tile.query.aim
+    assert aim is not None
+    outputs = answers[-1].outputs
+    loss = objective.losses(answers[0].outputs if reader.guide_gives_loss else outputs, aim)
+    decision = objective.goal.decide(outputs, aim, tile.stop_margin)
+    if reader.stochastic:
+        decision = decision._replace(clear=decision.met)
+    gradient = answers[0].gradient
+    if gradient is None:
+        gradient = jnp.zeros((len(loss), 0), loss.dtype)
+    return _Draw(loss, gradient, decision, objective.harm(outputs, aim))
 
 
-def _predict(model: Model, points: Array, keys: Array | None, temperature: Array | None) -> Array:
-    if temperature is None or model.on_host:
-        return model.predict_rows(points, keys)
-
-    def one(point: Array, context: Any, key: Array | None, temperature: Array) -> Array:
-        return smoothed(lambda x: model.given_row(context)(x, key), temperature)(point[None])[0]
-
-    return jax.vmap(one)(points, model.context, keys, temperature)
-
-
-def _averaged(
-    one_draw: Callable[[Tile, Array], tuple[_Answer, Array]],
-    tile: Tile,
-    draws: Array,
-    has_metric: bool,
-) -> tuple[_Answer, Array]:
-    """EOT. The tile is already a full batch, so draws are taken in turn, in constant memory."""
-
-    def add(draw: Array, sums: tuple[_Answer, Array]) -> tuple[_Answer, Array]:
-        return jax.tree.map(lambda s, v: s + v.astype(s.dtype), sums, one_draw(tile, draw))
-
-    gradient = jnp.zeros_like(widen(tile.points))
+def _nothing(reader: _Reader, tile: Tile) -> _Draw:
+    gradient = jnp.zeros_like(widen(tile.query.points))
     zero = jnp.zeros(len(gradient), gradient.dtype)
-    nothing = _Answer(zero, Decision(zero, zero, zero), zero if has_metric else None), gradient
-    sums = lax.fori_loop(jnp.zeros_like(draws), draws, add, nothing)
-    return jax.tree.map(lambda total: total / draws.astype(total.dtype), sums)
+    harm = zero if reader.objective.goal.has_metric else None
+    return _Draw(zero, gradient, Decision(zero, zero, zero), harm)
 
 
-def _cleaned(backend: Backend, answer: _Answer, gradient: Array) -> Scores:
+def _add(placement: Placement, reader: _Reader, batch: tuple[Tile, list[Answer], _Draw]) -> _Draw:
+    tile, answers, total = batch
+    return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, _read(reader, tile, answers))
+
+
+def _scores_of_one(
+    placement: Placement, reader: _Reader, batch: tuple[Tile, list[Answer]]
+) -> Scores:
+    return _cleaned(placement, _read(reader, *batch))
+
+
+def _scores_of_mean(placement: Placement, draws: Array, total: _Draw) -> Scores:
+    return _cleaned(placement, jax.tree.map(lambda leaf: leaf / draws.astype(leaf.dtype), total))
+
+
+def _cleaned(placement: Placement, draw: _Draw) -> Scores:
     """Make the loss and gradient safe to step with, and note what was wrong with them."""
-    loss, decision, harm = answer
+    loss, gradient, decision, harm = draw
     # Read as integers, magnitudes keep their order, with infinity and NaN on top. XLA reduces
     # integers in one fused pass, where it hands floats to a library with a high fixed cost.
     integers = jnp.dtype(f"int{8 * gradient.dtype.itemsize}")
     bits = lax.bitcast_convert_type(jnp.abs(gradient), integers).reshape(len(loss), -1)
     size = jnp.max(bits, axis=1, initial=0)
     broken = size >= np.array(np.inf, gradient.dtype).view(integers)
-    if gradient.size and backend.on_cpu:
+    if gradient.size and placement.on_cpu:
         gradient = lax.cond(jnp.any(broken), _finite, lambda g: g, gradient)
     elif gradient.size:  # On a GPU, a branch would wait for the host.
         gradient = _finite(gradient)

@@ -1,27 +1,33 @@
-"""The three steps of every protocol: `begin`, any number of `search`es, and `finish`."""
+"""The three steps of every run: `begin`, any number of attacks, and `finish`."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxrobust.arrays import take_rows
+from jaxrobust.arrays import AnyArray, take_rows, where_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.core.judge import Draws, Judgement, judge
-from jaxrobust.core.pool import Found, Jobs, Orders, run_pool
-from jaxrobust.core.problem import Problem, Task
+from jaxrobust.core.kernel import Kernel
+from jaxrobust.core.pool import Jobs, Unjudged, run_pool
+from jaxrobust.core.problem import Problem
 from jaxrobust.core.result import AttackResult
 from jaxrobust.core.rounding import rounding_margins
-from jaxrobust.core.state import Effort, Findings, Race, State
+from jaxrobust.core.scorer import Scorer
+from jaxrobust.core.slots import SearchTerms
+from jaxrobust.core.state import Effort, Findings, Race, State, without_points
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import TIE_MARGIN, Aim, Rule, magnitude
 from jaxrobust.objectives.losses import log_odds, margin
+from jaxrobust.objectives.rule import TIE_MARGIN, Aim, Rule, magnitude
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime.monitor import OutOfTimeError, current_monitor
+from jaxrobust.runtime.placement import Placement
 from jaxrobust.threats.base import Threat
 from jaxrobust.transforms.precision import in_bfloat16
 
@@ -29,37 +35,69 @@ MOST_TARGETS = 19
 """The most classes that a stage can steer one row towards."""
 SEARCH_FACTOR = 4
 """A search asks for a wider margin than the verdict does, since its arithmetic differs a little."""
+_MISSES_AFTER_A_STOP = 16
+"""When time has run out, only the successes and so many other points are still judged."""
 
 
 def begin(problem: Problem) -> State:
     """Score the clean rows. Each is its own best point so far."""
-    clean = judge(problem, problem.rows.x, np.zeros(len(problem.rows.x), np.float32))
-    rounding = rounding_margins(problem, clean)
-    state = problem.driver.compute(_first_state, problem.goal, problem.rows.x, clean, *rounding)
-    return replace(state, stochastic=problem.model.stochastic, nearest=problem.nearest)
+    x = problem.rows.x
+    clean = judge(problem, x, np.zeros(len(x), np.float32))
+    state = problem.compute(_first_state, problem.goal, clean, *rounding_margins(problem, clean))
+    return replace(state, points=x, stochastic=problem.model.stochastic, nearest=problem.nearest)
 
 
-def _first_state(goal: Rule, x: Array, clean: Judgement, rounding: Array, passes: Array) -> State:
-    logits, zeros = goal.logits(clean.outputs), jnp.zeros(len(x), jnp.int32)
-    shape = len(x), min(goal.count_targets(clean.outputs), MOST_TARGETS)
-    unused, no = jnp.full(shape, jnp.nan, jnp.float32), zeros > 0
-    scores, moved = unused.at[:, 0].set(-jnp.inf), jnp.full(len(x), jnp.inf, jnp.float32)
-    least = TIE_MARGIN * magnitude(logits).astype(jnp.float32)
+def _first_state(goal: Rule, clean: Judgement, rounding: Array, passes: Array) -> State:
+    """Without its points, which a program would only copy."""
+    zeros = jnp.zeros(len(clean.loss), jnp.int32)
+    least = TIE_MARGIN * magnitude(goal.logits(clean.outputs)).astype(jnp.float32)
     return State(
         clean=clean,
         tie_margin=jnp.maximum(least, rounding[:, 0].max()),
         search_margin=jnp.maximum(SEARCH_FACTOR * least, 2 * rounding.max()),
-        points=x,
+        points=zeros,
         best=clean,
         gradient_distance=jnp.full_like(clean.distance, jnp.inf),
         gradient_harm=clean.harm,
         queries=zeros,
-        before_checks=no,
-        claimed=no,
-        tally=jnp.zeros((len(x), 3), jnp.int32),
+        before_checks=zeros > 0,
+        claimed=zeros > 0,
+        tally=jnp.zeros((len(zeros), 3), jnp.int32),
         effort=Effort(zeros, zeros, zeros, clean.passes + passes),
-        race=Race(jnp.full(shape, -1, jnp.int32), scores, unused > 0, moved, no),
+        race=Race.before_any(len(zeros), min(goal.count_targets(clean.outputs), MOST_TARGETS)),
     )
+
+
+def attack_rows(
+    problem: Problem,
+    state: State,
+    attack: Attack,
+    key: PRNGKeyArray,
+    rows: AnyArray,
+    **options: Any,
+) -> tuple[State, Findings]:
+    """`search`, and the state with its findings added."""
+    found = search(problem, state, attack, key, rows, **options)
+    return add_findings(problem, state, found, attack), found
+
+
+def add_findings(problem: Problem, state: State, found: Findings, attack: Attack | None) -> State:
+    """`State.add`. On the host, the monitor is told, and stops the run if time has run out."""
+    # Only the choice of points is work enough to repay optimising.
+    better, after = problem.compute(_add, without_points(state), without_points(found))
+    points = problem.placement.launch(_choose, (), (better, found.points, state.points), hot=True)
+    after = replace(after, points=points)
+    if not under_transformation():
+        current_monitor().publish_or_stop(problem, state, after, attack)
+    return after
+
+
+def _add(state: State, found: Findings) -> tuple[Array, State]:
+    return found.counts & state.order.prefers(found.judged, state.best), state.add(found)
+
+
+def _choose(placement: Placement, shared: tuple[()], batch: tuple[Array, Array, Array]) -> Array:
+    return where_rows(*batch)
 
 
 def search(
@@ -67,16 +105,16 @@ def search(
     state: State,
     attack: Attack,
     key: PRNGKeyArray,
-    rows: Any,
+    rows: AnyArray,
     *,
     targets: Array | None = None,
-    warm: Any = False,
-    until_success: Any = True,
+    warm: ArrayLike = False,
+    until_success: ArrayLike = True,
     threat: Threat | None = None,
     model: Model | None = None,
     goal: Rule | None = None,
 ) -> Findings:
-    """Attack some rows, and judge each one's best point. Give the result to `State.add`.
+    """Attack some rows, and judge each one's best point. Give the result to `add_findings`.
 
     Args:
         problem: The problem.
@@ -92,84 +130,106 @@ def search(
         goal: Another goal to search for. Points are still judged by the problem's.
     """
     threat = problem.threat if threat is None else threat
-    task = _task(problem, attack, key, threat, model, goal or problem.goal)
-    orders = Orders(attack, *(_flag(value) for value in (until_success, warm)))
-    within = (threat.eps <= problem.threat.eps).all()
-    flags = within, orders.retire & attack.uses_gradient, model is None and goal is None
-    if targets is None:
-        rows, targets = _table(problem, state, task, attack, rows)
-    elif len(targets) != len(rows) or targets.ndim > 2:
-        raise InputError(
-            f"targets must have one class or one line for each of {len(rows)} rows: "
-            f"got shape {targets.shape}."
+    scorer = scorer_for(problem, attack, model, goal)
+    terms = SearchTerms(attack, threat, key, _flag(until_success), _flag(warm), scorer.stochastic)
+    wanted, targets = _table(problem, state, scorer, attack, rows, targets)
+    jobs = Jobs(wanted, targets, state.search_margin, state.points)
+    with current_monitor().ending_early():
+        found = run_pool(problem.placement, scorer, terms, problem.rows, jobs)
+    judged = _judge_in_time(problem, state, found, threat)
+    flags = (
+        (threat.eps <= problem.threat.eps).all(),
+        _flag(until_success) & attack.uses_gradient,
+        model is None and goal is None,
+    )
+    brief = found._replace(best=found.best._replace(x=None))  # type: ignore[arg-type]
+    findings = problem.compute(_findings, brief, judged, *map(_flag, flags))
+    return findings._replace(points=found.best.x)
+
+
+def _judge_in_time(problem: Problem, state: State, found: Unjudged, threat: Threat) -> Judgement:
+    """Judge each best point. Once time has run out, judge those that a report should not lose."""
+
+    def verdicts(chosen: Array) -> Judgement:
+        points = found.best.x
+        return judge(problem, points, state.tie_margin, chosen, threat=threat, with_logits=True)
+
+    monitor = current_monitor()
+    chosen = found.searched
+    if not monitor.ran_out:
+        with contextlib.suppress(OutOfTimeError):
+            return verdicts(chosen)
+    if not state.maximises:
+        chosen &= (found.best.rank.level > 0) | (
+            np.asarray(chosen).cumsum() <= _MISSES_AFTER_A_STOP
         )
-    elif rows.ndim == 1:
-        targets = targets.reshape(len(rows), -1)
-        rows = jnp.broadcast_to(rows[:, None], targets.shape)
-    targets = targets if task.goal.steerable else None
+    with monitor.without_deadline():
+        return verdicts(chosen)
 
-    def call(wanted: Array) -> Findings:
-        jobs = Jobs(wanted, targets, state.search_margin, state.points)
-        found: Found = problem.launch(run_pool, task, orders, rows=(jobs,))
-        judged = score(problem, found.best.x, state.tie_margin, wanted.any(1), threat=threat)
-        return problem.driver.compute(_findings, found, judged, wanted, jax.tree.map(_flag, flags))
 
-    nothing = partial(nothing_found, problem, state, rows.shape[1])
-    return problem.driver.in_parts(call, rows, problem.rows.real, nothing)
+def search_unjudged(
+    problem: Problem, attack: Attack, jobs: Jobs, *, until_success: ArrayLike = True
+) -> Unjudged:
+    """Run an attack's jobs, with the problem's own key and threat. Nothing is judged."""
+    scorer = scorer_for(problem, attack)
+    terms = SearchTerms(
+        attack, problem.threat, problem.key, _flag(until_success), np.False_, scorer.stochastic
+    )
+    return run_pool(problem.placement, scorer, terms, problem.rows, jobs)
 
 
 def search_together(
-    problem: Problem, state: State, settings: Sequence[tuple[Attack, Threat]], key: Any, rows: Any
+    problem: Problem,
+    state: State,
+    settings: Sequence[tuple[Attack, Threat]],
+    key: PRNGKeyArray,
+    rows: AnyArray,
 ) -> list[Findings]:
     """`search` with attacks and threats that differ only in their numbers, vmapped."""
+    rows = problem.placement.put_rows(rows)
 
-    def one(setting: tuple[Attack, Threat], rows: Any) -> Findings:
+    def one(setting: tuple[Attack, Threat]) -> Findings:
         return search(problem, state, setting[0], key, rows, threat=setting[1])
 
-    def call(wanted: Any) -> list[Findings]:
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *settings)
-        found = jax.vmap(one, (0, None))(stacked, problem.driver.put(wanted[:, 0]))
-        # Under vmap, every setting's loop runs for as long as the longest.
-        judged = found.judged._replace(passes=0 * found.judged.passes + found.judged.passes.max(0))
-        return [take_rows(found._replace(judged=judged), index) for index in range(len(settings))]
-
     if len(settings) == 1:
-        return [one(settings[0], rows)]
-    attack, columns = settings[0][0], state.race.targets.shape[1]
-
-    def nothing() -> list[Findings]:
-        blank = nothing_found(problem, state, min(attack.rivals, columns) or columns)
-        return [blank] * len(settings)
-
-    return problem.driver.in_parts(call, rows[:, None], problem.rows.real, nothing)
+        return [one(settings[0])]
+    found = jax.vmap(one)(jax.tree.map(lambda *leaves: np.stack(leaves), *settings))
+    # Under vmap, every setting's loop runs for as long as the longest.
+    passes = jnp.broadcast_to(found.judged.passes.max(0), found.judged.passes.shape)
+    found = found._replace(judged=found.judged._replace(passes=passes))
+    return [take_rows(found, index) for index in range(len(settings))]
 
 
-def attack_rows(
-    problem: Problem, state: State, attack: Attack, key: PRNGKeyArray, rows: Any, **options: Any
-) -> tuple[State, Findings]:
-    """`search`, and the state with its findings added."""
-    found = search(problem, state, attack, key, rows, **options)
-    state = problem.driver.compute(State.add, state, found)
-    problem.driver.reached(problem, state, attack)
-    return state, found
+def scorer_for(
+    problem: Problem, attack: Attack, model: Model | None = None, goal: Rule | None = None
+) -> Scorer:
+    """The kernels that an attack runs on. `model` and `goal` are as in `search`."""
+    goal = goal or problem.goal
+    objective = problem.objective(goal.choose_loss(attack.loss, attack.default_loss), goal)
 
+    def kernel(model: Model) -> Kernel:
+        if attack.uses_gradient and problem.bfloat16_search:
+            model = in_bfloat16(model)
+        return replace(problem.forward(model), fast=problem.placement.fast_gradient)
 
-def score(
-    problem: Problem, points: Array, tie_margin: Array, rows: Any, **changes: Any
-) -> Judgement:
-    """The model's verdicts, with the outputs and losses of the logit model if there is one."""
-    judged = judge(problem, points, tie_margin, rows, **changes)
-    if problem.logit_model is None:
-        return judged
-    seen = judge(problem, points, tie_margin, rows, model=problem.logit_model, **changes)
-    return judged._replace(outputs=seen.outputs, loss=seen.loss, passes=judged.passes + seen.passes)
+    if not attack.uses_gradient:
+        return Scorer(kernel(problem.model), None, objective)
+    # A repair has the model's own outputs, unless it leaves out a last stage.
+    repair = model or problem.repaired
+    skips_tail = repair is not None and problem.logit_model is not None
+    needs_referee = skips_tail or (repair is None and problem.search_model is not None)
+    guide = replace(kernel(repair or problem.guide), objective=objective)
+    referee = kernel(problem.model) if needs_referee else None
+    is_random = guide.model.stochastic or (needs_referee and problem.model.stochastic)
+    return Scorer(
+        guide, referee, objective, attack.gradient_draws if is_random else None, skips_tail
+    )
 
 
 def rescore(problem: Problem, state: State) -> State:
     """Bring outputs and losses up to date, after the goal's loss or the logit model has changed."""
-    clean, best = (
-        score(problem, points, state.tie_margin, None) for points in (problem.rows.x, state.points)
-    )
+    clean = judge(problem, problem.rows.x, state.tie_margin, with_logits=True)
+    best = judge(problem, state.points, state.tie_margin, with_logits=True)
     return replace(
         state.charged(clean.passes + best.passes),
         clean=state.clean._replace(outputs=clean.outputs, loss=clean.loss),
@@ -180,81 +240,78 @@ def rescore(problem: Problem, state: State) -> State:
 def finish(problem: Problem, state: State) -> tuple[State, AttackResult]:
     """Verify every row's best point once more."""
     final = judge(problem, state.points, state.tie_margin, draws=Draws.FINAL)
-    return problem.driver.compute(_result, problem.goal, problem.rows.aim, state, final)
+    return state.charged(final.passes), result_of(problem, state, final)
 
 
-def _result(goal: Rule, aim: Aim, state: State, final: Judgement) -> tuple[State, AttackResult]:
+def result_of(problem: Problem, state: State, final: Judgement) -> AttackResult:
+    """Each row's outcome, given the last verdict on its best point."""
+    result = problem.compute(_result, problem.goal, problem.rows.aim, without_points(state), final)
+    return replace(result, x_adv=state.points)
+
+
+def _result(goal: Rule, aim: Aim, state: State, final: Judgement) -> AttackResult:
     # A stochastic model's verdict may differ on fresh draws, with nothing amiss.
     claimed = (state.claimed | (state.best.met & state.best.clear)) & (not state.stochastic)
-    counted: dict[str, Any] = {n: getattr(state, n) for n in ("tally", "queries", "stochastic")}
-    result = AttackResult.of(
-        state.clean, state.points, final, goal=goal, aim=aim, claimed=claimed, **counted
+    return AttackResult.of(
+        state.clean,
+        state.points,
+        final,
+        goal=goal,
+        aim=aim,
+        claimed=claimed,
+        tally=state.tally,
+        queries=state.queries,
+        stochastic=state.stochastic,
     )
-    return state.charged(final.passes), result
 
 
-def nothing_found(problem: Problem, state: State, columns: int) -> Findings:
-    """The findings of a search with no jobs."""
-    blank = problem.driver.compute(_Blank(columns), state.best, state.tally)
-    return blank._replace(points=state.points)
-
-
-@dataclass(frozen=True)
-class _Blank:
-    columns: int
-
-    def __call__(self, judged: Judgement, tally: Array) -> Findings:
-        judged, tally = jax.tree.map(jnp.zeros_like, (judged, tally))
-        no, scores = judged.valid, jnp.full((len(tally), self.columns), -jnp.inf, jnp.float32)
-        return Findings(no, judged, no, no, no, no, tally, scores)
-
-
-def _findings(found: Found, judged: Judgement, wanted: Array, flags: Any) -> Findings:
-    tried, (within, white_box, own) = wanted.any(1), flags
+def _findings(
+    found: Unjudged, judged: Judgement, within: Array, white_box: Array, own: Array
+) -> Findings:
     return Findings(
         points=found.best.x,
         judged=judged._replace(passes=judged.passes + found.passes),
-        tried=tried,
-        counts=tried & within,
-        white_box=tried & white_box,
-        claimed=found.hit & own,
+        tried=found.searched,
+        counts=found.searched & within,
+        white_box=found.searched & white_box,
+        claimed=found.settled & own,
         tally=found.best.tally,
         scores=found.scores,
     )
 
 
-def _task(
-    problem: Problem, attack: Attack, key: Array, threat: Threat, model: Model | None, goal: Rule
-) -> Task:
-    loss = goal.choose_loss(attack.loss, attack.default_loss)
-    task = problem.task(key=key, threat=threat, goal=goal, loss=loss)
-    if not attack.uses_gradient:
-        return replace(task, search_model=None)
-    guide = model or problem.repaired
-    if guide is not None and problem.logit_model is not None:
-        task = replace(task, search_model=guide, search_model_scores=True)
-    elif guide is not None:
-        task = replace(task, model=guide, search_model=None)
-    if not problem.bfloat16_search:
-        return task
-    narrow = task.search_model and in_bfloat16(task.search_model)
-    return replace(task, model=in_bfloat16(task.model), search_model=narrow)
-
-
-def _table(problem: Problem, state: State, task: Task, attack: Attack, rows: Any) -> Any:
-    """The attack's own targets, or else none in the scheduler's shape, to share its program."""
-    if attack.rivals:
-        targets = task.goal.likeliest_targets(state.clean.outputs, problem.rows.aim, attack.rivals)
-        return rows[:, None] & np.ones(targets.shape[1], bool), targets
-    wanted, none = problem.driver.compute(
-        _first_column, problem.driver.put(rows), state.race.targets
-    )
-    return wanted, none if task.loss in (log_odds, margin) else None
+def _table(
+    problem: Problem,
+    state: State,
+    scorer: Scorer,
+    attack: Attack,
+    rows: AnyArray,
+    targets: Array | None,
+) -> tuple[Array, Array | None]:
+    """Flags for the jobs and their targets, as tables with a line for each row."""
+    goal = scorer.objective.goal
+    if targets is None and attack.rivals:
+        targets = goal.likeliest_targets(state.clean.outputs, problem.rows.aim, attack.rivals)
+    if targets is None:
+        # In the scheduler's shape, the attack shares a round's program.
+        placed = problem.placement.put_rows(rows)
+        wanted, no_targets = problem.compute(_first_column, placed, state.race.targets)
+        takes_targets = goal.steerable and scorer.objective.loss in (log_odds, margin)
+        return wanted, no_targets if takes_targets else None
+    if len(targets) != len(rows) or targets.ndim > 2:
+        raise InputError(
+            f"targets must have one class or one line for each of {len(rows)} rows: "
+            f"got shape {targets.shape}."
+        )
+    if rows.ndim == 1:
+        targets = targets.reshape(len(rows), -1)
+        rows = jnp.broadcast_to(rows[:, None], targets.shape)
+    return jnp.asarray(rows), targets if goal.steerable else None
 
 
 def _first_column(rows: Array, table: Array) -> tuple[Array, Array]:
     return rows[:, None] & (jnp.arange(table.shape[1]) == 0), jnp.full_like(table, -1)
 
 
-def _flag(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, bool) else value
+def _flag(value: Any) -> AnyArray:
+    return value if isinstance(value, jax.Array) else np.asarray(value)

@@ -1,7 +1,7 @@
 """Everything that a search knows so far. Each array has a row axis first."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxrobust.arrays import where_rows
 from jaxrobust.core.best import Rank
 from jaxrobust.core.judge import Judgement
 from jaxrobust.objectives.rule import Decision
+
+P = TypeVar("P", "State", "Findings")
 
 _ALWAYS = 0.98
 """A row of a stochastic model is attacked until it fails on this share of the draws."""
@@ -49,6 +51,17 @@ class Race(NamedTuple):
     moved: Float[Array, " rows"]
     fell: Bool[Array, " rows"]
 
+    @classmethod
+    def before_any(cls, rows: int, columns: int) -> "Race":
+        """Each row has one untargeted pair, of which nothing is known."""
+        return cls(
+            targets=jnp.full((rows, columns), -1, jnp.int32),
+            scores=jnp.full((rows, columns), jnp.nan, jnp.float32).at[:, 0].set(-jnp.inf),
+            chosen=jnp.zeros((rows, columns), bool),
+            moved=jnp.full(rows, jnp.inf, jnp.float32),
+            fell=jnp.zeros(rows, bool),
+        )
+
 
 class Findings(NamedTuple):
     """One search's best point for each row that it tried, and the model's verdict on it.
@@ -61,7 +74,7 @@ class Findings(NamedTuple):
         white_box: Where a gradient attack sought the first success.
         claimed: Where the search saw a success, on the problem's own model and goal.
         tally: How many points were scored, had a zero gradient, and were not finite.
-        scores: As in `Found`.
+        scores: As in `Unjudged`.
     """
 
     points: Float[Array, "rows *features"]
@@ -72,6 +85,39 @@ class Findings(NamedTuple):
     claimed: Bool[Array, " rows"]
     tally: Int[Array, "rows 3"]
     scores: Float[Array, "rows columns"]
+
+
+class Order(eqx.Module):
+    """Which of two verdicts is better for the attacker.
+
+    Attributes:
+        by_harm: Whether the search is for the worst value of a metric.
+        by_distance: Whether it is for the nearest success.
+        by_failure: Whether the model is random, so that a point may fail more or less often.
+    """
+
+    by_harm: bool = eqx.field(static=True)
+    by_distance: bool = eqx.field(static=True)
+    by_failure: bool = eqx.field(static=True)
+
+    def prefers(self, new: Judgement, old: Judgement) -> Bool[Array, " rows"]:
+        """Whether the new point is allowed, and better."""
+        return new.feasible & self._rank(new).beats(self._rank(old))
+
+    def is_beaten(self, judged: Judgement) -> Bool[Array, " rows"]:
+        """Whether a row with this point no longer counts towards a robust accuracy."""
+        return judged.feasible & (judged.failure >= _ALWAYS) if self.by_failure else judged.met
+
+    def _rank(self, judged: Judgement) -> Rank:
+        rank = Rank.of(
+            Decision(judged.fooled, judged.clear, judged.tied),
+            judged.loss,
+            harm=judged.harm if self.by_harm else None,
+            distance=judged.distance if self.by_distance else None,
+            failure=judged.failure if self.by_failure else None,
+        )
+        is_known = ~jnp.isnan(rank.value) | (judged.fooled & (not self.by_harm))
+        return rank._replace(level=jnp.where(judged.feasible & is_known, rank.level, -1))
 
 
 class State(eqx.Module):
@@ -145,16 +191,22 @@ class State(eqx.Module):
             return self.clean.correct
         return self.clean.correct & ~(self.best.met & self.best.clear)
 
+    @property
+    def order(self) -> Order:
+        """How this search ranks its points."""
+        return Order(self.maximises, self.nearest, self.stochastic)
+
     def keep(self, points: Array, judged: Judgement, rows: Array) -> "State":
         """Take those of some rows' points that are allowed, and beat the best so far."""
-        better = rows & judged.feasible & self._rank(judged).beats(self._rank(self.best))
+        better = rows & self.order.prefers(judged, self.best)
         points, best = where_rows(better, (points, judged), (self.points, self.best))
         kept = replace(self, points=points, best=best)
         return replace(kept, effort=self.effort._replace(flips=kept.flipped.astype(jnp.int32)))
 
     def add(self, found: Findings) -> "State":
         """Keep a search's better points, and count what it cost."""
-        judged, state = found.judged, self.keep(found.points, found.judged, found.counts)
+        judged = found.judged
+        state = self.keep(found.points, judged, found.counts)
         by_gradients = found.counts & found.white_box & judged.met
         distance = jnp.where(by_gradients, judged.distance, jnp.inf)
         harm = self.gradient_harm
@@ -179,16 +231,8 @@ class State(eqx.Module):
         """With further passes counted."""
         return replace(self, effort=self.effort._replace(passes=self.effort.passes + passes))
 
-    def _rank(self, judged: Judgement) -> Rank:
-        if self.maximises and judged.harm is not None:
-            counts = judged.feasible & ~jnp.isnan(judged.harm)
-            return Rank(jnp.where(counts, judged.met, -1), judged.harm)
-        if self.stochastic:
-            rank = Rank(judged.failure, judged.loss)
-        elif self.nearest:
-            decision = Decision(judged.fooled, judged.clear, judged.tied)
-            rank = Rank.by_distance(decision, judged.loss, judged.distance)
-        else:
-            rank = Rank.of(judged.fooled, judged.clear, judged.loss)
-        counts = judged.feasible & (judged.fooled | ~jnp.isnan(judged.loss))
-        return rank._replace(failure=jnp.where(counts, rank.failure, -1))
+
+def without_points(found: P) -> P:
+    """For a program that has no use for the points, and would only copy them."""
+    none: Any = None
+    return replace(found, points=none) if isinstance(found, State) else found._replace(points=none)

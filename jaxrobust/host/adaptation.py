@@ -3,29 +3,30 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.checks.model import Gradient
+from jaxrobust.checks.sanity import SanityCheck
+from jaxrobust.checks.suite import Measured, foregone, verdicts
 from jaxrobust.checks.surrogate import Surrogates
 from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
 from jaxrobust.errors import NotDifferentiableError
 from jaxrobust.host.candidates import AS_GIVEN, Repairs
-from jaxrobust.host.session import Session, Step
+from jaxrobust.host.session import Session
 from jaxrobust.host.trials import Candidate, Trial, Trials
-from jaxrobust.models.model import Model
+from jaxrobust.protocol.run import Step, StepWrapper
 from jaxrobust.reports.parts import Adaptation
 from jaxrobust.stages.round import guided
 from jaxrobust.transforms.repairs.obstacles import Obstacle
 
 _ROUGH_KINDS = ("comparison", "selection")
-_MOST_CHECKED, _MOST_RUNNERS_UP = 4, 2
-
-GradientChecks = Callable[[Model], list[Check]]
-Around = Callable[[Step[Any]], Step[Any]]
-"""Wraps the step that measures checks, as for another radius."""
+_MOST_CHECKED = 4
+_MOST_RUNNERS_UP = 2
 
 
 class Adapter:
@@ -35,8 +36,8 @@ class Adapter:
         session: The run.
         enabled: Whether to adapt at all. A user's search model is never repaired.
         attack: The short search that candidates are tried with.
-        check: Gives a model's gradient checks, or `None` if checks are off.
-        around: Gives the radius at which a surrogate has to predict its stage.
+        check: That of a gradient, or its verdict if that is foregone, or `None` if checks are off.
+        wrapper: Gives the radius at which a surrogate has to predict its stage.
 
     Attributes:
         adaptations: What did not pass as given, and what was done about it.
@@ -47,16 +48,16 @@ class Adapter:
         session: Session,
         enabled: bool,
         attack: Attack,
-        check: GradientChecks | None,
-        around: Around | None = None,
+        check: Gradient | Check | None,
+        wrapper: StepWrapper | None = None,
     ) -> None:
         self.session = session
         self.attack = attack
         self.check = check
         self.adaptations: list[Adaptation] = []
-        self._around = around or (lambda step: step)
+        self._wrapper = wrapper
         self._given = self._chosen = Candidate(AS_GIVEN, session.problem.guide)
-        self._checked: dict[str, list[Check]] = {}
+        self._checked: dict[str, list[Measured]] = {}
         self._predictions: dict[str, list[Check]] = {}
         self._differentiable = True
         adapts = enabled and session.problem.search_model is None and session.correct.any()
@@ -73,18 +74,18 @@ class Adapter:
         return self._repairs.is_suspect
 
     @property
-    def checks(self) -> list[Check]:
-        """Those of the chosen gradient, if it has been checked."""
+    def gradient(self) -> list[Measured]:
+        """The check of the chosen gradient, if it has been checked."""
         return self._checked.get(self._chosen.name, [])
 
-    def prepare(self) -> list[Check]:
-        """Choose a gradient before the search, and give the checks of the one chosen."""
-        checks = self._checked[self._given.name] = self._check_as_given()
+    def choose(self) -> None:
+        """Check the model's own gradient, and if it fails or is suspect, try repairs."""
+        self._checked[self._given.name] = self._check_as_given()
         if not self._repairs.found:
-            return checks
+            return
         failed = self._objections(self._given)
         if not (failed or self.is_suspect):
-            return checks
+            return
         rough = any(check.verdict == Verdict.INCONCLUSIVE for check in failed)
         rough |= any(obstacle.kind in _ROUGH_KINDS for obstacle in self.obstacles)
         self._try(self._trials.race, rough)
@@ -92,15 +93,16 @@ class Adapter:
         if best and not self._passes(best.candidate) and self.session.state.open.any():
             self._try(self._trials.exhaust, rough)
             best = self._best()
-        return checks if best is None else self._adopt(best, failed)
+        if best is not None:
+            self._adopt(best, failed)
 
-    def escalate(self, failed: Sequence[Check]) -> list[Check] | None:
-        """After signs of masking, try what is left. If that does better, give its checks.
+    def escalate(self, failed: Sequence[Check]) -> bool:
+        """After signs of masking, try what is left, and say whether a better gradient was found.
 
         After a poor surrogate, any gradient that passes its checks is better.
         """
         if not self._repairs.found:
-            return None
+            return False
         self._try(self._trials.exhaust, with_average=True)
         if any(check.name == "surrogate" for check in failed):
             self._predictions.clear()  # A search for the nearest flips knows its radius only now.
@@ -109,9 +111,11 @@ class Adapter:
         else:
             current = self._trials.of(self._chosen)
             best = current and self._best(better_than=current.score[0])
-        return None if best is None else self._adopt(best, failed)
+        if best is not None:
+            self._adopt(best, failed)
+        return best is not None
 
-    def follow_up(self, attack: Attack) -> None:
+    def run_best_repairs(self, attack: Attack) -> None:
         """Give all survivors what the sample had in the trials that mattered.
 
         Those are the chosen candidate's, and any that did to some row what that one could not.
@@ -119,36 +123,37 @@ class Adapter:
         if not self._repairs.found or (best := self._trials.of(self._chosen)) is None:
             return
         others = [t for t in self._trials.ranked() if t.adds_to([best])]
+        attack = guided(attack, self.session.problem)
         for name, model, *_ in (trial.candidate for trial in [best, *others[:_MOST_RUNNERS_UP]]):
-            rows, attack = (
-                np.flatnonzero(self.session.state.open),
-                guided(attack, self.session.problem),
-            )
+            rows = np.flatnonzero(self.session.state.open)
             self.session.attack(f"every row: {name}", attack, rows, model=model)
 
     @functools.cached_property
     def _trials(self) -> Trials:
         return Trials(self.session, self.attack)
 
-    def _check_as_given(self) -> list[Check]:
+    def _check_as_given(self) -> list[Measured]:
         try:
-            return [] if self.check is None else self.check(self._given.model)
+            return self._check_gradient(self._given)
         except NotDifferentiableError as error:
             if not self._repairs.found:
                 raise
             self._differentiable = False
-            finding, _, advice = str(error).partition(". ")
-            return [Check("gradient", Verdict.FAIL, f"{finding}.", advice)]
+            return foregone(Check("gradient", Verdict.FAIL, error.finding, error.advice))
 
     def _try(self, run: Callable[[Sequence[Candidate]], None], with_average: bool) -> None:
-        session, repairs, trials = self.session, self._repairs, self._trials
+        session = self.session
+        repairs = self._repairs
+        trials = self._trials
         if repairs.has_tail:
             session.change(logit_model=repairs.logit_model())
-        given, known = [self._given] * self._differentiable, {self._given.name, *trials.untraceable}
-        # A gradient that has failed its check comes last, however cheap it is.
-        sound = self._passes(self._given)
-        run([*repairs.candidates(), *given * sound])
-        run(given * (not sound))
+        given = [self._given] if self._differentiable else []
+        known = {self._given.name, *trials.untraceable}
+        if self._passes(self._given):
+            run([*repairs.candidates(), *given])
+        else:  # A gradient that has failed its check comes last, however cheap it is.
+            run(list(repairs.candidates()))
+            run(given)
         if with_average and trials.ranked() and not session.problem.model.stochastic:
             leader = trials.ranked()[0].candidate
             if not (leader.model.nearby_points or leader.knows_edges):
@@ -173,33 +178,35 @@ class Adapter:
         """The checks of its gradient that do not pass, or else those of its surrogates."""
         name = candidate.name
         if name not in self._checked:
-            self._checked[name] = self._checks_of(candidate)
-        if failed := [check for check in self._checked[name] if check.withholds]:
+            self._checked[name] = self._check_gradient(candidate)
+        if failed := [check for check in verdicts(self._checked[name]) if check.withholds]:
             return failed
         if name not in self._predictions:
-            self._predictions[name] = self._surrogate_checks(candidate)
+            self._predictions[name] = verdicts(
+                self._measure(Surrogates(), candidate, self._wrapper)
+            )
         return [check for check in self._predictions[name] if check.withholds]
 
-    def _surrogate_checks(self, candidate: Candidate) -> list[Check]:
-        def with_candidate(step: Step[Any]) -> Step[Any]:
-            return self._around(lambda p, state: step(replace(p, repaired=candidate.model), state))
+    def _check_gradient(self, candidate: Candidate) -> list[Measured]:
+        if isinstance(self.check, Gradient):
+            return self._measure(self.check, candidate)
+        return [] if self.check is None else foregone(self.check)
 
-        return self.session.check([Surrogates()], with_candidate)
+    def _measure(
+        self, check: SanityCheck, candidate: Candidate, wrapper: StepWrapper | None = None
+    ) -> list[Measured]:
+        """Measure a check as if the candidate had been chosen."""
+        repaired = None if candidate is self._given else candidate.model
 
-    def _checks_of(self, candidate: Candidate) -> list[Check]:
-        checks = [] if self.check is None else self.check(candidate.model)
-        if not candidate.model.nearby_points:
-            return checks
-        why = "The loss is too rough for finite differences, so the attacks average its gradient."
-        excused: dict[str, Any] = {
-            "verdict": Verdict.SKIPPED,
-            "finding": why,
-            "next_step": "",
-            "required": False,
-        }
-        return [replace(c, **excused) if c.verdict == Verdict.INCONCLUSIVE else c for c in checks]
+        def with_candidate(step: Step[PyTree]) -> Step[PyTree]:
+            def changed(problem: Problem, state: State) -> tuple[State, PyTree]:
+                return step(replace(problem, repaired=repaired), state)
 
-    def _adopt(self, trial: Trial, failed: Sequence[Check]) -> list[Check]:
+            return changed if wrapper is None else wrapper(changed)
+
+        return self.session.check([check], with_candidate)
+
+    def _adopt(self, trial: Trial, failed: Sequence[Check]) -> None:
         self._chosen = chosen = trial.candidate
         repaired = None if chosen is self._given else chosen.model
         self.session.problem = replace(self.session.problem, repaired=repaired)
@@ -207,14 +214,14 @@ class Adapter:
             self.session.change(logit_model=None)
         problem = self.session.problem
         action = f"The attacks used {chosen.name}. In a trial, that {_in_words(trial, problem)}"
-        action = "No repair did better. " * (chosen is self._given) + action
-        if (given := self._trials.of(self._given)) and chosen is not self._given:
+        if chosen is self._given:
+            action = f"No repair did better. {action}"
+        elif given := self._trials.of(self._given):
             action += f", against {_size(given)} with {self._given.name}"
         faults = [(check.name, check.finding) for check in failed]
         suspicion = "obstacles", "The model has steps whose gradient can mislead an attack."
         for name, finding in faults or [suspicion]:
             self.adaptations.append(Adaptation(name, finding, f"{action}."))
-        return self._checked[chosen.name]
 
 
 def _in_words(trial: Trial, problem: Problem) -> str:
@@ -222,7 +229,7 @@ def _in_words(trial: Trial, problem: Problem) -> str:
     if trial.by_metric:
         return f"made the mean {problem.goal.metric_name} worse by {_size(trial)}"
     broke = f"broke {_size(trial)} of {len(trial.effect)} inputs"
-    return broke + " on the average draw" * problem.model.stochastic
+    return f"{broke} on the average draw" if problem.model.stochastic else broke
 
 
 def _size(trial: Trial) -> str:

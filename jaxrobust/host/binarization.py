@@ -18,11 +18,12 @@ from jaxrobust.attacks.noise import RandomNoise
 from jaxrobust.checks.challenge import judged
 from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.checks.room import has_room
-from jaxrobust.core.problem import row_keys
 from jaxrobust.core.records import Cost
+from jaxrobust.core.rows import row_keys
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, Goal
+from jaxrobust.objectives.custom import Goal
+from jaxrobust.objectives.rule import Aim
 from jaxrobust.stages.stage import RunAttack
 from jaxrobust.statistics import lower_bound
 from jaxrobust.threats.base import Threat
@@ -48,6 +49,7 @@ def check_binarization(
     rows, forward = take_rows(problem.rows, chosen), jax.jit(lambda model, x: widen(model(x)))
 
     def head_for(index: int, key: Array) -> tuple[np.ndarray, np.ndarray] | None:
+        session.monitor.allows_a_turn()
         row = take_rows(rows, index)
         points = np.asarray(_points_around(problem.threat.at(row.limits), row.x, key))
         own = features.given_row(row.context)
@@ -67,9 +69,10 @@ def check_binarization(
     unadapted: dict[str, Any] = dict.fromkeys(("search_model", "repaired", "logit_model"))
     rows = take_rows(rows, np.array(fitted))._replace(aim=aim)
     planted = replace(problem, model=features, goal=_PLANTED, loss=_score, rows=rows, **unadapted)
-    searched, by_chance = Session(planted), Session(planted)
+    searched = Session(planted, session.folder)
+    by_chance = Session(planted, session.folder)
     search(searched)
-    by_chance.run([RunAttack("noise", RandomNoise(_RANDOM_QUERIES))])
+    by_chance.search([RunAttack("noise", RandomNoise(_RANDOM_QUERIES))])
     session.charge(searched.cost + by_chance.cost)
     found = searched.state.flipped
     counts |= {"found": int(found.sum()), "by_noise": int(by_chance.state.flipped.sum())}

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxrobust.arrays import widen
 from jaxrobust.attacks.query import QueryAttack
 from jaxrobust.checks.check import skipped
 from jaxrobust.core.judge import judge
-from jaxrobust.core.pool import Jobs, Orders, run_pool
+from jaxrobust.core.pool import Jobs
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.result import AttackResult
+from jaxrobust.core.search import search_unjudged
 from jaxrobust.core.state import State
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
@@ -30,7 +32,9 @@ def can_compile(oracle: Oracle, policy: QueryPolicy, budget: int) -> bool:
 def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun:
     """Check, search and confirm. Whatever else goes through the model is booked as overhead."""
     # The loop runs rewritten convolutions, so the last query is kept for the model as given.
-    attack, session, n = attack.with_queries(budget - 2), Session(problem), len(problem.rows.x)
+    attack = attack.with_queries(budget - 2)
+    session = Session(problem)
+    n = len(problem.rows.x)
     clean = session.state.clean
     goal, aim = problem.goal, session.problem.rows.aim
     goal.check_labels(aim, goal.logits(clean.outputs).shape[-1])
@@ -38,12 +42,15 @@ def run_compiled(attack: QueryAttack, problem: Problem, budget: int) -> QueryRun
     def step(problem: Problem, state: State) -> tuple[State, Any]:
         wanted = state.clean.valid if state.maximises else state.clean.correct
         jobs = Jobs(wanted[:, None], None, state.search_margin)
-        found = problem.launch(run_pool, problem.task(), Orders(attack, np.True_), rows=(jobs,))
-        again = wanted if state.maximises else found.best.rank.failure > 0
+        found = search_unjudged(problem, attack, jobs)
+        again = wanted if state.maximises else found.best.rank.level > 0
         final = judge(problem, found.best.x, state.tie_margin, again)
-        return state.charged(found.passes + final.passes), (found.best, found.hit, again, final)
+        moves = widen(found.best.x) - widen(problem.rows.x)
+        distance = problem.threat.map(type(problem.threat).norm, problem.rows.limits, moves)
+        final = final._replace(distance=distance)
+        return state.charged(found.passes + final.passes), (found.best, found.settled, again, final)
 
-    best, hit, confirmed, final = session.map(step)
+    best, hit, confirmed, final = session.on_every_row("queries", step)
     searched, seen = best.tally[:, 0].astype(np.int64), best.rank.value
     # A survivor's best point has been answered already.
     loss = np.where(confirmed, final.loss, np.where(np.isfinite(seen), seen, clean.loss))

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.arrays import take_rows, where_rows
-from jaxrobust.checks.check import Check
-from jaxrobust.core.judge import Judgement
+from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.core.judge import Judgement, judge
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult, Status
-from jaxrobust.core.search import begin, score
+from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
 from jaxrobust.host.reference import is_near_goal, on_one_device, rejudge, require_one_answer
 from jaxrobust.models.model import Model
-from jaxrobust.runtime.paced import PacedDriver
 from jaxrobust.stages.stage import Stage, run_stages
 
 SAFETY = 3
@@ -27,23 +26,41 @@ _OUTLIER = 10
 _LEAST_ERROR = 0.01
 """A copy is wrong on a row if its loss is off by this share of the median loss, and an outlier."""
 _BLOCK_BYTES = 32 << 20
+_UNCHECKED = (
+    "Evaluate more rows, so that some survive on both, or wrap a PyTorch module with compile=False."
+)
 
 
 class Confirmation(NamedTuple):
-    """The examples as the model as given judges them, the passes, and how many were doubtful."""
+    """What the model as given says.
+
+    Attributes:
+        examples: The examples, with its verdicts.
+        cost: The passes that this took.
+        doubtful: How many rows it put in doubt.
+        unchecked: How many survive it although the copy left none, so that no check has seen them.
+    """
 
     examples: AttackResult
     cost: Cost
-    doubtful: int
+    doubtful: int = 0
+    unchecked: int = 0
 
     def noted(self, checks: Iterable[Check]) -> list[Check]:
-        """The checks, where that of a translation says how many rows were doubtful."""
+        """The checks, with what the model as given has added to them."""
+        return [self._noted(check) for check in checks]
 
-        def note(check: Check) -> Check:
+    def _noted(self, check: Check) -> Check:
+        if check.name == "translation" and self.doubtful:
             said = f" It put {self.doubtful} row(s) in doubt, which were searched again."
             return replace(check, finding=check.finding + said)
-
-        return [note(c) if c.name == "translation" and self.doubtful else c for c in checks]
+        if check.name == "model" and self.unchecked and not check.withholds:
+            finding = (
+                "Every input was broken on the compiled copy of the model, so the search was not "
+                f"checked. But {self.unchecked} survive on the model as given."
+            )
+            return Check("model", Verdict.INCONCLUSIVE, finding, _UNCHECKED)
+        return check
 
 
 def confirm(
@@ -56,7 +73,7 @@ def confirm(
     module or a file. A JAX function cannot be searched uncompiled, so it gets a wider margin.
     """
     if reference is None:
-        return Confirmation(examples, Cost(), 0)
+        return Confirmation(examples, Cost())
     scoring = Cost(len(examples.status) * problem.draws)
     known = _as_judgement(problem, examples)
     clean = rejudge(problem, reference, problem.rows.x, known)
@@ -64,7 +81,7 @@ def confirm(
     judged = _with_verdicts(problem, examples, clean, final)
     doubtful, margin = _doubts(problem, reference, examples, judged, final)
     if not (doubtful.size and stages):
-        return Confirmation(judged, scoring + scoring, len(doubtful))
+        return Confirmation(judged, scoring + scoring, len(doubtful), _unchecked(examples, judged))
 
     searched, spent = _search_on(problem, reference, judged, doubtful, margin, stages)
     points = np.asarray(searched.x_adv)
@@ -72,7 +89,13 @@ def confirm(
     again = _with_verdicts(problem, searched, clean, final)
     lost = jnp.asarray(judged.success & ~again.success)
     best = jax.device_get(where_rows(lost, judged, again)) if lost.any() else again
-    return Confirmation(best, scoring + scoring + scoring + spent, len(doubtful))
+    cost = scoring + scoring + scoring + spent
+    return Confirmation(best, cost, len(doubtful), _unchecked(examples, best))
+
+
+def _unchecked(by_copy: AttackResult, judged: AttackResult) -> int:
+    before, after = (int(np.sum(each.eligible & ~each.success)) for each in (by_copy, judged))
+    return 0 if before else after
 
 
 def with_margin(state: State, margin: float) -> State:
@@ -172,14 +195,13 @@ def _search_on(
     size = max(_BLOCK_BYTES // x_adv[0].nbytes, 1)
     for block in np.split(rows, range(size, len(rows), size)):
         few = on_one_device(problem, reference, take_rows(problem.rows, block))
-        if isinstance(problem.driver, PacedDriver):
-            few = replace(few, driver=PacedDriver(few.driver.placement, problem.driver.watch))
+        few = replace(few, rows=few.placement.put_rows(few.rows))
         state = with_margin(begin(few), margin)
         if not reference.stochastic:
             correct = jnp.asarray(examples.clean_correct[block], jnp.float32)
             state = replace(state, clean=state.clean._replace(accuracy=correct))
-        points = few.driver.put(x_adv[block])
-        start = score(few, points, state.tie_margin, None)
+        points = few.placement.put_rows(x_adv[block])
+        start = judge(few, points, state.tie_margin, with_logits=True)
         state = state.keep(points, start, state.clean.valid).charged(start.passes)
         state, _ = run_stages(few, state, problem.key_for(Purpose.FOLLOW_UP), stages)
         x_adv[block] = state.points

@@ -1,9 +1,10 @@
 """The folder of a run: its journal, its notes, and the best report so far."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import safetensors.numpy
@@ -11,11 +12,14 @@ import safetensors.numpy
 from jaxrobust.errors import InputError
 from jaxrobust.host.provenance import summarised
 from jaxrobust.reports import saved
+from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.storage import claim, files, tensors
 from jaxrobust.storage.journal import Journal, open_journal
+
+R = TypeVar("R", bound=Report)
 
 UNION = {"settings (protocol)": tensors.digest("union")}
 """A union's fingerprint. Each of its threats has a folder with the rest."""
@@ -27,6 +31,7 @@ class Folder:
     Attributes:
         path: Where it is. Over several hosts, only the first has one.
         journal: The run's journal.
+        fingerprint: The run's digests.
         stored: What the folder's report is, if it has one.
     """
 
@@ -35,7 +40,9 @@ class Folder:
         path: str | Path | None = None,
         journal: Journal | None = None,
         share: Callable[[bytes], bytes] = bytes,
+        fingerprint: Mapping[str, str] | None = None,
     ) -> None:
+        self.fingerprint = dict(fingerprint or {})
         self.path = None if path is None else Path(path)
         self.journal = journal or Journal()
         self.stored = None if self.path is None else saved.summary(self.path)
@@ -56,6 +63,27 @@ class Folder:
             self.journal.claim.take_over()
         return True
 
+    def close_run(self, report: R) -> R:
+        """Save a white-box run's finished report, and remove what only served to go on."""
+        if self.keep(report) and self.path is not None:
+            self.journal.is_spent = True
+            (self.path / claim.CHECKPOINT).unlink(missing_ok=True)
+        return report
+
+    def finished_report(self, fingerprint: Mapping[str, str]) -> Any:
+        """The report of a run, if that has come to its end here. Every host must ask."""
+        is_there = (
+            self.stored is not None
+            and self.stored.is_finished
+            and self.stored.fingerprint == fingerprint
+        )
+        if not self._share(b"yes" if is_there else b""):
+            return None
+        if self._share is bytes:
+            assert self.path is not None
+            return load(self.path)
+        return _shared_report(self.path, self._share)
+
     def read(self, name: str) -> tensors.Arrays:
         """The arrays that `write` left under a name, if any. Every host must ask."""
         path = None if self.path is None else self.path / name
@@ -75,6 +103,16 @@ class Folder:
                 temporary.write_bytes(safetensors.numpy.save(tensors.pack(arrays)))
 
 
+def _shared_report(path: Path | None, share: Callable[[bytes], bytes]) -> Any:
+    """Only the first host can read the folder, so it sends the others the report's files."""
+    own = [] if path is None else [path / claim.REPORT, *path.glob("arrays-*.safetensors")]
+    names = share("/".join(file.name for file in own).encode()).decode().split("/")
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            Path(copy, name).write_bytes(share(b"" if path is None else (path / name).read_bytes()))
+        return load(copy)
+
+
 @contextlib.contextmanager
 def open_folder(
     path: str | Path | None,
@@ -85,7 +123,7 @@ def open_folder(
 ) -> Iterator[Folder]:
     """`open_journal`, in a folder whose report, if any, is its run's own."""
     with open_journal(path, digests, share, oldest, follows) as journal:
-        folder = Folder(path, journal, share)
+        folder = Folder(path, journal, share, digests)
         if folder.stored is not None and journal.claim is not None:
             own = folder.stored.fingerprint in map(summarised, (digests, journal.claim.owner))
             if not (own or (digests == UNION and folder.stored.kind == "union")):
@@ -112,7 +150,7 @@ def shared_folder(
         return
     share = hosts.from_first_host
     with contextlib.ExitStack() as stack:
-        folder = Folder(None, Journal(None, share), share)
+        folder = Folder(None, Journal(None, share), share, digests)
         refusal = b""
         try:
             if jax.process_index() == 0:

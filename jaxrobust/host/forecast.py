@@ -1,141 +1,118 @@
-"""What an evaluation will cost: a short trial on a sample, and then a count made with no model."""
+"""The cost model: the passes that a plan will take, for `estimate` and for the progress display."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array
 
-from jaxrobust.checks.randomness import attack_one_draw
-from jaxrobust.checks.sample import FIRST_SAMPLE
+from jaxrobust.attacks.base import Attack
 from jaxrobust.core.problem import Problem
-from jaxrobust.core.scorer import passes_per_point
-from jaxrobust.core.state import State
-from jaxrobust.host.session import Session
-from jaxrobust.runtime.paced import PacedDriver
-from jaxrobust.runtime.rehearsal import Census
-from jaxrobust.runtime.watch import OutOfTimeError
-from jaxrobust.stages.round import Round
-from jaxrobust.stages.stage import Stage, attacks_in
+from jaxrobust.core.search import scorer_for
+from jaxrobust.host.progress import Standing
+from jaxrobust.runtime.monitor import Monitor
+from jaxrobust.stages.round import Among, Round
+from jaxrobust.stages.stage import Stage, fit_stages
 
-TRIAL_SECONDS = 10
-_TILES = 4
-"""The sample fills each device's slots so many times, or else idle ones would set its pace."""
-_SPENT = 0.55
-"""A count takes no row to fall later and no target to be given up. About this share is spent."""
-
-Work = Callable[[], object]
+_CHALLENGED_ROWS = 32
+_CHALLENGE_PASSES = 400
+_CROSSING_PASSES = 30
+"""The checks attack about so many survivors with so many passes each, and probe every survivor."""
 
 
-class Forecast(NamedTuple):
-    """The likeliest cost of some work.
+def point_passes(problem: Problem, attack: Attack) -> int:
+    """The passes that an attack takes to score a point."""
+    return int(scorer_for(problem, attack).passes.sum())
+
+
+def attack_passes(problem: Problem, attack: Attack, pairs: int) -> int:
+    """Those that it takes on so many (row, target) pairs if none falls, idle slots included."""
+    slots = problem.placement.tile * problem.placement.shards
+    waves = math.ceil(pairs * int(attack.restarts) / slots)
+    return waves * slots * (int(attack.steps) + 1) * point_passes(problem, attack)
+
+
+def stage_passes(problem: Problem, stages: Sequence[Stage], rows: int, columns: int) -> list[int]:
+    """Those of each fitted stage, if so many rows stand throughout and no target is given up."""
+    passes = []
+    pairs = 0
+    for stage in stages:
+        if not isinstance(stage, Round):
+            pairs = rows * max(getattr(getattr(stage, "attack", None), "rivals", 1), 1)
+        elif stage.among == Among.PAYING:
+            pairs = 0
+        elif stage.among != Among.LAST_ROUND:
+            pairs = math.ceil(min(max(stage.each, stage.share), columns) * rows)
+        attack = getattr(stage, "attack", None)
+        verdicts = min(pairs, rows) * problem.draws
+        passes.append(0 if attack is None else attack_passes(problem, attack, pairs) + verdicts)
+    return passes
+
+
+def check_passes(problem: Problem, rows: int) -> int:
+    """About those that the checks of a search take, if so many rows stand."""
+    challenges = min(rows, _CHALLENGED_ROWS) * _CHALLENGE_PASSES
+    draws = int(problem.eot_samples) if problem.model.stochastic else 1
+    return challenges * draws + rows * (_CROSSING_PASSES + problem.draws)
+
+
+class Forecast:
+    """Says how far a run has come, by the passes behind it and those that its plan has left.
 
     Attributes:
-        passes: Through the model.
-        overhead: The seconds that the host takes, once all is compiled.
-        standing: How many rows will be left open to attack.
+        is_checked: Whether the checks will follow the search.
+        block: The indices of the rows that are being worked on.
     """
 
-    passes: float
-    overhead: float
-    standing: int
+    def __init__(self, monitor: Monitor) -> None:
+        self.is_checked = False
+        self.block = np.zeros(0, int)
+        self._monitor = monitor
+        self._stages: list[Stage] = []
+        self._later_blocks = 0
+        self._at = 0
+        self._passes_before = 0.0
+
+    def expect(self, problem: Problem, stages: Sequence[Stage], blocks: list[np.ndarray]) -> None:
+        """These stages begin on the current block, which is one of these."""
+        self._stages = fit_stages(problem, stages)
+        self._later_blocks = sum(block[0] > self.block[0] for block in blocks)
+        self._move_to(0)
+
+    def searched(self) -> None:
+        """They have ended."""
+        self._move_to(len(self._stages))
+
+    def standing(self, problem: Problem, state: Any) -> Standing:
+        """Where the run is, given the state of all rows."""
+        monitor = self._monitor
+        stage = monitor.stage or "compiling"
+        figure = figure_so_far(problem, state)
+        if not (self._stages and monitor.passes):
+            return Standing(stage, figure=figure)
+        names = [each.name for each in self._stages]
+        if stage in names[self._at + 1 :] and stage != names[self._at]:
+            self._move_to(names.index(stage, self._at))
+        rows = int(state.open[self.block].sum())
+        planned = stage_passes(problem, self._stages, rows, state.race.targets.shape[1])
+        current, *later = [*planned, check_passes(problem, rows) * self.is_checked][self._at :]
+        left = max(current - (monitor.passes - self._passes_before), current / 10)
+        left += sum(later) + self._later_blocks * sum(planned)
+        seconds = min(left * monitor.searching / monitor.passes, max(monitor.left, 0))
+        return Standing(stage, monitor.searching / (monitor.searching + seconds), seconds, figure)
+
+    def _move_to(self, stage: int) -> None:
+        self._at = stage
+        self._passes_before = self._monitor.passes
 
 
-def forecast(session: Session, stages: Sequence[Stage], after: Sequence[Work]) -> Forecast:
-    """Foresee the cost of some stages, and of the work that follows them. It spoils the session."""
-    problem, order = session.problem, session.order()
-    order, placement = order[session.state.open[order]], problem.driver.placement
-    size = max(FIRST_SAMPLE, _TILES * placement.tile * placement.shards)
-    sample, others = order[:size], order[size:]
-    real: list[Work] = [functools.partial(session.run, stages), *after]
-    persistent = [_never_giving_up(stage) for stage in stages]
-    counted: list[Work] = [functools.partial(session.run, persistent), *after]
-
-    _count(session, counted)  # This compiles every program, so that the trial's time is its own.
-    _leave_open(session, sample)
-    points, before = session.state.tally[:, 0].copy(), session.cost.passes
-    done = _try(session, real[:1] if others.size else real)
-    spent, state = session.cost.passes - before, session.state
-    left, fallen = sample[state.open[sample]], sample[~state.open[sample]]
-    all_fell = not left.size
-    if others.size:
-        # A sample in which nothing stands does not show that nothing will.
-        share, done = (len(left) + 0.5) / (len(sample) + 1), 0
-        left = np.concatenate([left, others[: round(share * len(others))]])
-        each_fall = (state.tally[:, 0] - points)[fallen].mean() if fallen.size else 0
-        spent = (len(order) - len(left)) * (each_fall * _point(problem, stages) + problem.draws)
-    _leave_open(session, left)
-    begun = session.watch.elapsed
-    counts = _count(session, counted)
-    passes = spent + _SPENT * sum(counts[done:])
-    if all_fell and others.size:  # All the others may fall as soon, so aim between the two.
-        passes = math.sqrt(spent * passes)
-    return Forecast(passes, session.watch.elapsed - begun, len(left))
-
-
-def frozen_draw_passes(session: Session) -> float:
-    """What `attack_one_draw` will cost, from a tile of rows."""
-    placement, n = session.problem.driver.placement, len(session.correct)
-    rows = session.order()[: placement.tile * placement.shards]
-
-    def step(problem: Problem, state: State, flags: Array) -> tuple[State, Any]:
-        few = problem.rows._replace(real=problem.driver.put(flags))
-        return attack_one_draw(replace(problem, rows=few), state)
-
-    before = session.cost.passes
-    session.map(step, session.flags(rows))
-    return (session.cost.passes - before) * n / len(rows)
-
-
-def _try(session: Session, works: Sequence[Work]) -> int:
-    """How many of them end within the trial's time."""
-    watch, done = session.watch, 0
-    watch.limit = watch.elapsed + TRIAL_SECONDS
-    with contextlib.suppress(OutOfTimeError):
-        for work in works:
-            work()
-            done += 1
-    watch.limit, watch.ran_out = math.inf, False
-    return done
-
-
-def _count(session: Session, works: Sequence[Work]) -> list[float]:
-    counts = []
-    for work in works:
-        with _counting(session) as census:
-            work()
-        counts.append(census.passes)
-    return counts
-
-
-@contextlib.contextmanager
-def _counting(session: Session) -> Iterator[Census]:
-    driver = session.problem.driver
-    assert isinstance(driver, PacedDriver)
-    session.problem = replace(session.problem, driver=(census := Census(driver)))
-    yield census
-    session.problem = replace(session.problem, driver=driver)
-
-
-def _never_giving_up(stage: Stage) -> Stage:
-    """A search that is only counted moves no loss, and so would find every row out of reach."""
-    return replace(stage, reach=math.inf) if isinstance(stage, Round) else stage
-
-
-def _leave_open(session: Session, rows: np.ndarray) -> None:
-    """Have every stage and check pass over the other rows."""
-
-    def step(problem: Problem, state: State, flags: Array) -> tuple[State, None]:
-        return replace(state, clean=state.clean._replace(valid=problem.driver.put(flags))), None
-
-    session.map(step, session.flags(rows))
-
-
-def _point(problem: Problem, stages: Sequence[Stage]) -> int:
-    """The passes that the first attack takes to score a point."""
-    task, attacks = problem.task(model=problem.guide), attacks_in(problem, stages)
-    return int(sum(passes_per_point(task, attacks[0]))) if attacks else 2
+def figure_so_far(problem: Problem, state: Any) -> str:
+    """What the headline would be if the run ended now."""
+    goal = problem.goal
+    valid = state.clean.valid
+    if state.maximises and valid.any():
+        with np.errstate(invalid="ignore"):
+            mean = np.mean(state.harm[valid]) * (1 if goal.higher_is_worse else -1)
+        return f"{goal.metric_name} so far {mean:.4g}"
+    right = state.survivors | state.clean.already_target
+    return "" if state.nearest else f"accuracy so far {right.mean():.1%}"

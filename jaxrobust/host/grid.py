@@ -11,14 +11,16 @@ import numpy as np
 from jaxrobust.arrays import setting
 from jaxrobust.attacks.base import Attack, require_attack
 from jaxrobust.checks.check import skipped
+from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Purpose
 from jaxrobust.core.records import Record, effort_between
-from jaxrobust.core.search import search_together
+from jaxrobust.core.search import add_findings, search_together
 from jaxrobust.core.state import Effort, State
 from jaxrobust.errors import InputError
-from jaxrobust.host.preflight import refuse_misfits
-from jaxrobust.host.session import Session
+from jaxrobust.host.opening import ReportingSession
+from jaxrobust.protocol.preflight import refuse_misfits
 from jaxrobust.reports.sweep import SweepReport
+from jaxrobust.runtime.monitor import announce
 from jaxrobust.stages.stage import RunAttack
 from jaxrobust.threats.base import Threat
 
@@ -61,7 +63,7 @@ class Trials:
         harm: With a metric, its value there, signed so that higher is worse.
     """
 
-    def __init__(self, grid: Grid, session: Session) -> None:
+    def __init__(self, grid: Grid, session: ReportingSession) -> None:
         self.grid, self.session = grid, session
         self.names = [f"setting {number}" for number in range(1, len(grid.attacks) + 1)]
         stages = list(map(RunAttack, self.names, grid.attacks))
@@ -72,6 +74,7 @@ class Trials:
 
     def run(self, numbers: Sequence[int], rows: np.ndarray, chunk: int = 1) -> None:
         """Run some settings on the same rows, with up to `chunk` of them vmapped together."""
+        session = self.session
         programs: dict[Any, list[int]] = {}
         for number in numbers:
             programs.setdefault(jax.tree.structure(self.grid.attacks[number]), []).append(number)
@@ -79,19 +82,24 @@ class Trials:
             width = -(-len(alike) // -(-len(alike) // chunk))
             for group in (alike[start : start + width] for start in range(0, len(alike), width)):
                 step = functools.partial(self._attack_together, group, width)
-                results = self.session.map(step, self.session.flags(rows))
+                like = [(session.state.best, session.state.effort)] * len(group)
+                results = session.on_every_row(
+                    f"settings {group}", step, session.flags(rows), like=like
+                )
                 for number, (judged, effort) in zip(group, results, strict=True):
                     self._note(number, rows, judged, effort)
 
     def _attack_together(
         self, group: list[int], width: int, problem: Problem, state: State, rows: Any
     ) -> tuple[State, list[Any]]:
-        key, results = problem.key_for(Purpose.TRIALS), []
-        problem.driver.announce(self.names[group[0]])
+        key = problem.key_for(Purpose.TRIALS)
+        results: list[tuple[Judgement, Effort]] = []
+        announce(self.names[group[0]])
         # A short group is filled up, so that it shares the others' program.
         settings = [(self.grid.attacks[n], self.grid.threats[n]) for n in np.resize(group, width)]
         for found in search_together(problem, state, settings, key, rows)[: len(group)]:
-            before, state = state, problem.driver.compute(State.add, state, found)
+            before = state
+            state = add_findings(problem, before, found, settings[len(results)][0])
             results.append((found.judged, effort_between(problem, before, state)))
         return state, results
 
@@ -119,7 +127,8 @@ class Trials:
         if (goal := self.session.problem.goal).has_metric:
             fields["metrics"] = self.harm if goal.higher_is_worse else -self.harm
         self.session.records.sort(key=lambda record: self.names.index(record.name))
-        return self.session.report(SweepReport, [unchecked], budget, best=int(best), **fields)
+        report = self.session.report(SweepReport, [unchecked], budget, best=int(best), **fields)
+        return self.session.folder.close_run(report)
 
 
 def _values(name: str, values: Any) -> list[Any]:

@@ -11,11 +11,11 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.arrays import is_traced, take_rows, where_rows
 from jaxrobust.checks.check import Check
 from jaxrobust.checks.model import check_model
-from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.checks.suite import excused, switched_off, verdicts, without_gradient
-from jaxrobust.core.problem import Problem, Rows
-from jaxrobust.core.records import Cost, Record, records_in
+from jaxrobust.checks.suite import Measured
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.records import Cost, Record
 from jaxrobust.core.result import AttackResult, Status
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.screening import SOFTMAX_MESSAGE, Screening
 from jaxrobust.core.state import Effort
 from jaxrobust.errors import InputError
@@ -25,12 +25,13 @@ from jaxrobust.host.reference import reference_of
 from jaxrobust.host.reporting import budget_in_words, randomness_of, report_fields
 from jaxrobust.host.source import Source, require_same_outputs
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule, Targeted
+from jaxrobust.objectives.classification import Targeted
 from jaxrobust.objectives.losses import log_odds
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.protocol.protocol import conclude
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.union import UnionReport, is_worse, merge, on_survivors
 from jaxrobust.runtime import hosts
-from jaxrobust.runtime.driver import Driver
 from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.stages.presets import PRESETS
 from jaxrobust.threats.base import Threat
@@ -50,7 +51,7 @@ class Measurement(eqx.Module):
     screening: Screening
     frozen: tuple[Array, Array] | None
     records: list[Record]
-    evidence: list[tuple[SanityCheck, Any]]
+    measured: list[Measured]
     effort: Effort
     exact: Array
     draws_and_noise: tuple[Array, Array]
@@ -59,7 +60,6 @@ class Measurement(eqx.Module):
     goal: Rule
     key: PRNGKeyArray
     search: str = eqx.field(static=True)
-    is_checked: bool = eqx.field(static=True)
     draws: int = eqx.field(static=True)
     source_of_gradients: str = eqx.field(static=True)
     source: Source = eqx.field(static=True)
@@ -82,17 +82,18 @@ class Measurement(eqx.Module):
         self._require_one()
         devices = sorted(jnp.asarray(self.examples.status).devices(), key=lambda device: device.id)
         found = hosts.gather(self)._real_rows()
-        rows, records = found.rows, [*found.records, *records_in(found.evidence)]
+        rows = found.rows
         model = None if model is None else require_model(model, "model", rows.x, rows.first_context)
         budget = budget_in_words(self.search, found.least_steps)
         settings = {"protocol": "measure", "key": self.key, "search": budget}
         digests = provenance.fingerprint(
             model, found.threat, rows.x, rows.aim, settings, rows.context, rows.limits
         )
-        examples, spent, _ = found._confirmed(model)
+        confirmed = found._confirmed(model)
+        checks = confirmed.noted(found._checks())
         return EvaluationReport(
-            **report_fields(found, examples, found._checks(), records, budget),
-            cost=Cost.of(found.effort) + spent,
+            **report_fields(found, confirmed.examples, checks, found.records, budget),
+            cost=Cost.of(found.effort) + confirmed.cost,
             provenance=provenance.record(digests, found.key, self.draws, devices),
             targeted=isinstance(self.goal, Targeted),
             obstacles=(),
@@ -106,7 +107,7 @@ class Measurement(eqx.Module):
             self.source.require_unchanged(self.rows)
         reference = self.source.original if model is None else reference_of(model)
         if reference is None:
-            return Confirmation(self.examples, Cost(), 0)
+            return Confirmation(self.examples, Cost())
         model = model or reference
         bound = model.given(self.rows.first_context).current(self.rows.x)
         problem = Problem(
@@ -119,7 +120,7 @@ class Measurement(eqx.Module):
             rows=self.rows,
             eot_samples=self.draws_and_noise[0],
             draws=self.draws,
-            driver=Driver(choose_placement([bound], self.rows.x, Where(devices=1))),
+            placement=choose_placement([bound], self.rows.x, Where(devices=1)),
         )
         cost = require_same_outputs(problem, reference, np.asarray(self.outputs))
         found = confirm(problem, reference, self.examples, PRESETS["standard"])
@@ -137,19 +138,16 @@ class Measurement(eqx.Module):
         """Without the rows that an earlier threat of a union had settled."""
         if (real := np.asarray(self.rows.real)).all():
             return self
-        names = "examples", "rows", "outputs", "screening", "frozen"
+        names = "examples", "rows", "outputs", "frozen"
         return replace(self, **{name: take_rows(getattr(self, name), real) for name in names})
 
     def _checks(self) -> list[Check]:
-        if not self.is_checked:
-            return switched_off()
-        fault = self.screening.fault() or SOFTMAX_MESSAGE * bool(self.screening.softmax.all())
+        fault = self.screening.fault() or (SOFTMAX_MESSAGE if self.screening.softmax else "")
         if invalid := int(np.sum(self.examples.status == Status.INVALID_INPUT)):
             fault = f"{invalid} row(s) are not valid. {Status.INVALID_INPUT.message}"
-        checks, evidence = ([pair[side] for pair in self.evidence] for side in (0, 1))
-        later = verdicts(checks, evidence, self.examples.eligible.any()) or without_gradient()
         model = check_model(np.asarray(self.outputs), np.asarray(self.rows.x), fault)
-        return [model, *excused(later, self.exact)]
+        any_correct = bool(self.examples.eligible.any())
+        return conclude(model, self.measured, any_correct=any_correct, exact=bool(self.exact))
 
 
 class UnionMeasurement(eqx.Module):

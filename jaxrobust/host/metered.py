@@ -18,8 +18,9 @@ from jaxrobust.host.folder import Folder
 from jaxrobust.host.progress import progress_bar
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Aim, Rule, read_goal
+from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.losses import Loss
+from jaxrobust.objectives.rule import Aim, Rule
 from jaxrobust.queries.assessor import Assessor
 from jaxrobust.queries.canaries import Canaries
 from jaxrobust.queries.driver import Driver, QueryRun, held_back

@@ -10,8 +10,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from jaxrobust.queries.driver import Progress
 from jaxrobust.reports.document import duration
-from jaxrobust.runtime.driver import Progress
 
 _LINE_SECONDS, _UNASKED_LINE_SECONDS = 5, 30
 

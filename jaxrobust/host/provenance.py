@@ -17,10 +17,10 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrobust.arrays import widen
 from jaxrobust.core.problem import Problem
-from jaxrobust.host.preflight import two_rows
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, read_goal
+from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.losses import BUILT_IN
+from jaxrobust.objectives.rule import Aim
 from jaxrobust.program import compat
 from jaxrobust.program.interpreter import equations, trace
 from jaxrobust.reports.parts import Inputs, Provenance
@@ -66,6 +66,7 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
     """`fingerprint`, for a white-box run."""
     shared = {name: getattr(problem, name) for name in ("key", "goal", "draws", "search_model")}
     rows, settings = problem.rows, {**settings, **shared, "row_ids": problem.rows.ids}
+    settings["fast_gradient"] = problem.placement.fast_gradient
     settings["version of jaxrobust"] = metadata.version("jaxrobust")
     own = rows.context, rows.limits
     return fingerprint(problem.model, problem.threat, rows.x, rows.aim, settings, *own)
@@ -73,9 +74,14 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
 
 def model_digests(model: Model, x: Any, context: Any = None) -> tuple[str, str]:
     """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
-    example = *two_rows((x, context)), jax.random.key(0)
+    example = *_two_rows((x, context)), jax.random.key(0)
     apply = functools.partial(_outputs, model)
     return _traced_digests(apply, example, model.weights, has_derivative=not model.on_host)
+
+
+def _two_rows(tree: Any) -> Any:
+    """The shapes of a small batch. Stored digests were made with this size."""
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), tree)
 
 
 def _outputs(model: Model, x: Any, context: Any, key: PRNGKeyArray) -> jax.Array:
@@ -180,7 +186,7 @@ class _Describer:
         """A goal passes the outputs or its logits, and an attack may pass a target too."""
         if self.model is None:
             return []
-        x, context, y = two_rows((self.x, self.context, self.aim.y))
+        x, context, y = _two_rows((self.x, self.context, self.aim.y))
         apply = functools.partial(_outputs, self.model)
         outputs = jax.eval_shape(lambda *a: widen(apply(*a)), x, context, jax.random.key(0))
         logits = jax.eval_shape(lambda outputs: read_goal(self.goal).logits(outputs), outputs)

@@ -3,7 +3,6 @@
 A search runs on a copy: a translation, or a compiled trace. The reference is what it was made from.
 """
 
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,21 +14,20 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import take_rows, widen
 from jaxrobust.core.judge import Draws, Judgement, judge
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.screening import differs
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.models.snapshot import afresh
-from jaxrobust.objectives.goals import Aim, Rule, row_losses
-from jaxrobust.objectives.identity import identify_goal
-from jaxrobust.objectives.losses import Loss
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Aim
 from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime import hosts
-from jaxrobust.runtime.driver import Driver
 from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.transforms.survey import survey
 
-_ACTIVATION_BYTES = 1 << 30
+_ACTIVATION_BYTES = 128 << 20
 _INPUT_BYTES = 32 << 20
 
 
@@ -59,9 +57,7 @@ def outputs_of(problem: Problem, reference: Model) -> np.ndarray:
 
 def is_near_goal(problem: Problem, outputs: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """Whether each row's outputs would meet the goal, if they were off by up to `reach`."""
-    aim = problem.rows.aim
-    goal_id = identify_goal(problem.goal, problem.loss, outputs, aim)
-    return np.asarray(_leads(goal_id, problem.goal, outputs, aim, -reach))
+    return np.asarray(_leads(problem.objective(), outputs, problem.rows.aim, -reach))
 
 
 def require_one_answer(problem: Problem, points: np.ndarray, row: int) -> None:
@@ -82,7 +78,7 @@ def on_one_device(problem: Problem, model: Model, rows: Rows) -> Problem:
     guides = [other for other in (problem.repaired, problem.search_model, model) if other]
     bound = [each.given(rows.first_context).traced(rows.x) for each in guides]
     placement = choose_placement(bound, rows.x, Where(devices=1))
-    return replace(problem, model=model, rows=rows, driver=Driver(placement))
+    return replace(problem, model=model, rows=rows, placement=placement)
 
 
 def _blocks(problem: Problem) -> np.ndarray:
@@ -113,23 +109,23 @@ def _verdicts(
         return jax.device_get({name: getattr(judged, name) for name in names})
     outputs = _call(problem, reference, points, block)
     aim = take_rows(problem.rows.aim, block)
-    goal_id = identify_goal(problem.goal, problem.loss, outputs, aim)
-    read = _read(goal_id, problem.loss, problem.goal, outputs, aim)
+    read = _read(problem.objective(), outputs, aim)
     return jax.device_get(read) | {"outputs": outputs}
 
 
-@partial(Jitted, static=(0, 1))
-def _read(goal_id: Hashable, loss: Loss, goal: Rule, outputs: Array, aim: Aim) -> dict[str, Any]:
+@Jitted
+def _read(objective: Objective, outputs: Array, aim: Aim) -> dict[str, Any]:
+    goal = objective.goal
     met = goal.met(outputs, aim)
     return {
         "accuracy": goal.correct(outputs, aim).astype(jnp.float32),
         "failure": met.astype(jnp.float32),
         "fooled": met,
-        "loss": row_losses(goal, loss, outputs, aim),
-        "harm": widen(goal.harm(outputs, aim)) if goal.has_metric else None,
+        "loss": objective.losses(outputs, aim),
+        "harm": objective.harm(outputs, aim),
     }
 
 
-@partial(Jitted, static=(0,))
-def _leads(goal_id: Hashable, goal: Rule, outputs: Array, aim: Aim, by: Array) -> Array:
-    return goal.leads(outputs, aim, by)
+@Jitted
+def _leads(objective: Objective, outputs: Array, aim: Aim, by: Array) -> Array:
+    return objective.goal.leads(outputs, aim, by)

@@ -42,7 +42,7 @@ def replay(session: Session, points: np.ndarray) -> Replayed:
         session.charge(Cost(2 * len(points) * problem.draws))
     within = judged.feasible
     if not within.all():
-        within = within | session.judge(points, threat=threat.without_box()).feasible
+        within = within | session.judge(points, threat.without_box()).feasible
     limits = problem.rows.limits
     blocks = [slice(at, at + _BLOCK) for at in range(0, len(points), _BLOCK)]
     outside = np.concatenate(

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import is_traced
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Cost
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.screening import differs
 from jaxrobust.errors import InputError
 from jaxrobust.host.reference import outputs_of

@@ -3,78 +3,103 @@
 No fingerprint reaches the weights behind a callback, and two models can agree on every clean row.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.core.judge import judge
 from jaxrobust.core.problem import Problem
+from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
-from jaxrobust.host.folder import Folder
+from jaxrobust.host.session import Session
 from jaxrobust.storage.claim import POINTS
 
-_EXACT, _ROUNDED = 1e-3, 0.05
+_MOST_POINTS = 256
+_EXACT = 1e-3
+_ROUNDED = 0.05
 """The relative change that is allowed. Half precision and accelerators round by the batch."""
 
 
 class Witness:
-    """Keeps the clean outputs, and the best points of a run's first block with their outputs."""
+    """Keeps a run's clean outputs, and some best points of its first block with their outputs."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._clean = np.array(session.state.clean.outputs)
+        self._block = session.blocks.indices[0]
         self._attacks = 0
-        self._has_points = False
-        self._clean: np.ndarray | None = None
 
-    def confirm(
-        self, problem: Problem, state: Any, score: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    ) -> None:
-        """Refuse a folder whose outputs are not this model's, before anything is added to it.
+    def confirm(self) -> None:
+        """Refuse a folder whose outputs are not this model's, before anything is added to it."""
+        session = self._session
+        stored = session.folder.read(POINTS)
+        if not stored:
+            self._save(np.zeros(0, int))
+        else:
+            self._require_same(stored["clean"], self._clean, "the clean rows")
+            self._require_same(stored["outputs"], self._outputs_at(stored), "its saved points")
+            self._attacks = int(stored["attacks"])
+        # If it stopped in its first attack, nothing shows whose weights that had.
+        if not self._attacks and session.problem.survey().has_callback:
+            session.steps.forget()
 
-        Args:
-            problem: The problem, on the host.
-            state: Its state after the clean pass.
-            score: Gives the outputs on a point for each of some rows.
-        """
-        clean = self._clean = np.array(state.clean.outputs)
-        journal = self._folder.journal
-        on_host = problem.model.on_host
-
-        def require_same(old: np.ndarray, new: np.ndarray, inputs: str) -> None:
-            tolerance = _EXACT if on_host and not _is_half_precision(old) else _ROUNDED
-            if outputs_differ(old, new, tolerance, 2 * state.search_margin.max()):
-                raise InputError(
-                    f"The folder holds another run. What changed: weights, since the outputs on "
-                    f"{inputs} differ. Undo that to go on with it, or name a new folder."
-                )
-
-        if stored := self._folder.read(POINTS):
-            self._has_points = True
-            require_same(stored["clean"], clean, "the clean rows")
-            outputs = score(stored["rows"], stored["points"])
-            require_same(stored["outputs"], outputs, "its saved points")
-        first = journal.remember("clean", lambda: {"outputs": clean})
-        require_same(first["outputs"], clean, "the clean rows")
-        if not stored and journal.is_replaying and (on_host or problem.survey().has_callback):
-            journal.forget()  # It stopped in its first attack, and nothing shows whose that was.
-
-    def update(self, problem: Problem, rows: np.ndarray, state: Callable[..., Any]) -> None:
-        """Save these rows' best points, if an attack has been run on them since the last time."""
-        journal = self._folder.journal
-        if not (journal.is_kept and journal.has_grown):
+    def update(self) -> None:
+        """Save some best points, if an attack has been run on their block since the last time."""
+        session = self._session
+        if not session.folder.journal.is_kept:
             return
-        if (attacks := int(state().effort.attacks[rows].sum())) == self._attacks:
+        attacks = session.state.effort.attacks[self._block]
+        # With a logit model the state has that one's outputs, so earlier points are left in place.
+        is_replaced = session.problem.logit_model is not None
+        if attacks.sum() <= self._attacks or (is_replaced and self._attacks):
             return
-        self._attacks = attacks
-        if problem.logit_model is not None:  # The state has its outputs, and not the model's.
-            if self._has_points:
-                return
-            rows = rows[:0]
-        now = state(points=True)
-        kept = {"rows": rows, "points": now.points[rows], "outputs": now.best.outputs[rows]}
-        self._folder.write(POINTS, kept | {"clean": self._clean})
-        self._has_points = True
+        self._attacks = int(attacks.sum())
+        moved = session.state.best.distance[self._block] > 0
+        self._save(self._block[moved][: 0 if is_replaced else _MOST_POINTS])
+
+    def _save(self, rows: np.ndarray) -> None:
+        session = self._session
+        if session.folder.journal.is_kept:
+            state = session.blocks.state(points=True)
+            points = {
+                "rows": rows,
+                "points": state.points[rows],
+                "outputs": state.best.outputs[rows],
+            }
+            session.folder.write(POINTS, points | {"clean": self._clean, "attacks": self._attacks})
+
+    def _outputs_at(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        """These passes are not counted, so that a resumed run costs what a whole one does."""
+        session = self._session
+        blocks = session.blocks
+        outputs = np.zeros_like(stored["outputs"])
+        for index in blocks.indices:
+            here = np.isin(stored["rows"], index)
+            if not here.any():
+                continue
+            places = blocks.places(index)[np.searchsorted(index, stored["rows"][here])]
+            points = np.zeros((blocks.size, *stored["points"].shape[1:]), stored["points"].dtype)
+            points[places] = stored["points"][here]
+            chosen = np.isin(np.arange(blocks.size), places)
+
+            def score(
+                problem: Problem, state: State, at: Any = (points, chosen)
+            ) -> tuple[State, Any]:
+                return state, judge(problem, at[0], state.tie_margin, at[1]).outputs
+
+            outputs[here] = session.problem.placement.fetch(session.visit(index, score))[places]
+        return outputs
+
+    def _require_same(self, old: np.ndarray, new: np.ndarray, inputs: str) -> None:
+        session = self._session
+        is_exact = session.problem.model.on_host and not _is_half_precision(old)
+        floor = 2 * session.state.search_margin.max()
+        if outputs_differ(old, new, _EXACT if is_exact else _ROUNDED, floor):
+            raise InputError(
+                f"The folder holds another run. What changed: weights, since the outputs on "
+                f"{inputs} differ. Undo that to go on with it, or name a new folder."
+            )
 
 
 def outputs_differ(

@@ -19,9 +19,6 @@ from jaxtyping import Array
 Function = Callable[..., Sequence[np.ndarray]]
 Results = tuple[ShapedArray, ...]
 
-CANCELLED: set[Function] = set()
-"""Nobody waits for the programs that call these any more, so on a CPU the next call ends them."""
-
 # It has the name of JAX's own, so that whatever reads a program treats the two alike.
 _callback = core.Primitive("pure_callback")
 _callback.multiple_results = True
@@ -55,14 +52,9 @@ def _batched(
 
 
 def _on_cpu(context: Any, *operands: Any, callback: Function, **_: Any) -> Any:
-    def unless_cancelled(*arrays: np.ndarray) -> Sequence[np.ndarray]:
-        if callback in CANCELLED:
-            raise InterruptedError("The run was stopped.")
-        return callback(*arrays)
-
     return mlir.emit_python_callback(
         context,
-        unless_cancelled,
+        callback,
         None,
         operands,
         context.avals_in,

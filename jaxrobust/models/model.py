@@ -203,7 +203,7 @@ class Model(eqx.Module):
 
     def take_snapshot(self, x: Any) -> Snapshot:
         """Trace the function as it is now. The weights may be only shapes."""
-        return Snapshot(functools.partial(self._jaxpr, x))
+        return Snapshot(functools.partial(self._trace_through, x))
 
     @property
     def original(self) -> "Model | None":
@@ -261,23 +261,24 @@ class Model(eqx.Module):
             return True
         return all(part.is_traced() for part in self.parts()) if self.wraps else self.on_host
 
-    def _jaxpr(self, x: Any, rows: int) -> Any:
+    def _trace_through(self, x: Any, snapshot: Snapshot, rows: int) -> None:
         def batch(like: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
 
-        def call(model: Model, x: Array) -> Any:
-            key = jax.random.key(0, impl="threefry2x32") if model.stochastic else None
-            return model._call(x, key)
+        def key() -> PRNGKeyArray | None:
+            return jax.random.key(0, impl="threefry2x32") if self.stochastic else None
 
         def forward(model: Model, x: Array) -> Array:
-            return _to_logits(call(model, x), model.output, rows)
+            outputs = snapshot.call(Model._call, (), model._replace(constants=()), x, key())
+            return _to_logits(outputs, model.output, rows)
 
         def attempt(shape: Shape) -> None:
-            trace(call, jax.tree.map(shape_and_dtype, self), jax.ShapeDtypeStruct(shape, x.dtype))
+            example = jax.tree.map(shape_and_dtype, self), jax.ShapeDtypeStruct(shape, x.dtype)
+            trace(lambda model, x: model._call(x, key()), *example)
 
         model = self.given(jax.tree.map(batch, self.context))
         with advising_on_layout(batch(x).shape, attempt):
-            return trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))[0]
+            trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))
 
     def _replace(self, **changes: Any) -> "Model":
         model = copy.copy(self)

@@ -1,6 +1,6 @@
 """A function as it is at one moment: its jaxpr, and the arrays that it closes over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -14,8 +14,10 @@ from jaxrobust.program.interpreter import trace
 
 T = TypeVar("T")
 
-ROWS = 13
-"""The batch that a model is traced on. A prime tells activations from weights."""
+ROWS = 17
+"""The batch that a model is read on. A prime tells activations from weights."""
+OTHER_ROWS = 2
+"""The batch that shows what depends on the number of rows."""
 
 _MOMENT = jax.make_user_context()
 """JAX's caches are keyed by this, so a new value makes it trace the user's own `jit` again."""
@@ -25,21 +27,26 @@ class Snapshot:
     """Equal to another whose jaxpr is the same, so that the two share their compiled programs.
 
     Args:
-        trace_on: Gives the function's jaxpr, for a batch of so many rows.
+        call_on: Calls the function through this snapshot, on a batch of so many rows.
 
     Attributes:
         constants: The arrays that the function closes over, for programs to take as arguments.
         jaxpr: What was traced.
     """
 
-    def __init__(self, trace_on: Callable[[int], Any]) -> None:
+    def __init__(self, call_on: Callable[["Snapshot", int], object]) -> None:
         self._moment = object()
-        with _MOMENT(self._moment):
-            closed = trace_on(ROWS)
-            self._constants = open_jaxpr(closed)[1]
-            # Constants that depend on the batch's size stay in the program.
-            if self._constants and not self._are_mine(open_jaxpr(trace_on(2 * ROWS))[1]):
-                self._constants = ()
+        self._traces: dict[Hashable, tuple[Any, Any]] = {}
+
+        def trace_on(rows: int) -> Any:
+            call_on(self, rows)
+            return list(self._traces.values())[-1][0]
+
+        closed = trace_on(ROWS)
+        self._constants = open_jaxpr(closed)[1]
+        # Constants that depend on the batch's size stay in the program.
+        if self._constants and not self._are_mine(open_jaxpr(trace_on(OTHER_ROWS))[1]):
+            self._constants = ()
         self.jaxpr = closed
         self._key = identify_steps(closed) if self._constants else identify(closed)
         self._hash = hash(self._key)
@@ -52,15 +59,20 @@ class Snapshot:
         return self is other or (isinstance(other, Snapshot) and self._key == other._key)
 
     def call(self, fn: Callable[..., T], constants: Sequence[Array], *args: Any) -> T:
-        """Trace `fn(*args)`, with `constants` in place of the arrays that it closes over."""
-        with _MOMENT(self._moment):
-            if not constants:
-                return fn(*args)
-            arrays, others = eqx.partition(args, eqx.is_array)
-            closed, structure = trace(lambda arrays: fn(*eqx.combine(arrays, others)), arrays)
+        """`fn(*args)` under a trace, with `constants` in place of the arrays that it closes over.
+
+        It is traced once for each size of batch, and its jaxpr is run from then on.
+        """
+        arrays, others = eqx.partition(args, eqx.is_array)
+        leaves = jax.tree.leaves(arrays)
+        kind = _kind_of_call(leaves)
+        if kind not in self._traces:
+            with _MOMENT(self._moment):
+                self._traces[kind] = trace(lambda arrays: fn(*eqx.combine(arrays, others)), arrays)
+        closed, structure = self._traces[kind]
         jaxpr, found = open_jaxpr(closed)
-        given = constants if self._are_mine(found) else found
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, given, *jax.tree.leaves(arrays)))
+        given = constants if constants and self._are_mine(found) else found
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, given, *leaves))
 
     def _are_mine(self, constants: Sequence[Any]) -> bool:
         """Whether another trace closed over the same arrays, or over equal ones."""
@@ -74,6 +86,20 @@ def afresh(fn: Callable[[], T]) -> T:
     """Call `fn` as if JAX had never traced or compiled anything."""
     with _MOMENT(object()):
         return fn()
+
+
+def _kind_of_call(leaves: Sequence[Any]) -> Hashable:
+    """All that a trace depends on. Only Explicit mesh axes are part of an array's type."""
+    types = [jax.typeof(leaf) for leaf in leaves]
+    mesh = jax.sharding.get_abstract_mesh()
+    return (
+        tuple(
+            (each.shape, each.dtype, each.sharding.spec if any(each.sharding.spec) else None)
+            for each in types
+        ),
+        mesh if mesh.explicit_axes or mesh.auto_axes else None,
+        jax.config.values["jax_default_matmul_precision"],
+    )
 
 
 def _as_argument(constant: Any) -> Any:

@@ -1,35 +1,15 @@
-"""All the goals in one place, and reading one from an argument or from a saved report."""
+"""Reading a goal from an argument or from a saved report."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrobust.errors import InputError
-from jaxrobust.objectives.classification import Misclassify, Targeted, likeliest_targets
-from jaxrobust.objectives.custom import Goal
+from jaxrobust.objectives.classification import Misclassify, Targeted
 from jaxrobust.objectives.multi_label import MultiLabel
 from jaxrobust.objectives.regression import Regression
-from jaxrobust.objectives.rule import TIE_MARGIN, Aim, Flags, Rule, magnitude, row_losses
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.objectives.segmentation import Segmentation
 from jaxrobust.objectives.top_k import TopK
-
-__all__ = [
-    "TIE_MARGIN",
-    "Aim",
-    "Flags",
-    "Goal",
-    "Misclassify",
-    "MultiLabel",
-    "Regression",
-    "Rule",
-    "Segmentation",
-    "Targeted",
-    "TopK",
-    "likeliest_targets",
-    "magnitude",
-    "read_goal",
-    "rebuild_goal",
-    "row_losses",
-]
 
 _KINDS: dict[str, Callable[..., Rule]] = {
     kind.__name__: kind for kind in (Misclassify, MultiLabel, Regression, Segmentation, TopK)

@@ -22,6 +22,18 @@ def under_transformation() -> bool:
         return type(trace).__name__ != "EvalTrace"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether XLA, or a library that it calls, could not allocate."""
+    signs = "RESOURCE_EXHAUSTED", "Out of memory", "ALLOC_FAILED"
+    is_runtimes = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    return is_runtimes and any(sign in str(error) for sign in signs)
+
+
+def needs_explicit_axes(error: ValueError) -> bool:
+    """Whether a function failed because it names mesh axes that are Auto here."""
+    return any(sign in str(error) for sign in ("of type Auto", "does not evenly divide"))
+
+
 class Jitted(Generic[T]):
     """`jax.jit`, with the compiler's options of this library unless it is part of the caller's.
 
@@ -29,10 +41,16 @@ class Jitted(Generic[T]):
     """
 
     def __init__(
-        self, fn: Callable[..., T], static: Sequence[int] = (), *, optimised: bool = False
+        self,
+        fn: Callable[..., T],
+        static: Sequence[int] = (),
+        *,
+        donated: Sequence[int] = (),
+        optimised: bool = False,
     ) -> None:
-        self._jit = functools.partial(jax.jit, fn, static_argnums=static)
-        self._nested, self._optimised = self._jit(), optimised
+        self._nested = jax.jit(fn, static_argnums=static)
+        self._jit = functools.partial(jax.jit, fn, static_argnums=static, donate_argnums=donated)
+        self._optimised = optimised
 
     def __call__(self, *args: Any) -> T:
         """JAX takes options only for the outermost program."""
@@ -47,6 +65,8 @@ class Jitted(Generic[T]):
         options = _OLDER_EMITTERS | {
             "xla_backend_optimization_level": int(level),
             "xla_cpu_parallel_codegen_split_count": 1,
+            # A model's layers follow one another, so a schedule for concurrency only costs cache.
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
         }
         return self._jit(compiler_options=options if jax.default_backend() == "cpu" else None)
 
@@ -108,6 +128,6 @@ def explained_differentiation() -> Iterator[None]:
         if not loop and "callbacks do not support JVP" not in text:
             raise
         raise NotDifferentiableError(
-            f"JAX cannot differentiate the model's {'while_loop' if loop else 'host callback'}. "
-            "Attack jrb.repair(model, x), wrap that stage in jrb.bpda, or let evaluate adapt."
+            f"JAX cannot differentiate the model's {'while_loop' if loop else 'host callback'}.",
+            "Attack jrb.repair(model, x), wrap that stage in jrb.bpda, or let evaluate adapt.",
         ) from error

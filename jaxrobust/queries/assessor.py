@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +12,9 @@ from jaxtyping import Array
 from jaxrobust.arrays import take_rows
 from jaxrobust.core.screening import is_distribution
 from jaxrobust.errors import InputError
-from jaxrobust.objectives.goals import Aim, Rule, row_losses
-from jaxrobust.objectives.identity import identify_goal
 from jaxrobust.objectives.losses import Loss, margin
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Aim, Rule
 from jaxrobust.queries.oracle import Interface
 
 
@@ -62,7 +61,7 @@ class Assessor:
     def __init__(self, interface: Interface, goal: Rule, loss: Loss, aim: Aim, rows: int) -> None:
         self.interface, self.goal, self.loss, self.aim = interface, goal, loss, aim
         self._size = min(rows, 256)
-        self._goal_id: Hashable = None
+        self._objective: Objective | None = None
 
     def screen(self, answers: np.ndarray) -> None:
         """Refuse an interface or labels that these first answers contradict."""
@@ -89,11 +88,9 @@ class Assessor:
         aim = take_rows(self.aim, rows)
         if self.interface.output == "labels":
             return _judge_labels(answers, aim)
-        if self._goal_id is None:
-            self._goal_id = identify_goal(self.goal, self.loss, answers[0], aim)
-        judge = functools.partial(
-            _judge_scores, self._goal_id, self.interface, self.loss, self.goal
-        )
+        if self._objective is None:
+            self._objective = Objective.of(self.goal, self.loss, answers[0], aim)
+        judge = functools.partial(_judge_scores, self.interface, self._objective)
         parts = []
         for start in range(0, len(rows), self._size):
             at = np.minimum(np.arange(start, start + self._size), len(rows) - 1)
@@ -115,15 +112,11 @@ def _judge_labels(answers: np.ndarray, aim: Aim) -> Assessment:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=0)
 def _judge_scores(
-    goal_id: Hashable,
-    interface: Interface,
-    loss: Loss,
-    goal: Rule,
-    answers: Array,
-    aim: Aim,
+    interface: Interface, objective: Objective, answers: Array, aim: Aim
 ) -> Assessment:
+    goal = objective.goal
     mean = answers.mean(0)
     if interface.output == "probabilities" and len(answers) > 1:  # The answers are their logs.
         mean = jax.nn.logsumexp(answers, axis=0) - math.log(len(answers))
@@ -134,7 +127,7 @@ def _judge_scores(
     else:
         correct, met = goal.correct(mean, aim), goal.met(mean, aim)
     refused = jnp.isnan(mean).reshape(len(mean), -1).any(1)
-    losses = row_losses(goal, loss, mean, aim)
+    losses = objective.losses(mean, aim)
     losses = jnp.where(refused | jnp.isnan(losses), -jnp.inf, losses)
     seen: dict[str, Any] = {"loss": losses, "correct": correct, "met": met, "failure": failure}
     seen |= {"refused": refused, "metric": goal.measure(mean, aim)}

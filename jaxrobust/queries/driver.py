@@ -1,19 +1,24 @@
 """The query loop in Python, for endpoints: every live row gets one query a round."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check
+from jaxrobust.core.best import Rank
 from jaxrobust.core.result import AttackResult, Status, first_that_applies
+from jaxrobust.objectives.rule import Decision
 from jaxrobust.queries.assessor import Assessment, Assessor
 from jaxrobust.queries.canaries import Canaries
 from jaxrobust.queries.ledger import Ledger, Purpose, QueryPolicy
 from jaxrobust.queries.meter import Meter
 from jaxrobust.queries.oracle import Interface
 from jaxrobust.queries.proposers import Proposer
-from jaxrobust.runtime.driver import Progress
+
+Progress = Callable[[str, int, int], None]
+"""Told the name of some work, how many of its steps are done, and how many it has."""
 
 CONFIRMING_LEAD = 3
 """By how many fresh observations a random oracle's successes must lead, at the first attempt."""
@@ -142,12 +147,13 @@ class Driver:
         self.closest[crossed] = np.minimum(self.closest[crossed], proposer.distance[crossed])
 
         allowed = proposer.feasible[rows] & ~seen.refused
+        new = self._rank(seen)
+        old = self._rank(take_rows(self.kept, rows))
         if self.maximises:
-            rise = seen.metric - self.kept.metric[rows]
-            worse = rise > 0 if self.assess.goal.higher_is_worse else rise < 0
-            better = gained = allowed & np.where(seen.met == self.kept.met[rows], worse, seen.met)
-        else:
-            better, gained = allowed & (seen.met | (seen.loss >= self.kept.loss[rows])), seen.met
+            better = gained = allowed & new.beats(old)
+        else:  # A later point wins a tie, as in the pool.
+            better = allowed & ~old.beats(new)
+            gained = seen.met
         self.meter.reject(rows[seen.refused | (proposer.candidates & ~gained)])
         kept = rows[better]
         self.best[kept], self.distance[kept] = proposer.points[kept], proposer.distance[kept]
@@ -157,6 +163,11 @@ class Driver:
         elif not self.meter.oracle.interface.random:  # It stands if the run is stopped early.
             self.success[kept] = seen.met[better] & self.clean.correct[kept]
         proposer.tell(rows, seen.loss, seen.met)
+
+    def _rank(self, seen: Assessment) -> Rank:
+        harm = seen.metric if self.assess.goal.higher_is_worse else -seen.metric
+        decision = Decision(seen.met, seen.met, seen.met)  # type: ignore[arg-type]
+        return Rank.of(decision, seen.loss, harm=harm if self.maximises else None)
 
     def _confirm_worst(self) -> None:
         """Take each metric from a fresh answer: the worst of many noisy ones is partly luck."""

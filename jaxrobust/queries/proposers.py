@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrobust.arrays import cast_floats, take_rows, where_rows, widen
+from jaxrobust.arrays import take_rows, where_rows, widen
 from jaxrobust.attacks.base import Probe
 from jaxrobust.attacks.query import QueryAttack
-from jaxrobust.core.problem import row_keys
-from jaxrobust.core.scorer import submitted
+from jaxrobust.core.slots import first_state, next_state, submitted
 from jaxrobust.runtime.devices import host_device
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.per_row import Limits
@@ -95,12 +94,8 @@ def _ready(
 def _begin(
     attack: QueryAttack, threat: Threat, clean: Array, limits: Limits, ids: Array, key: PRNGKeyArray
 ) -> Any:
-    # The same keys as in the compiled loop, so that both make the same search.
-    zero = jnp.zeros_like(ids)
-    keys = jax.vmap(jax.random.split)(row_keys(key, ids, 0, 0))[:, 0]
-    state = threat.map(attack.init, limits, widen(clean), keys)
-    state = cast_floats(state, widen(clean).dtype)
-    return (state, zero), _ready(attack, threat, clean, limits, state)
+    state, _ = first_state(attack, threat, key, clean, limits, ids, 0)
+    return (state, jnp.zeros_like(ids)), _ready(attack, threat, clean, limits, state)
 
 
 @jax.jit
@@ -117,12 +112,8 @@ def _advance(
     state, index = carry
     origin = widen(clean)
     probe = Probe(index, loss.astype(origin.dtype), jnp.zeros((len(clean), 0)), met)
-
-    def step(own: Threat, state: Any, probe: Probe, origin: Array) -> Any:
-        return attack.step(state, probe, own, origin)
-
-    stepped = threat.map(step, limits, state, probe, origin)
-    state, index = where_rows(told, (cast_floats(stepped, origin.dtype), index + 1), carry)
+    stepped = next_state(attack, threat, state, probe, origin, limits)
+    state, index = where_rows(told, (stepped, index + 1), carry)
     return (state, index), _ready(attack, threat, clean, limits, state)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.document import counted
 from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.threats.per_row import Limits

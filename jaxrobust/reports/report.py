@@ -14,7 +14,9 @@ from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.core.records import Attempt, Cost
 from jaxrobust.core.result import AttackResult, Status
 from jaxrobust.errors import InputError, NotReportableError
-from jaxrobust.objectives.goals import Misclassify, Rule, Targeted, rebuild_goal
+from jaxrobust.objectives.classification import Misclassify, Targeted
+from jaxrobust.objectives.goals import rebuild_goal
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports import gallery, markup, page, plots, saved
 from jaxrobust.reports.attempts import attack_table
 from jaxrobust.reports.classes import read_class_names

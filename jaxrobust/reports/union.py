@@ -9,9 +9,11 @@ import numpy as np
 
 from jaxrobust.arrays import take_rows
 from jaxrobust.checks.check import Check, Verdict
+from jaxrobust.core.best import Rank
 from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
+from jaxrobust.objectives.rule import Decision
 from jaxrobust.reports.document import Field, Table, counted, percent
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.figures import axes_or_new, legend, literal
@@ -160,13 +162,16 @@ class UnionReport(EvaluationReport):
 
 def is_worse(new: AttackResult, kept: AttackResult, higher_is_worse: bool) -> Any:
     """Whether each row's outcome under another threat is worse for the model than the one kept."""
-    if new.metric is not None and kept.metric is not None:
-        further = new.metric > kept.metric if higher_is_worse else new.metric < kept.metric
-    elif new.failure_probability is not None and kept.failure_probability is not None:
-        further = new.failure_probability > kept.failure_probability
-    else:
-        further = ~kept.success & (new.loss > kept.loss)
-    return (new.success & ~kept.success) | ((new.success == kept.success) & further)
+
+    def rank(examples: AttackResult) -> Rank:
+        success: Any = examples.success
+        harm = examples.metric
+        if harm is not None and not higher_is_worse:
+            harm = -harm
+        decision = Decision(success, success, success)
+        return Rank.of(decision, examples.loss, harm=harm, failure=examples.failure_probability)
+
+    return rank(new).beats(rank(kept)) & (new.success | ~kept.success)
 
 
 def needs_another_threat(examples: AttackResult) -> Any:

@@ -1,1 +1,1 @@
-"""Where programs run: devices, tiles, loops, and the host that drives them."""
+"""Where programs run: devices, tiles, the one loop, and the monitor that watches it."""

@@ -1,29 +1,117 @@
-"""Loops that are Python's on the host, and part of the one program under a trace."""
+"""The one loop: a `while_loop` under a trace, and plain Python on the host."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
-from jaxrobust.arrays import put_rows, take_rows
+from jaxrobust.arrays import AnyArray, take_rows
 from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime import hosts
+from jaxrobust.runtime.monitor import announce, current_monitor
 
 C = TypeVar("C")
 T = TypeVar("T")
+
+Count = Any
+"""An integer: a NumPy one on the host, and an array under a trace."""
+
+
+def repeat(condition: Callable[[C], Any], body: Callable[[C], C], carry: C) -> C:
+    """Apply `body` while `condition` holds. The carry keeps its shapes and dtypes.
+
+    On the host, the current monitor can stop it between turns, and save its carry.
+    """
+    if under_transformation():
+        return lax.while_loop(condition, body, carry)
+    monitor = current_monitor()
+    if monitor.is_dry:
+        return body(carry) if monitor.allows_a_turn() else carry
+    with monitor.position.loop(carry) as (carry, turned):
+        while condition(carry) and monitor.allows_a_turn():
+            carry = body(carry)
+            turned(carry)
+    return carry
+
+
+def anywhere(flags: AnyArray) -> Any:
+    """Whether any flag is set, for a loop's condition. On the host it compiles nothing."""
+    return flags.any() if under_transformation() else hosts.gather(flags).any()
+
+
+def count_turns(
+    body: Callable[[Count, C], C],
+    carry: C,
+    most: Count,
+    flags: Callable[[C], Array] | None = None,
+) -> tuple[C, Count]:
+    """Apply `body(turn, carry)` up to `most` times, while any of the carry's `flags` is set.
+
+    Returns:
+        The last carry, and how many turns were taken.
+    """
+
+    def condition(both: tuple[C, Count]) -> Any:
+        carry, turn = both
+        return (turn < most) & (flags is None or anywhere(flags(carry)))
+
+    def counted(both: tuple[C, Count]) -> tuple[C, Count]:
+        carry, turn = both
+        return body(turn, carry), turn + np.int32(1)
+
+    return repeat(condition, counted, (carry, np.int32(0)))
 
 
 def for_each(
     body: Callable[[C, Any], tuple[C, T]],
     carry: C,
     items: Sequence[Any],
-    announce: Callable[[int], None] = lambda index: None,
+    blank: T,
+    names: Sequence[str] = (),
 ) -> tuple[C, list[T]]:
-    """Fold `body` over pytrees. Under a trace, neighbours that are alike are compiled once."""
+    """Fold `body` over pytrees. Under a trace, neighbours that are alike are compiled once.
+
+    Args:
+        body: Gives the next carry and an output.
+        carry: The first carry.
+        items: The pytrees.
+        blank: Shaped like an output.
+        names: What to announce before each item, if anything.
+    """
+    if under_transformation():
+        return _scan_alike(body, carry, items)
+
+    def one(turn: Any, both: tuple[C, list[T]]) -> tuple[C, list[T]]:
+        carry, outputs = both
+        if names:
+            announce(names[turn])
+        carry, output = body(carry, items[turn])
+        return carry, [*outputs[:turn], output, *outputs[turn + 1 :]]
+
+    start = carry, [blank] * len(items)
+    if current_monitor().is_dry:
+        for turn in {_likeness(item): turn for turn, item in enumerate(items)}.values():
+            start = one(turn, start)
+        return start
+    return count_turns(one, start, len(items))[0]
+
+
+def map_each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`for_each` for a few short calls with no carry. After a stop they are all made again."""
+    if under_transformation():
+        return _scan_alike(lambda _, item: (None, fn(item)), None, items)[1]
+    return [fn(item) for item in items if current_monitor().allows_a_turn()]
+
+
+def _scan_alike(
+    body: Callable[[C, Any], tuple[C, T]], carry: C, items: Sequence[Any]
+) -> tuple[C, list[T]]:
     outputs: list[T] = []
     for _, alike in itertools.groupby(items, _likeness):
         group = list(alike)
@@ -32,57 +120,13 @@ def for_each(
             carry, each = lax.scan(body, carry, stacked)
             outputs += [take_rows(each, index) for index in range(len(group))]
         else:
-            announce(len(outputs))
             carry, output = body(carry, group[0])
             outputs.append(output)
     return carry, outputs
 
 
-def _likeness(item: Any) -> Any:
+def _likeness(item: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(item)
-    if under_transformation() and all(map(eqx.is_array_like, leaves)):
-        return structure, [jnp.shape(leaf) for leaf in leaves]
+    if all(map(eqx.is_array_like, leaves)):
+        return structure, tuple(map(jnp.shape, leaves))
     return object()
-
-
-def repeat(condition: Callable[[C], Any], body: Callable[[C], C], carry: C) -> C:
-    """`lax.while_loop`, which leaves the host in control where there is one."""
-    if under_transformation():
-        return lax.while_loop(condition, body, carry)
-    while condition(carry):
-        carry = body(carry)
-    return carry
-
-
-def map_rows(fn: Callable[[Any], T], rows: Any, chosen: Array, width: int) -> tuple[T, Array]:
-    """Apply `fn` to the chosen rows, a tile at a time. The others get zeros, and cost nothing.
-
-    Returns:
-        The results, and how many rows `fn` was given, with those that filled the last tile.
-    """
-    n, fn = len(chosen), jax.jit(fn)
-    width = min(width, n)
-    order, tiles = positions(chosen, n + width), -(-jnp.sum(chosen, dtype=jnp.int32) // width)
-
-    def tile(number: Array, results: T) -> T:
-        index = lax.dynamic_slice_in_dim(order, number * width, width)
-        return put_rows(results, index, fn(take_rows(rows, jnp.minimum(index, n - 1))))
-
-    shapes = jax.eval_shape(fn, take_rows(rows, order[:width]))
-    blank = jax.tree.map(lambda like: jnp.zeros((n, *like.shape[1:]), like.dtype), shapes)
-    return lax.fori_loop(jnp.int32(0), tiles, tile, blank), tiles * width
-
-
-def positions(flags: Bool[Array, " n"], size: int) -> Int[Array, " size"]:
-    """The indices of the first `size` true flags, padded with `len(flags)`."""
-    seen = jnp.cumsum(flags, dtype=jnp.int32)
-    method = "compare_all" if size * len(flags) <= 1 << 20 else "scan"
-    wanted = jnp.arange(1, size + 1, dtype=jnp.int32)
-    return jnp.searchsorted(seen, wanted, method=method).astype(jnp.int32)
-
-
-def share_out(totals: Int[Array, " k"], rows: Bool[Array, " rows"]) -> Int[Array, "rows k"]:
-    """Divide counts evenly among some rows, so that no sum over a data set overflows."""
-    place = jnp.cumsum(rows, dtype=jnp.int32)
-    each, left = jnp.divmod(totals.astype(jnp.int32), jnp.maximum(place[-1], 1))
-    return rows[:, None] * (each + (place[:, None] <= left))

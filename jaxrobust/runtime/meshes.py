@@ -17,13 +17,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, Static
-from jaxrobust.program.compat import under_transformation
+from jaxrobust.program.compat import needs_explicit_axes, under_transformation
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _USUAL_NAMES = ("data", "batch", "rows", "dp", "replica", "fsdp")
-_NEEDS_EXPLICIT_AXES = ("of type Auto", "does not evenly divide")
 
 
 def callers_mesh(x: Any, weights: Any) -> Any:
@@ -93,7 +92,7 @@ def _on_any_axes(params: tuple[Model, Static], x: Array, key: PRNGKeyArray | Non
     try:
         return model.raw(x, key)
     except ValueError as error:
-        if mesh.empty or not any(sign in str(error) for sign in _NEEDS_EXPLICIT_AXES):
+        if mesh.empty or not needs_explicit_axes(error):
             raise
     taken = _axes(specs.value)
     parts = math.prod(size for axis, size in mesh.shape.items() if axis not in taken)

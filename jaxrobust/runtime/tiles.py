@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.models.model import Model
 from jaxrobust.transforms.survey import survey
 
@@ -32,33 +32,12 @@ class Tiling(NamedTuple):
         )
 
 
-class Backend(NamedTuple):
-    """What one compiled program is tuned for."""
-
-    on_cpu: bool
-    tile: int
-    fast_gradient: bool
-
-    @property
-    def forward_tile(self) -> int:
-        """Without a backward pass, several times a CPU's tile stays in cache."""
-        return 4 * self.tile if self.on_cpu else self.tile
-
-
 def memory_of(device: jax.Device) -> int:
     """The bytes that JAX may use on a device."""
     return (device.memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
 
 
-def free_memory(device: jax.Device) -> int | None:
-    """The bytes that are still to be had on a device, if it tells."""
-    stats = device.memory_stats()
-    return (
-        stats["bytes_limit"] - stats["bytes_in_use"] if stats and "bytes_limit" in stats else None
-    )
-
-
-def choose_tiling(model: Model, x: Array, memory: int = _USUAL_MEMORY) -> Tiling:
+def choose_tiling(model: Model, x: AnyArray, memory: int = _USUAL_MEMORY) -> Tiling:
     """As many rows as stay in cache on a CPU, and by a first estimate in memory elsewhere."""
     if model.on_host:
         return Tiling(_HOST_ROWS, _HOST_ROWS)

@@ -19,10 +19,11 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrobust.arrays import is_traced
 from jaxrobust.attacks import APGD, MIM, NES, PGD, Attack, RadiusSearch, Square, TableSearch
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
-from jaxrobust.objectives.goals import Rule
+from jaxrobust.objectives.rule import Rule
 from jaxrobust.stages.stage import Stage
 from jaxrobust.threats import L1, L2, Linf
 
@@ -92,11 +93,12 @@ class Round(Stage):
 
     def __call__(self, problem: Problem, state: State, key: PRNGKeyArray) -> State:
         """Choose the pairs, attack them, and note how near each came."""
-        compute, rules = problem.driver.compute, (self.targets, self.each, self.share, self.reach)
-        race = compute(_choose, problem.goal, problem.rows, state, *rules, self.among)
-        options: dict[str, Any] = {"targets": race.targets, "warm": self.warm}
-        after, found = attack_rows(problem, state, self.attack, key, race.chosen, **options)
-        return replace(after, race=compute(_conclude, race, found, state))
+        rules = self.targets, self.each, self.share, self.reach, self.among
+        race = problem.compute(_choose, problem.goal, problem.rows, state, *rules)
+        after, found = attack_rows(
+            problem, state, self.attack, key, race.chosen, targets=race.targets, warm=self.warm
+        )
+        return replace(after, race=problem.compute(_conclude, race, found, state))
 
 
 def guided(attack: Attack, problem: Problem, warm: bool = False) -> Attack:

@@ -69,18 +69,25 @@ def run_stages(
     problem: Problem, state: State, key: PRNGKeyArray, stages: Sequence[Stage]
 ) -> tuple[State, list[Record]]:
     """Run stages in turn. Each draws from its place in the list, and not from its name."""
-    stages = fit_stages(problem, stages)
+    fitted = fit_stages(problem, stages)
 
     def step(before: State, item: tuple[Any, Stage]) -> tuple[State, Effort]:
         number, stage = item
         after = stage(problem, before, jax.random.fold_in(key, number))
         return after, effort_between(problem, before, after)
 
-    items = [(np.int32(number), _unnamed(stage)) for number, stage in enumerate(stages)]
-    state, efforts = for_each(step, state, items, lambda i: problem.driver.announce(stages[i].name))
-    return state, [
+    items = [(np.int32(number), _unnamed(stage)) for number, stage in enumerate(fitted)]
+    state, efforts = for_each(step, state, items, state.effort, [stage.name for stage in fitted])
+    return state, records_of(problem, stages, efforts)
+
+
+def records_of(
+    problem: Problem, stages: Sequence[Stage], efforts: Sequence[Effort]
+) -> list[Record]:
+    """A record for each stage that applies, from what each spent."""
+    return [
         Record.of(problem, stage.name, getattr(stage, "attack", None), effort)
-        for stage, effort in zip(stages, efforts, strict=True)
+        for stage, effort in zip(fit_stages(problem, stages), efforts, strict=True)
     ]
 
 

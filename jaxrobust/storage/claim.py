@@ -11,7 +11,11 @@ from jaxrobust.storage.tensors import digest
 
 VERSION = 3
 """A white-box run goes on only from this version. A metered run's entries are as in version 1."""
-CLAIM, NOTES, POINTS, REPORT = "run.json", "run.notes", "run.points", "report.json"
+CLAIM = "run.json"
+CHECKPOINT = "run.checkpoint"
+NOTES = "run.notes"
+POINTS = "run.points"
+REPORT = "report.json"
 _FIRST_JOURNAL = "run.journal"
 _JOURNAL = re.compile(r"run(-[0-9a-f]{16})?\.journal")
 _DIGESTED_ANEW = ("settings (goal)", "settings (attack)", "settings (recipes)")
@@ -108,7 +112,7 @@ class Claim:
 
 def require_room(folder: Path) -> None:
     """Refuse a folder that has no run, but has a file of a name that a run would write."""
-    names = (REPORT, _FIRST_JOURNAL, NOTES, POINTS)
+    names = (REPORT, _FIRST_JOURNAL, CHECKPOINT, NOTES, POINTS)
     taken = [name for name in names if (folder / name).exists()]
     if taken and not (folder / CLAIM).exists():
         raise InputError(

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import safetensors.numpy
 
 from jaxrobust.errors import InputError
@@ -41,7 +40,8 @@ class Journal:
         claim: The run's right to the folder that the journal is in.
 
     Attributes:
-        has_grown: Whether this run has got further than the earlier one.
+        entries: How many have been read or added.
+        is_spent: Whether the run needs it no more, so that it is removed when it is closed.
     """
 
     def __init__(
@@ -51,9 +51,13 @@ class Journal:
         claim: Claim | None = None,
     ) -> None:
         self.claim = claim
-        self._file, self._share = file, share
+        self.entries = 0
+        self.is_spent = False
+        self._file = file
+        self._share = share
         self._next: Entry | None = None
-        self._offset, self._exhausted, self.has_grown = 0, False, False
+        self._offset = 0
+        self._exhausted = False
 
     @property
     def is_kept(self) -> bool:
@@ -67,7 +71,8 @@ class Journal:
 
     def forget(self) -> None:
         """Read no more. The next entry that is added takes the place of those left."""
-        self._next, self._exhausted = None, True
+        self._next = None
+        self._exhausted = True
 
     def peek(self) -> Entry | None:
         """The next entry, if the earlier run got so far."""
@@ -76,12 +81,14 @@ class Journal:
             self._exhausted = not payload
             if payload:
                 arrays = tensors.unpack(safetensors.numpy.load(payload))
-                self._next = Entry(arrays.pop("label").tobytes().decode(), arrays)
+                self._next = Entry(tensors.as_text(arrays.pop("label")), arrays)
         return self._next
 
     def take(self) -> Entry | None:
         """The next entry, which is then behind."""
-        entry, self._next = self.peek(), None
+        entry = self.peek()
+        self._next = None
+        self.entries += entry is not None
         if entry is not None and self._file is not None:
             self._offset = self._file.tell()
         return entry
@@ -89,10 +96,10 @@ class Journal:
     def append(self, label: str, arrays: Mapping[str, Any]) -> None:
         """Put an entry on disk, in place of any that are unread."""
         self.forget()
-        self.has_grown = True
+        self.entries += 1
         if self._file is None:
             return
-        named = {**arrays, "label": np.frombuffer(label.encode(), np.uint8)}
+        named = {**arrays, "label": tensors.as_bytes(label)}
         payload = safetensors.numpy.save(tensors.pack(named))
         sizes = _SIZES.pack(len(payload), zlib.crc32(payload))
         unwritten = memoryview(sizes + zlib.crc32(sizes).to_bytes(4, "little") + payload)
@@ -137,8 +144,14 @@ def open_journal(
         claim = Claim(folder, fingerprint, oldest, follows)
         claim.journal.touch()
         files.sync_folder(folder)
-        with claim.journal.open("r+b", buffering=0) as file:
-            yield Journal(file, share, claim)
+        file = claim.journal.open("r+b", buffering=0)
+        journal = Journal(file, share, claim)
+        try:
+            yield journal
+        finally:
+            file.close()
+            if journal.is_spent or not claim.journal.stat().st_size:
+                claim.journal.unlink()
 
 
 def _read_entry(file: BinaryIO) -> bytes:

@@ -35,6 +35,16 @@ def unpack(packed: Mapping[str, np.ndarray]) -> Arrays:
     }
 
 
+def as_bytes(text: str) -> np.ndarray:
+    """Text as an array, to store beside others."""
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def as_text(array: np.ndarray) -> str:
+    """Undo `as_bytes`."""
+    return array.tobytes().decode()
+
+
 def digest(tree: Any) -> str:
     """The SHA-256 of a pytree's arrays, with their shapes and dtypes, and of its other leaves."""
     summed = hashlib.sha256()

@@ -15,12 +15,12 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat, rewritten
-from jaxrobust.program.interpreter import Rule, call, equations, trace
+from jaxrobust.program.interpreter import Rule, call, trace
 from jaxrobust.transforms.bpda import is_declared
+from jaxrobust.transforms.survey import HALF_PRECISION
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 _NEED_THEIR_DTYPES = ("bitcast_convert_type", "pure_callback")
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "reduce_window_max")
@@ -122,13 +122,6 @@ def in_bfloat16(fn: F) -> F:
     return cast(F, narrowed)
 
 
-def uses_half_precision(model: Model, x: Array, key: PRNGKeyArray) -> bool:
-    """Whether any value in a JAX model is bfloat16 or float16."""
-    found = equations(trace(lambda x: model(x, key), x)[0])
-    avals = (var.aval for eqn in found for var in (*eqn.invars, *eqn.outvars))
-    return any(_is_half(getattr(aval, "dtype", None)) for aval in avals)
-
-
 def in_float32(model: Model, dtype: Any) -> Model:
     """The same weights and steps, with no rounding to half precision. `dtype` is the input's."""
     return model.wrapped(_widened, jnp.dtype(dtype).name)
@@ -218,4 +211,4 @@ def _as_traced(value: Value, array: Any) -> Any:
 
 
 def _is_half(value: Any) -> bool:
-    return isinstance(value, jnp.dtype) and value in _HALVES
+    return isinstance(value, jnp.dtype) and value in HALF_PRECISION

@@ -1,106 +1,114 @@
-"""The gradient check's measurement, as a pure function."""
-
-from dataclasses import replace
-from typing import Any
+"""The gradient check's measurement: pure, and made of short calls of the kernels."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from jaxrobust.arrays import take_rows, widen
-from jaxrobust.checks.gradient.differences import STEPS, Slopes, measure_slopes
-from jaxrobust.checks.gradient.points import Inputs, Points, choose_points
+from jaxrobust.arrays import AnyArray, take_rows, widen
+from jaxrobust.checks.gradient.differences import Slopes, measure_slopes
+from jaxrobust.checks.gradient.points import Inputs, Points
 from jaxrobust.checks.gradient.subject import Subject
-from jaxrobust.models.context import first_row
-from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import Aim, Rule
-from jaxrobust.objectives.losses import BUILT_IN, Loss, loss_name
-from jaxrobust.transforms.precision import in_float32, uses_half_precision
-
-MOST_PASSES = 416
-"""What a measurement costs by default."""
+from jaxrobust.core.kernel import Answer, Kernel
+from jaxrobust.objectives.losses import BUILT_IN, loss_name
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.runtime.loops import map_each
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import Passes
 
 
 class GradientEvidence(eqx.Module):
-    """What `measure_gradient` saw, for `gradient_verdict` to read."""
+    """What `measure_gradient` saw, for `gradient_verdict` to read.
+
+    Attributes:
+        inputs: The rows that were chosen.
+        size: The gradient's mean magnitude, at the inputs or just beside.
+        non_finite: How many of its entries are NaN or infinite.
+        change: In a row's gradient: on a repeat, and among other rows.
+        slopes: What the differences gave.
+        gradient: At each input's first point, in units of scale.
+        passes: The forward and the backward passes that all this took.
+        loss: The name of the loss.
+        bpda_stages: How many stages have a surrogate.
+        widened: Whether the model was a float32 copy of the user's.
+    """
 
     inputs: Inputs
-    size: Float[Array, " inputs"]  # The gradient's mean magnitude, at the inputs or just beside.
+    size: Float[Array, " inputs"]
     non_finite: Int[Array, ""]
-    change: Float[Array, "2"]  # In a row's gradient: on a repeat, and among other rows.
+    change: Float[Array, "2"]
     slopes: Slopes
-    gradient: Float[Array, "inputs *features"]  # At each input's first point, in units of scale.
-    forwards: Int[Array, ""]
-    backwards: Int[Array, ""]
+    gradient: Float[Array, "inputs *features"]
+    passes: Passes
     loss: str = eqx.field(static=True)
     bpda_stages: int = eqx.field(static=True)
     widened: bool = eqx.field(static=True, default=False)
 
 
 def measure_gradient(
-    model: Model,
-    goal: Rule,
-    loss: Loss,
-    x: Array,
-    aim: Aim,
-    *,
-    key: PRNGKeyArray,
-    bounds: tuple[Any, Any],
-    context: Any = None,
-    usable: Bool[Array, " rows"] | None = None,
-    inputs: int = 4,
-    coordinates: int = 12,
-    widen_half: bool = False,
+    placement: Placement,
+    subject: Subject,
+    points: Points,
+    coordinates: int,
+    given: list[AnyArray] | None = None,
 ) -> GradientEvidence:
-    """Compare a model's gradient with differences of its predictions, under any transformation.
+    """Compare a gradient with differences of the model's predictions.
 
-    By default it costs at most 384 forward and 32 backward passes, and 8 more of each with BPDA.
-    It chooses among the `usable` rows. With `widen_half`, it measures a float32 copy of a program
-    that holds half-precision values. The rest is as in `check_gradient`, but is not validated.
+    Args:
+        placement: Where the kernels run.
+        subject: The model and the loss.
+        points: Where to compare them.
+        coordinates: How many coordinates to test on each input.
+        given: A gradient for each of `points.batches`, to test in place of the model's own.
     """
-    example = jnp.zeros((2 * inputs, *x.shape[1:]), x.dtype)
-    traced = model.given(first_row(context))
-    widened = widen_half and not model.on_host and uses_half_precision(traced, example, key)
-    if widened:
-        model, x = in_float32(model, x.dtype), widen(x)
-    subject = Subject.of(model, goal, loss, key, x, aim, context)
-    points = choose_points(subject, x, aim, context, bounds, usable, inputs)
-    return replace(compare(subject, points, coordinates), widened=widened)
 
+    def ask(kernel: Kernel, numbers: list[int]) -> list[tuple[Answer, Passes]]:
+        queries = [
+            subject.query(points.batches[n], points.context, points.aims[n]) for n in numbers
+        ]
+        return map_each(lambda query: kernel.on_few(placement, query), queries)
 
-@eqx.filter_jit
-def compare(
-    subject: Subject, points: Points, coordinates: int, given: Any = None
-) -> GradientEvidence:
-    """The evidence on the subject's own gradient, or on one `given` for `points.batches`."""
-    subject = subject.given(points.context)
-    if given is None:
-        stack = points.batches, points.aims
-        gradients, (clean, outputs, _, _) = jax.lax.map(lambda b: subject.gradient(*b), stack)
-        pull = jax.grad(lambda z: subject.losses(z, take_rows(points.aims, 0)).sum())(clean)
-        stationary = (pull == 0).reshape(len(pull), -1).all(1)
-        if subject.bpda_stages:  # At the inputs, what must not vanish is what attacks get.
-            gradients = gradients.at[0].set(subject.gradient(*take_rows(stack, 0), smooth=False)[0])
+    if given is not None:
+        told = ask(subject.forward, [1])
+        outputs = told[0][0].outputs
+        gradients = [widen(gradient) for gradient in given]
+        clean = None
     else:
-        gradients, outputs = given, subject.predict(points.batches[1])
-        stationary = jnp.all(gradients[0] == 0, tuple(range(1, gradients.ndim - 1)))
-    gradients, inputs = widen(gradients), len(points.inputs.rows)
-    flat = gradients.reshape(4, 2 * inputs, -1)
-    # A goal's own loss may have its minimum at the input, as a distance from its outputs has.
-    beside = stationary & (subject.loss not in BUILT_IN.values())
-    size = jnp.where(beside, abs(flat[1]).mean(1), abs(flat[0]).mean(1))
-    backwards = 2 * inputs * (4 + bool(subject.bpda_stages))
-    forwards = backwards + 2 * inputs * (2 * (len(STEPS) + coordinates + 1) + (given is not None))
+        if subject.bpda_stages:  # At the inputs, what must not vanish is what attacks get.
+            told = ask(subject.gradient, [0]) + ask(subject.smooth_gradient, [1, 2, 3])
+        else:
+            told = ask(subject.gradient, [0, 1, 2, 3])
+        outputs = told[1][0].outputs
+        gradients = [jnp.asarray(answer.gradient) for answer, _ in told]
+        clean = told[0][0].outputs
+    slopes, probed = measure_slopes(placement, subject, points, gradients[1], outputs, coordinates)
+    size, non_finite, change, gradient = placement.compute_whole(
+        _summary, subject.objective, points, gradients, clean
+    )
     return GradientEvidence(
         inputs=points.inputs,
-        size=size[:inputs],
-        non_finite=jnp.sum(~jnp.isfinite(flat[:2]), (1, 2)).max(),
-        change=abs(flat[2:, 0] - flat[1, 0]).sum(1) / abs(flat[1, 0]).sum(),
-        slopes=measure_slopes(subject, points, gradients[1], outputs, coordinates),
-        gradient=gradients[1, :inputs] * points.scale,
-        forwards=jnp.int32(len(points.scored) + forwards),
-        backwards=jnp.int32(backwards),
-        loss=loss_name(subject.loss),
+        size=size,
+        non_finite=non_finite,
+        change=change,
+        slopes=slopes,
+        gradient=gradient,
+        passes=points.passes + probed + sum(passes for _, passes in told),
+        loss=loss_name(subject.objective.loss),
         bpda_stages=subject.bpda_stages,
     )
+
+
+def _summary(
+    objective: Objective, points: Points, gradients: list[Array], clean: Array | None
+) -> tuple[Array, Array, Array, Array]:
+    """The evidence's `size`, `non_finite`, `change` and `gradient`."""
+    inputs = len(points.inputs.rows)
+    at_inputs, near, repeated, among_others = (g.reshape(2 * inputs, -1) for g in gradients)
+    size = abs(at_inputs).mean(1)
+    # A goal's own loss may have its minimum at the input, as a distance from its outputs has.
+    if objective.loss not in BUILT_IN.values():
+        pull = at_inputs if clean is None else objective.cotangent(clean, points.aims[0])
+        stationary = (pull == 0).reshape(len(pull), -1).all(1)
+        size = jnp.where(stationary, abs(near).mean(1), size)
+    non_finite = jnp.maximum(jnp.sum(~jnp.isfinite(at_inputs)), jnp.sum(~jnp.isfinite(near)))
+    change = abs(jnp.stack([repeated[0], among_others[0]]) - near[0]).sum(1) / abs(near[0]).sum()
+    return size[:inputs], non_finite, change, take_rows(gradients[1], slice(inputs)) * points.scale

@@ -1,36 +1,32 @@
-"""The entry points for users, whose gradient may come from outside JAX."""
+"""`check_gradient`, for users whose gradient may come from outside JAX."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import as_array, as_key, count, is_traced, take_rows, widen
+from jaxrobust.arrays import as_array, count, take_rows
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.gradient.causes import misshapen, or_batch_mean
-from jaxrobust.checks.gradient.measurement import compare
-from jaxrobust.checks.gradient.points import choose_points
-from jaxrobust.checks.gradient.subject import Subject, replicated
+from jaxrobust.checks.gradient.measurement import measure_gradient
+from jaxrobust.checks.gradient.points import Points, choose_points
+from jaxrobust.checks.gradient.subject import Subject
 from jaxrobust.checks.gradient.verdict import by_design, gradient_verdict
+from jaxrobust.core.problem import Problem, read_problem
 from jaxrobust.errors import InputError
-from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.objectives.goals import Rule, read_goal
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
-from jaxrobust.runtime.meshes import on_auto_axes
-from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.objectives.rule import Rule
+from jaxrobust.program.compat import under_transformation
+from jaxrobust.runtime.meshes import callers_mesh, on_auto_axes
+from jaxrobust.runtime.monitor import current_monitor
+from jaxrobust.runtime.placement import Where
 from jaxrobust.threats.linf import Linf
-from jaxrobust.transforms.differences import central_differences
-from jaxrobust.transforms.fast import plain_layout
-
-T = TypeVar("T")
 
 _MOST_BYTES = 1 << 26  # Of a larger batch on the host, only every so many rows go to the device.
 
@@ -83,61 +79,89 @@ def check_gradient(
         >>> jrb.check_gradient(model, x, y, key=jax.random.key(2), loss_gradient=mean).cause
         'batch_mean'
     """
-    rule, key, box = read_goal(goal), as_key(key), Linf(0.0, bounds)
-    batch = read_inputs(x, box)
-    aim, context = rule.aim(y, len(batch)), read_context(context, len(batch))
-    model = require_model(model, "model", batch, first_row(context))
-    if is_traced((model, batch, aim, context, key)):
+    if under_transformation():
         raise InputError("check_gradient runs on the host. Under jit, use jrb.gradient_errors.")
-    inputs, coordinates = int(count(inputs, "inputs", 2)), int(count(coordinates, "coordinates"))
-    chosen, given = rule.choose_loss(read_loss(loss), cross_entropy), loss_gradient
-    if given is None and goal is None and chosen is cross_entropy:
-        given = own_loss_gradient(model)
-    subject = Subject.of(model, rule.shared(), chosen, key, batch, aim, context)
-    stride = 1 + batch.nbytes // _MOST_BYTES if isinstance(batch, np.ndarray) else 1
-    sample: Any = batch, aim, context
-    sample = take_rows(sample, np.s_[::stride]) if stride > 1 else sample
-    points = _laid_out(choose_points, subject, *sample, (box.lower, box.upper), None, inputs)
-    rule.check_labels(aim, rule.logits(points.scored).shape[-1])
-    if not points.inputs.usable.any():
-        raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
+    inputs = int(count(inputs, "inputs", 2))
+    coordinates = int(count(coordinates, "coordinates"))
+    problem = read_problem(
+        model,
+        Linf(0.0, bounds),
+        x,
+        y,
+        key=key,
+        context=context,
+        goal=goal,
+        loss=read_loss(loss),
+        default_loss=cross_entropy,
+        where=Where(devices=None if callers_mesh(x, require_model(model).weights) else 1),
+    )
+    # The check has too few rows to spread over devices.
+    problem = replace(problem, placement=problem.placement.unspread(2 * inputs))
+    if loss_gradient is None and goal is None and problem.loss is cross_entropy:
+        loss_gradient = own_loss_gradient(problem.model)
+    with current_monitor().installed():
+        return _check(problem, loss_gradient, inputs, coordinates)
+
+
+def _check(
+    problem: Problem, given: Callable[..., Any] | None, inputs: int, coordinates: int
+) -> Check:
+    placement = problem.placement
+    subject = Subject.of(problem, problem.model, problem.loss, problem.key)
+    points = _points(problem, subject, inputs)
     if given and (stages := subject.bpda_stages):
         todo = "Leave out loss_gradient, to check the model's own gradient around those steps."
         return Check("gradient", Verdict.SKIPPED, by_design(stages), todo, {"bpda_stages": stages})
 
     batches, aims, context = jax.device_get((points.batches, points.aims, points.context))
-    host, found = model.function.value, []
+    function = problem.model.function.value
+    found = []
     if given:
-        found = [_call(given, subject, *take_rows((batches, aims.y), i), context) for i in range(4)]
-    elif isinstance(host, HostFunction) and host.vjp:  # In a callback, a wrong shape only raises.
-        found = [host.sample_gradient(batches[0], context)]
+        found = [
+            _call(given, problem, x, aim.y, context) for x, aim in zip(batches, aims, strict=True)
+        ]
+    elif isinstance(function, HostFunction) and function.vjp:
+        found = [function.sample_gradient(batches[0], context)]  # A callback would only raise.
+    spent = 2 * inputs * len(found)
     if found and found[0].shape != batches[0].shape:
-        spent = {"forwards": len(points.scored), "backwards": 2 * inputs * len(found)}
-        return misshapen(found[0].shape, batches[0].shape, loss=loss_name(chosen), **spent)
-    evidence = _laid_out(compare, subject, points, coordinates, np.stack(found) if given else None)
+        figures = {"forwards": int(np.asarray(points.passes)[0]), "backwards": spent}
+        return misshapen(found[0].shape, batches[0].shape, loss=loss_name(problem.loss), **figures)
+    evidence = measure_gradient(placement, subject, points, coordinates, found if given else None)
+    if given:
+        evidence = replace(evidence, passes=evidence.passes + spent)
     check = gradient_verdict(evidence)
-    check.evidence["rows"] = [stride * row for row in check.evidence["rows"]]
     if check.cause != "scale" or "factor" not in check.evidence:
         return check
-    few, aim = take_rows((batches, aims), np.s_[0, :inputs])
-    context = take_rows(context, slice(inputs))
+
+    x, aim, context = take_rows((batches[0], aims[0], context), slice(inputs))
     if given:
-        return or_batch_mean(check, evidence, _call(given, subject, few, aim.y, context))
-    halved = subject.given(context).gradient(few, aim, smooth=False)[0]
+        return or_batch_mean(check, evidence, _call(given, problem, x, aim.y, context))
+    halved = subject.gradient(placement, subject.query(x, context, aim)).gradient
     return or_batch_mean(check, evidence, halved)
 
 
-@eqx.filter_jit
-def _laid_out(fn: Callable[..., T], *args: Any) -> T:
-    """`fn` calls the model in a loop, where a CPU is fast in only one layout."""
-    call = partial(fn, *args)
-    return plain_layout(call)() if jax.default_backend() == "cpu" else call()
+def _points(problem: Problem, subject: Subject, inputs: int) -> Points:
+    rows = problem.rows
+    goal = problem.goal
+    no_rows = np.zeros((0, *problem.survey().outputs.shape[1:]))
+    jax.eval_shape(goal.check_outputs, problem.survey().outputs)
+    goal.check_labels(rows.aim, goal.logits(no_rows).shape[-1])
+    if isinstance(rows.x, np.ndarray):
+        rows = take_rows(rows, np.s_[:: 1 + rows.x.nbytes // _MOST_BYTES])
+    rows = problem.placement.put_whole(rows)
+    bounds = problem.threat.lower, problem.threat.upper
+    points = choose_points(problem.placement, subject, rows, rows.real, bounds, inputs)
+    if not np.any(jax.device_get(points.inputs.usable)):
+        raise InputError("No row tried has a finite loss. Check the weights and the scale of x.")
+    return points
 
 
-def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any, context: Any) -> Any:
+def _call(
+    given: Callable[..., Any], problem: Problem, x: np.ndarray, y: Any, context: PyTree
+) -> Any:
     """The user's gradient. It may use JAX itself, so it cannot be a callback."""
     arguments = (x.copy(), y) if context is None else (x.copy(), y, context)
-    if not subject.model.stochastic:
+    if not problem.model.stochastic:
         return as_array(given(*arguments), "the result of loss_gradient")
     if len(inspect.signature(given).parameters) <= len(arguments):
         raise InputError(
@@ -145,61 +169,4 @@ def _call(given: Callable[..., Any], subject: Subject, x: np.ndarray, y: Any, co
             "Let loss_gradient take the model's key last, as in loss_gradient(x, y, key)."
         )
     rows = (take_rows(arguments, slice(i, i + 1)) for i in range(len(x)))
-    return np.concatenate([given(*row, subject.key) for row in rows])
-
-
-class GradientErrors(NamedTuple):
-    """The gradient and its estimate from the predictions, at flat coordinates."""
-
-    coordinates: Int[Array, "rows probes"]
-    claimed: Float[Array, "rows probes"]
-    measured: Float[Array, "rows probes"]
-    relative_error: Float[Array, "rows probes"]
-
-
-def gradient_errors(
-    model: Model,
-    x: ArrayLike,
-    y: Any,
-    *,
-    key: PRNGKeyArray,
-    loss_gradient: Callable[..., Array] | None = None,
-    loss: Loss | str | None = None,
-    goal: Rule | None = None,
-    coordinates: int = 12,
-    step: ArrayLike | None = None,
-    context: Any = None,
-) -> GradientErrors:
-    """Compare the gradient with central differences on every row, under `jit` if you like.
-
-    It tries one step and retests nothing, so kinks and rounding show as errors. `check_gradient`
-    tells those from faults. It costs `2 * coordinates` forward passes and one gradient a row.
-
-    The arguments are `check_gradient`'s, but `loss_gradient(x, y)` must be traceable. `step` is by
-    default the cube root of the dtype's precision, times the largest input.
-    """
-    rule, x = read_goal(goal), replicated(jnp.asarray(read_inputs(x)))
-    aim, context = jax.tree.map(replicated, (rule.aim(y, len(x)), read_context(context, len(x))))
-    model = require_model(model, "model", x, first_row(context))
-    sampling, draws = jax.random.split(as_key(key))
-    chosen = rule.choose_loss(read_loss(loss), cross_entropy)
-    subject = Subject.of(model, rule, chosen, draws, x, aim, context).given(context)
-    if loss_gradient is None:
-        gradient = subject.gradient(x, aim, smooth=False)[0]
-    else:
-        with jax.default_matmul_precision("highest"):
-            gradient = loss_gradient(x, aim.y, *([] if context is None else [context]))
-    if gradient.shape != x.shape:
-        raise InputError(f"The gradient has shape {gradient.shape}, but x has {x.shape}.")
-    if step is None:
-        largest = jnp.max(jnp.abs(x))
-        step = float(jnp.finfo(x.dtype).eps) ** (1 / 3) * jnp.where(largest > 0, largest, 1)
-    flat = widen(gradient).reshape(len(x), -1)
-    shape = len(x), int(count(coordinates, "coordinates"))
-    at = jax.random.randint(sampling, shape, 0, flat.shape[1])
-    claimed = jnp.take_along_axis(flat, at, axis=1)
-    measured = central_differences(lambda x: subject.losses(subject.predict(x), aim), x, at, step)
-    typical = jnp.sqrt(jnp.mean(flat**2, axis=1, keepdims=True))
-    size = jnp.maximum(jnp.maximum(abs(claimed), abs(measured)), typical)
-    error = abs(claimed - measured) / jnp.where(size > 0, size, 1)
-    return GradientErrors(at, claimed, measured, error)
+    return np.concatenate([given(*row, problem.key) for row in rows])

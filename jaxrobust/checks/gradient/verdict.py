@@ -26,7 +26,7 @@ def gradient_verdict(evidence: GradientEvidence) -> Check:
     where = ", on a float32 copy of the model" * evidence.widened
     finding = f"{check.finding} The loss checked was {evidence.loss}{where}."
     recorded = {"loss": evidence.loss, "rows": evidence.inputs.rows.tolist()}
-    spent = {"forwards": int(evidence.forwards), "backwards": int(evidence.backwards)}
+    spent = {"forwards": int(evidence.passes[0]), "backwards": int(evidence.passes[1])}
     return replace(check, finding=finding, evidence=recorded | spent | check.evidence)
 
 

@@ -13,6 +13,7 @@ from jaxrobust.arrays import as_key, is_traced, take_rows, widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.context import read_context
 from jaxrobust.models.model import Model, require_model
+from jaxrobust.models.snapshot import ROWS
 from jaxrobust.program.interpreter import call, equations
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.transforms.checkpointing import checkpointed
@@ -25,7 +26,6 @@ from jaxrobust.transforms.repairs.surrogates import Softener
 
 T = TypeVar("T")
 
-_ROWS = 16
 _USUAL_REACH = 0.03
 _NARROW = 1e-3
 """At this width a surrogate hardly changes the derivative of a kink, but does that of a jump."""
@@ -87,7 +87,7 @@ def find_obstacles(
 ) -> tuple[Obstacle, ...]:
     """What blocks or spoils the gradient, in the order of the program, each with its source line.
 
-    A suspect operation counts if a surrogate for it changes the input gradient on up to 16 rows of
+    A suspect operation counts if a surrogate for it changes the input gradient on up to 17 rows of
     `x`. So a ReLU gives nothing however it is written, and neither does a stage in `bpda` or
     anything inside a derivative that you defined. A model that runs outside JAX cannot be read.
 
@@ -141,7 +141,7 @@ def diagnose(
 
 def some_rows(tree: T, rows: int) -> T:
     """The few that a model is read on, spread over them all, as NumPy arrays."""
-    spread = np.linspace(0, rows - 1, min(rows, _ROWS)).astype(int)
+    spread = np.linspace(0, rows - 1, ROWS).astype(int)
     return take_rows(jax.device_get(tree), spread)
 
 

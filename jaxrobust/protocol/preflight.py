@@ -1,17 +1,15 @@
 """What a white-box protocol refuses before it spends anything on a search."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.attacks.base import Attack
-from jaxrobust.core.problem import Problem, Rows
+from jaxrobust.core.problem import Problem
 from jaxrobust.errors import InputError
 from jaxrobust.models.host import has_gradient
 from jaxrobust.models.model import Model
-from jaxrobust.objectives.goals import row_losses
+from jaxrobust.objectives.rule import row_losses
 from jaxrobust.stages.stage import Stage, attacks_in
 
 
@@ -29,35 +27,29 @@ def refuse_misfits(
     problem: Problem, stages: Iterable[Stage], surrogate: Model | None = None
 ) -> None:
     """Refuse now what would otherwise only fail after a long search."""
-    goal, attacks = problem.goal, attacks_in(problem, stages)
+    goal = problem.goal
+    attacks = attacks_in(problem, stages)
     if any(attack.uses_gradient for attack in attacks) and not has_gradient(problem.guide):
         raise InputError(
             "The model has no gradient. Give one, or pass attacks=[jrb.Square()], or use "
             "jrb.evaluate_queries."
         )
-    few = two_rows(problem.rows)
-    outputs = jax.eval_shape(_outputs, problem.model, few, problem.key)
+    outputs = problem.survey().outputs
+    aim = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((len(outputs), *a.shape[1:]), a.dtype), problem.rows.aim
+    )
     jax.eval_shape(lambda outputs: goal.check_outputs(outputs), outputs)
     for attack in attacks:
         require_fit(problem, attack)
     for loss in {goal.choose_loss(attack.loss, attack.default_loss) for attack in attacks}:
-        jax.eval_shape(lambda *args, loss=loss: row_losses(goal, loss, *args), outputs, few.aim)
+        jax.eval_shape(lambda *args, loss=loss: row_losses(goal, loss, *args), outputs, aim)
     for name, other in (("surrogate", surrogate), ("search_model", problem.search_model)):
         if other is None:
             continue
         if not has_gradient(other):
             raise InputError(f"{name} has no gradient, so no attack can be run on it.")
-        if (shape := jax.eval_shape(_outputs, other, few, problem.key).shape) != outputs.shape:
+        if (shape := problem.survey(problem.traced(other)).outputs.shape) != outputs.shape:
             raise InputError(
                 f"{name} gives shape {shape[1:]}, and the model {outputs.shape[1:]}. "
                 "They must be for the same task."
             )
-
-
-def two_rows(tree: Any) -> Any:
-    """The shapes of a batch of two, from those of any number of rows."""
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), tree)
-
-
-def _outputs(model: Model, rows: Rows, key: PRNGKeyArray) -> Array:
-    return model.given(rows.context)(rows.x, key)

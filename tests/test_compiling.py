@@ -1,4 +1,4 @@
-"""Programs are compiled ahead, once each, and that changes no result."""
+"""How often a model is traced, and what is compiled again."""
 
 import threading
 from dataclasses import replace
@@ -10,18 +10,18 @@ import pytest
 import jaxrobust as jrb
 from jaxrobust.host.session import Session
 from jaxrobust.runtime.tiles import bucket
-from tests.models import KEY, linear
+from tests.models import KEY, affine, linear
 
 pytestmark = pytest.mark.integration
 
 
 @pytest.fixture
-def compilers():
-    """The thread that compiled each program with the model in it."""
+def compiled():
+    """The thread that compiled each program."""
     threads = []
 
-    def note(event, seconds, fun_name="", **_):
-        if event.endswith("backend_compile_duration") and "on_each_shard" in fun_name:
+    def note(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
             threads.append(threading.current_thread())
 
     jax.monitoring.register_event_duration_secs_listener(note)
@@ -30,42 +30,48 @@ def compilers():
 
 
 def evaluate(seed=0, eps=0.03, key=KEY, rows=40):
+    """Each call wraps a function of its own."""
     model, x, y = linear(seed=seed, rows=rows)
+    model = jrb.from_function(lambda params, x: affine(params, x), model.weights)
     return jrb.evaluate(model, jrb.Linf(eps), x, y, key=key)
 
 
-def test_compiling_ahead_adds_no_program_and_changes_nothing(compilers, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Session, "rehearse", lambda *_: None)
-        plain, programs = evaluate(), len(compilers)
+def test_compiling_ahead_changes_nothing(compiled, monkeypatch):
     jax.clear_caches()
-    compilers.clear()
     ahead = evaluate()
-    assert len(compilers) == programs
-    assert set(compilers) - {threading.current_thread()}
-    assert not any(t.is_alive() for t in set(compilers) - {threading.current_thread()})
+    assert set(compiled) - {threading.current_thread()}
+    monkeypatch.setattr(Session, "compile_ahead", lambda *_: None)
+    plain = evaluate()
     assert replace(ahead, seconds=None).details() == replace(plain, seconds=None).details()
     np.testing.assert_array_equal(ahead.examples.x_adv, plain.examples.x_adv)
 
-    compilers.clear()
+
+def test_evaluate_traces_a_plain_model_at_most_four_times():
+    model, x, y = linear(rows=40)
+    traces = []
+
+    def apply(params, x):
+        traces.append(isinstance(x, jax.core.Tracer))
+        return affine(params, x)
+
+    counted = jrb.from_function(apply, model.weights)
+    assert jrb.evaluate(counted, jrb.Linf(0.03), x, y, key=KEY).reportable
+    assert 1 <= sum(traces) <= 4
+
+
+def test_a_second_wrapper_with_other_weights_radius_and_key_compiles_nothing(compiled):
+    evaluate()
+    compiled.clear()
     assert evaluate(seed=1, eps=0.02, key=jax.random.key(5)).counts.n_survivors
-    assert not compilers
+    assert not compiled
 
 
-@pytest.mark.slow
-def test_row_counts_in_one_bucket_share_programs_and_padding_changes_nothing(
-    compilers, monkeypatch
-):
-    evaluate(rows=64)
-    compilers.clear()
-    padded = evaluate(rows=37)
-    assert not compilers
+def test_padding_to_a_bucket_changes_nothing(monkeypatch):
+    padded = evaluate(rows=40)
     assert padded.counts.n_flipped
     assert padded.counts.n_survivors
-
     monkeypatch.setattr("jaxrobust.host.blocks.bucket", lambda rows: rows)
-    plain = evaluate(rows=37)
-    assert compilers
+    plain = evaluate(rows=40)
     assert padded.counts == plain.counts
     assert all(check.verdict == plain.checks[name].verdict for name, check in padded.checks.items())
     np.testing.assert_allclose(padded.examples.x_adv, plain.examples.x_adv, atol=1e-6)

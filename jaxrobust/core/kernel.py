@@ -1,0 +1,142 @@
+"""The kernels, which are all that holds a model: its outputs, and the gradient of a loss.
+
+Attacks, the judge and the checks put a `Query` to a kernel, and are told an `Answer`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxrobust.arrays import AnyArray, widen
+from jaxrobust.models.model import Model
+from jaxrobust.objectives.objective import Objective
+from jaxrobust.objectives.rule import Aim
+from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.runtime.loops import map_each
+from jaxrobust.runtime.placement import Placement
+from jaxrobust.runtime.rows import Passes, cut, join
+from jaxrobust.transforms.checkpointing import checkpointed
+from jaxrobust.transforms.fast import fast_on_cpu, plain_layout
+from jaxrobust.transforms.smoothing import smoothed
+from jaxrobust.transforms.survey import Survey
+
+
+class Query(NamedTuple):
+    """A tile of points.
+
+    Attributes:
+        points: The model's inputs.
+        context: What it takes beside them.
+        keys: Each point's draw, if the model is stochastic.
+        aim: Each point's label and target, for a gradient.
+        temperature: How far to soften that gradient at each point, if at all.
+    """
+
+    points: Float[Array, "rows *features"]
+    context: PyTree = None
+    keys: PRNGKeyArray | None = None
+    aim: Aim | None = None
+    temperature: Float[AnyArray, " rows"] | None = None
+
+
+class Answer(NamedTuple):
+    """The model's outputs, and if the kernel has an objective, the gradient of each row's loss."""
+
+    outputs: Float[Array, "rows *outputs"]
+    gradient: Float[Array, "rows *features"] | None = None
+
+
+class Kernel(eqx.Module):
+    """A model, compiled for one width of tile.
+
+    Attributes:
+        model: The model, bound to no context.
+        survey: What its trace shows.
+        objective: What to give the gradient of. Without one, this is the forward kernel.
+        fast: Whether a CPU's convolutions are rewritten. That changes the rounding, so such a
+            kernel only guides a search.
+    """
+
+    model: Model
+    survey: Survey = eqx.field(static=True)
+    objective: Objective | None = None
+    fast: bool = eqx.field(static=True, default=False)
+
+    @property
+    def passes(self) -> Passes:
+        """What a point costs."""
+        if self.objective is None:
+            return np.array([1, 0], np.int32)
+        nearby = self.model.nearby_points
+        return np.array([1 + nearby, max(nearby, 1)], np.int32)
+
+    def __call__(self, placement: Placement, query: Query, *, hot: bool = True) -> Answer:
+        """Answer a tile for each device. Only a `hot` kernel repays optimising a small model."""
+        if self.survey.is_small:
+            return placement.launch(_answer, self, self._needed(query), hot=hot)
+        return placement.launch_large(_answer, self, self._needed(query))
+
+    def on_few(
+        self, placement: Placement, query: Query, *, hot: bool = True
+    ) -> tuple[Answer, Passes]:
+        """Answer a few points that every device holds, in any number, and give the passes."""
+        count = len(query.points)
+        # A model on the host is compiled for no width, so nothing is gained by filling a tile.
+        width = min(placement.width, count) if self.model.on_host else placement.width
+        size = width * placement.shards
+        tiles = cut(placement, self._needed(query), size)
+        answers = map_each(lambda tile: self(placement, tile, hot=hot), tiles)
+        return join(placement, answers, count), self.passes * np.int32(size * len(tiles))
+
+    def inlined(self, placement: Placement, example: Query) -> Callable[[Query], Answer]:
+        """The kernel as part of a larger program. Call this outside its loop, and the result in."""
+        evaluate: Callable[[Query], Answer] = self._evaluate
+        if placement.on_cpu and self.fast:
+            evaluate = fast_on_cpu(evaluate, self._needed(example))
+        elif placement.on_cpu:
+            evaluate = plain_layout(evaluate)
+        return lambda query: evaluate(self._needed(query))
+
+    def _needed(self, query: Query) -> Query:
+        """Without what this kernel ignores, which would make it compile again."""
+        if not self.model.stochastic:
+            query = query._replace(keys=None)
+        if self.objective is None:
+            return query._replace(aim=None, temperature=None)
+        return query._replace(temperature=None) if self.model.on_host else query
+
+    def _evaluate(self, query: Query) -> Answer:
+        model = self.model.given(query.context)
+
+        def predict(points: Array) -> Array:
+            return widen(_predict(model, points, query.keys, query.temperature))
+
+        if self.objective is None:
+            return Answer(predict(query.points))
+        assert query.aim is not None
+        with explained_differentiation():
+            outputs, pull = jax.vjp(
+                predict if model.on_host else checkpointed(predict), query.points
+            )
+            (gradient,) = pull(self.objective.cotangent(outputs, query.aim))
+        return Answer(outputs, widen(gradient))
+
+
+def _answer(placement: Placement, kernel: Kernel, query: Query) -> Answer:
+    return kernel.inlined(placement, query)(query)
+
+
+def _predict(
+    model: Model, points: Array, keys: Array | None, temperature: AnyArray | None
+) -> Array:
+    if temperature is None:
+        return model.predict_rows(points, keys)
+
+    def one(point: Array, context: PyTree, key: Array | None, temperature: Array) -> Array:
+        return smoothed(lambda x: model.given_row(context)(x, key), temperature)(point[None])[0]
+
+    return jax.vmap(one)(points, model.context, keys, temperature)
