@@ -47,7 +47,7 @@ def test_compiling_ahead_changes_nothing(compiled, monkeypatch):
 
 
 def test_evaluate_traces_a_plain_model_at_most_four_times():
-    model, x, y = linear(rows=40)
+    model, x, y = linear(shape=(19,), rows=200)  # Nothing is cached for this shape.
     traces = []
 
     def apply(params, x):

@@ -148,6 +148,7 @@ class Model(eqx.Module):
             return model._call(x, key)
         if not under_transformation():
             return self._call(x, key)
+        key = key if self.stochastic else None  # One that is not used would ask for another trace.
         return self.snapshot.call(Model._call, self.constants, self._replace(constants=()), x, key)
 
     def _call(self, x: Array, key: PRNGKeyArray | None) -> Any:
