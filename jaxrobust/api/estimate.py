@@ -26,7 +26,7 @@ from jaxrobust.host.protocol import LONG_ATTACK, AdaptiveProtocol
 from jaxrobust.host.session import Session
 from jaxrobust.models.model import Model
 from jaxrobust.reports.document import duration
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.monitor import Monitor, OutOfTimeError
 from jaxrobust.runtime.tiles import bucket
 from jaxrobust.stages.round import guided
@@ -74,6 +74,7 @@ class _Cost(NamedTuple):
         running: The seconds that they take.
         overhead: The seconds that the trial took beside its attacks and its compiling.
         compiling: The seconds that it took to compile.
+        searching: The seconds of its attacks.
         rows: How many there are.
         standing: How many of them will be left open to attack.
     """
@@ -82,11 +83,12 @@ class _Cost(NamedTuple):
     running: float
     overhead: float
     compiling: float
+    searching: float
     rows: int
     standing: int
 
 
-@on_auto_axes
+@on_the_host("jrb.measure, whose report has its cost")
 def estimate(
     model: Model,
     threat: Threat | Sequence[Threat],
@@ -158,9 +160,10 @@ def estimate(
 
 
 def _warm_cost(request: Request, threat: Threat, tick: Callable[[], None]) -> _Cost:
-    """A first trial's overhead is mostly tracing. Where that matters, a second shows the rest."""
+    """A first trial is mostly warming up. Where that matters, a second shows the rest."""
     first = _cost(request, threat, tick)
-    if first.overhead < first.running / 2 and request.features is None:
+    is_long = first.searching > _TRIAL_SECONDS / 2 and first.overhead < first.running / 2
+    if is_long and request.features is None:
         return first
     second = _cost(request, threat, tick)
     overhead = second.overhead + second.compiling
@@ -187,10 +190,22 @@ def _cost(request: Request, threat: Threat, tick: Callable[[], None]) -> _Cost:
         searched = monitor.passes
         ahead, standing = _search_passes(protocol)
         ahead += _later_passes(evaluation, protocol, standing)
+        if protocol.is_checked and not monitor.ran_out:
+            with contextlib.suppress(OutOfTimeError):  # On a small model, launches take their time.
+                protocol.check_search()
+                protocol.check_fast_gradient()
         overhead = monitor.elapsed - monitor.searching - monitor.compiling
     pace = monitor.searching / monitor.passes if monitor.passes else 0
     running = (searched + ahead) * pace
-    return _Cost(paid + ahead, running, overhead, monitor.compiling, len(session.correct), standing)
+    return _Cost(
+        passes=paid + ahead,
+        running=running,
+        overhead=overhead,
+        compiling=monitor.compiling,
+        searching=monitor.searching,
+        rows=len(session.correct),
+        standing=standing,
+    )
 
 
 def _search_passes(protocol: AdaptiveProtocol) -> tuple[float, int]:
