@@ -7,6 +7,7 @@ from jaxrobust.api.evaluate import evaluate
 from jaxrobust.api.masking_ladder import masking_ladder
 from jaxrobust.api.measure import measure
 from jaxrobust.api.minimum import minimum_perturbation
+from jaxrobust.api.perturb import perturb
 from jaxrobust.api.queries import evaluate_queries
 from jaxrobust.api.run import run
 from jaxrobust.api.sweep import sweep
@@ -31,6 +32,7 @@ from jaxrobust.attacks import (
     Square,
     TableSearch,
 )
+from jaxrobust.attacks.grid import grid
 from jaxrobust.checks.check import Check, Verdict
 from jaxrobust.checks.fidelity import check_fidelity
 from jaxrobust.checks.gradient.errors import gradient_errors
@@ -157,12 +159,14 @@ __all__ = [
     "from_onnx",
     "from_torch",
     "gradient_errors",
+    "grid",
     "load",
     "log_odds",
     "margin",
     "masking_ladder",
     "measure",
     "minimum_perturbation",
+    "perturb",
     "repair",
     "run",
     "sweep",

@@ -142,10 +142,14 @@ def total(v: Array) -> Array:
     return total(jnp.dot(blocks, jnp.ones(_LONGEST_DOT, v.dtype), precision="highest"))
 
 
+@jax.custom_jvp
 def largest_magnitude(v: Array) -> Array:
     """The largest absolute entry, or NaN. XLA reduces the bits, which keep the order, faster."""
     bits = lax.bitcast_convert_type(jnp.abs(v), jnp.dtype(f"int{8 * v.dtype.itemsize}"))
     return lax.bitcast_convert_type(jnp.max(bits), v.dtype)
+
+
+largest_magnitude.defjvp(lambda *both: jax.jvp(lambda v: jnp.max(jnp.abs(v)), *both))
 
 
 def unit_max(v: Array) -> Array:
@@ -157,7 +161,7 @@ def unit_max(v: Array) -> Array:
 def unit_l2(v: Array) -> Array:
     """Scale to length one, however small `v` is. Zero stays zero."""
     v = unit_max(v)  # This keeps the squares from underflowing.
-    return v / jnp.maximum(jnp.sqrt(total(v * v)), 0.5)
+    return v / jnp.sqrt(jnp.maximum(total(v * v), 0.25))
 
 
 def smallest_where(holds: Callable[[Array], Array], high: Array) -> Array:

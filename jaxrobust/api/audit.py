@@ -24,13 +24,13 @@ from jaxrobust.reports.audit import AuditReport
 from jaxrobust.reports.minimum import OWN_PREDICTION
 from jaxrobust.reports.parts import ThreatModel
 from jaxrobust.runtime.devices import Devices
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.placement import Where
 from jaxrobust.storage.copies import private
 from jaxrobust.threats.base import Threat
 
 
-@on_auto_axes
+@on_the_host("the model itself on the examples, and the threat's contains")
 def audit(
     model: Model,
     threat: Threat,

@@ -37,7 +37,7 @@ from jaxrobust.protocol.plan import Plan
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.runtime.devices import Devices
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.monitor import Monitor, OutOfTimeError
 from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats.base import Threat
@@ -47,7 +47,7 @@ Deployed = Callable[[np.ndarray], Any] | Oracle
 _FIDELITY_ROWS = 256
 
 
-@on_auto_axes
+@on_the_host("jrb.measure")
 def evaluate(
     model: Model,
     threat: Threat | Sequence[Threat],

@@ -28,7 +28,7 @@ from jaxrobust.protocol.plan import Plan
 from jaxrobust.protocol.run import Step
 from jaxrobust.reports.minimum import OWN_PREDICTION, MinimumPerturbationReport
 from jaxrobust.runtime.devices import Devices
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.stages.minimum import minimum_norm_attack, minimum_presets
 from jaxrobust.stages.presets import read_attacks
@@ -40,7 +40,7 @@ _NARROWING = Narrowing(4, 4), MANY_STAGES[1]
 _TRIAL_STEPS = 100
 
 
-@on_auto_axes
+@on_the_host("jrb.run with an attack such as jrb.FMN()")
 def minimum_perturbation(
     model: Model,
     threat: Threat,

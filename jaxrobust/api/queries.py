@@ -21,14 +21,14 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import AttackProposer
 from jaxrobust.reports.queries import QueryReport
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.placement import ONE_ATTACK, Where
 from jaxrobust.threats import L2, Linf, Threat
 
 _COARSE_DECIMALS = 1
 
 
-@on_auto_axes
+@on_the_host("jrb.run with an attack such as jrb.Square()")
 def evaluate_queries(
     oracle: Oracle,
     threat: Threat,

@@ -18,7 +18,7 @@ from jaxrobust.models.model import Model
 from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.placement import Narrowing, Where
 from jaxrobust.runtime.tiles import choose_tiling, memory_of
 from jaxrobust.threats.base import Threat
@@ -26,7 +26,7 @@ from jaxrobust.threats.base import Threat
 _NARROWING = Narrowing(1, 64), Narrowing(1, 64)
 
 
-@on_auto_axes
+@on_the_host("jrb.grid, with vmap over jrb.run or jrb.perturb")
 def sweep(
     attack: Attack,
     grid: Mapping[str, Sequence[Any]],

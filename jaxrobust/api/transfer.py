@@ -28,7 +28,7 @@ from jaxrobust.queries.ledger import QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.queries.proposers import CandidateProposer
 from jaxrobust.reports.queries import TransferReport
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.storage.journal import Journal
 from jaxrobust.storage.tensors import Arrays
 from jaxrobust.threats.base import Threat
@@ -48,7 +48,7 @@ class _Recipe(NamedTuple):
     attack: MIM
 
 
-@on_auto_axes
+@on_the_host("jrb.run on the surrogate")
 def evaluate_transfer(
     oracle: Oracle,
     surrogates: Sequence[Model] | Model,

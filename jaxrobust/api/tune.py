@@ -22,7 +22,7 @@ from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.rule import Rule
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.runtime.devices import Devices
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.runtime.placement import MANY_STAGES, Narrowing, Where
 from jaxrobust.threats.base import Threat
 
@@ -42,7 +42,7 @@ _NARROWING = Narrowing(2**31, 4), MANY_STAGES[1]
 """The first rounds have only a few rows, however many there are."""
 
 
-@on_auto_axes
+@on_the_host("jrb.grid, with vmap over jrb.run or jrb.perturb")
 def tune(
     model: Model,
     threat: Threat,

@@ -25,7 +25,7 @@ from jaxrobust.reports.document import printable
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.report import Report
 from jaxrobust.reports.union import UnionReport, worst_cases
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.threats.base import Threat
 
 _FEWEST_DRAWS = 64
@@ -33,7 +33,7 @@ _METRIC_TOLERANCE = 1e-3
 """How far rounding may move a row's metric, relative to the largest."""
 
 
-@on_auto_axes
+@on_the_host("the model itself on the report's examples")
 def verify(
     report: Report | str | Path,
     model: Model,

@@ -14,7 +14,7 @@ from jaxrobust.checks.check import Check, Verdict, skipped
 from jaxrobust.errors import InputError
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, require_model
-from jaxrobust.runtime.meshes import on_auto_axes
+from jaxrobust.runtime.meshes import on_the_host
 from jaxrobust.statistics import upper_bound
 from jaxrobust.threats.inputs import read_inputs
 
@@ -33,7 +33,7 @@ _CAUSES = (
 )
 
 
-@on_auto_axes
+@on_the_host("jnp.allclose on the two systems' outputs")
 def check_fidelity(
     model: Model,
     deployed: Callable[..., Any],

@@ -1,7 +1,7 @@
 """The one rule for which of two points is better for the attacker."""
 
 from types import ModuleType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,7 +62,7 @@ class Rank(NamedTuple):
             return cls(failure, loss)
         return cls(level(decision.clear), xp.where(decision.clear, 0, loss))
 
-    def beats(self, other: "Rank") -> Bool[AnyArray, "..."]:
+    def beats(self, other: "Rank") -> Bool[Any, "..."]:
         """Whether it is strictly better."""
         within_level = (self.level == other.level) & (self.value > other.value)
         return (self.level > other.level) | within_level

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -139,4 +140,4 @@ def _predict(
     def one(point: Array, context: PyTree, key: Array | None, temperature: Array) -> Array:
         return smoothed(lambda x: model.given_row(context)(x, key), temperature)(point[None])[0]
 
-    return jax.vmap(one)(points, model.context, keys, temperature)
+    return jax.vmap(one)(points, model.context, keys, jnp.asarray(temperature))

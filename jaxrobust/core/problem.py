@@ -208,11 +208,12 @@ def read_problem(
     models = [other.given(first) for other in (search_model or model, model, *others)]
     aim = rule.aim(y, len(inputs))
     ids = read_ids(row_ids, len(inputs))
+    real: Any = np.ones(len(inputs), bool)
     return Problem(
         model=model,
         threat=threat,
         goal=rule.shared(),
-        rows=Rows(inputs, aim, ids, np.ones(len(inputs), bool), context, limits),
+        rows=Rows(inputs, aim, ids, real, context, limits),
         key=as_key(key),
         loss=rule.choose_loss(loss, default_loss),
         placement=choose_placement(models, inputs, where or Where()),

@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     x: Any
     aim: Aim
     ids: Int[Array, " rows"]
-    real: Bool[AnyArray, " rows"]
+    real: Bool[Array, " rows"]
     context: PyTree = None
     limits: Limits = {}  # noqa: RUF012
 

@@ -1,7 +1,6 @@
 """A grid of an attack's settings, and the record of which rows each has been run on."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxrobust.arrays import setting
 from jaxrobust.attacks.base import Attack, require_attack
+from jaxrobust.attacks.grid import combinations
 from jaxrobust.checks.check import skipped
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem, Purpose
@@ -43,8 +43,7 @@ class Grid:
         self.settings: list[dict[str, Any]] = []
         self.attacks: list[Attack] = []
         self.threats: list[Threat] = []
-        for values in itertools.product(*(_values(name, each) for name, each in grid.items())):
-            chosen = dict(zip(grid, values, strict=True))
+        for chosen in combinations(grid):
             eps = None if "eps" not in chosen else setting(chosen["eps"], "eps")
             changed = attack.replace(**{n: v for n, v in chosen.items() if n != "eps"})
             plain = changed.settings() | {"eps": eps if eps is None else float(f"{eps:.6g}")}
@@ -129,9 +128,3 @@ class Trials:
         self.session.records.sort(key=lambda record: self.names.index(record.name))
         report = self.session.report(SweepReport, [unchecked], budget, best=int(best), **fields)
         return self.session.folder.close_run(report)
-
-
-def _values(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str) or not np.iterable(values) or not (listed := list(values)):
-        raise InputError(f"grid[{name!r}] must be a list of one or more values: got {values!r}.")
-    return listed

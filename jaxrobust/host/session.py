@@ -20,12 +20,11 @@ from jaxrobust.core.problem import Problem, Purpose, within_memory
 from jaxrobust.core.records import Cost, Record, effort_between, is_record, records_in
 from jaxrobust.core.search import attack_rows, rescore
 from jaxrobust.core.state import Effort, State
-from jaxrobust.errors import InputError, NotDifferentiableError
+from jaxrobust.errors import NotDifferentiableError
 from jaxrobust.host.blocks import Blocks
 from jaxrobust.host.folder import Folder
 from jaxrobust.host.forecast import Forecast
 from jaxrobust.host.steps import SavedSteps
-from jaxrobust.program.compat import under_transformation
 from jaxrobust.protocol.run import Run, Step, StepWrapper
 from jaxrobust.runtime.monitor import OutOfTimeError, announce, current_monitor
 from jaxrobust.runtime.position import leaves_named, named_leaves
@@ -301,6 +300,4 @@ class Session(Run):
 
 def on_host(problem: Problem) -> Problem:
     """The problem, with its rows as NumPy arrays."""
-    if under_transformation():
-        raise InputError("This runs on the host. Under jit or vmap, use jrb.run or jrb.measure.")
     return replace(problem, rows=problem.placement.fetch(problem.rows))

@@ -54,6 +54,24 @@ def row_axes(mesh: Any, x: Any, weights: Any) -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis not in taken)
 
 
+def on_the_host(counterpart: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`on_auto_axes`, for an entry point that refuses a trace, and names what to use under one."""
+
+    def decorate(entry_point: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(entry_point)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            if under_transformation():
+                raise InputError(
+                    f"{entry_point.__name__} runs on the host, outside jit, vmap and grad. Under "
+                    f"those, use {counterpart}."
+                )
+            return entry_point(*args, **kwargs)
+
+        return on_auto_axes(call)
+
+    return decorate
+
+
 def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
     """Give an entry point Auto axes in its context and arguments, or under a trace prepare to."""
 

@@ -260,7 +260,7 @@ class Threat(eqx.Module):
         rounded = lax.reduce_precision(point, info.nexp, info.nmant)
         grew = jnp.abs(rounded - origin) > jnp.abs(point - origin)
         narrow = rounded.astype(clean.dtype)
-        return jnp.where(grew, jnp.nextafter(narrow, clean), narrow)
+        return jnp.where(grew, _nudged(narrow, clean), narrow)
 
     def _within_radius(self, point: Point, origin: Point) -> Bool[Array, ""]:
         slack = 64 * jnp.finfo(point.dtype).eps * self.eps + self._grid_slack(point, origin)
@@ -302,7 +302,16 @@ class Threat(eqx.Module):
 def add_without_growth(origin: Point, delta: Point) -> Point:
     """`origin + delta`, rounded towards `origin`, so that rounding never adds to a norm."""
     point = origin + delta
-    return jnp.where(jnp.abs(point - origin) > jnp.abs(delta), jnp.nextafter(point, origin), point)
+    return jnp.where(jnp.abs(point - origin) > jnp.abs(delta), _nudged(point, origin), point)
+
+
+@jax.custom_jvp
+def _nudged(point: Point, towards: Point) -> Point:
+    """The next float towards another. As a matter of rounding, it has the point's derivative."""
+    return jnp.nextafter(point, towards)
+
+
+_nudged.defjvp(lambda primals, tangents: (_nudged(*primals), tangents[0]))
 
 
 def fit(values: AnyArray, like: Array) -> Array:

@@ -49,6 +49,10 @@ class L1(LpThreat):
         shrink = smallest_where(
             lambda shrink: total(moves(shrink)) <= radius, largest_magnitude(size)
         )
+        # Bisection has no derivative. A Newton step from its result has the right one.
+        sliding = jnp.maximum(total((size > shrink) & (size - shrink < room)), 1)
+        excess = jnp.where(shrink > 0, total(moves(shrink)) - radius, 0) / sliding
+        shrink += excess - jax.lax.stop_gradient(excess)
         return jnp.clip(add_without_growth(origin, jnp.sign(delta) * moves(shrink)), low, high)
 
     def steepest(self, gradient: Point) -> Point:

@@ -51,7 +51,10 @@ class L2(LpThreat):
             clipped = scale * size >= room
             left = jnp.maximum(budget - total(jnp.where(clipped, room, 0) ** 2), 0)
             wanted = total(jnp.where(clipped, 0, size) ** 2)
-            scale = jnp.maximum(scale, jnp.where(wanted > left, jnp.sqrt(left / wanted), 1))
+            # The inner choices keep a root of zero, and a division by it, out of the derivative.
+            share = left / jnp.where(wanted > left, wanted, 1)
+            root = jnp.where(left > 0, jnp.sqrt(jnp.where(left > 0, share, 1)), 0)
+            scale = jnp.maximum(scale, jnp.where(wanted > left, root, 1))
         return jnp.clip(add_without_growth(origin, scale * delta), low, high)
 
     def steepest(self, gradient: Point) -> Point:

@@ -63,10 +63,10 @@ def survey(model: Model, x: AnyArray) -> Survey:
     return _survey(*without_values(model, x, ROWS))
 
 
-def without_values(model: Model, x: Array, rows: int) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
+def without_values(model: Model, x: AnyArray, rows: int) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
     """All that a trace on so many rows depends on: the structure, its leaves' types, and x's."""
 
-    def batch(like: Array) -> jax.ShapeDtypeStruct:
+    def batch(like: AnyArray) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
 
     leaves, structure = jax.tree.flatten(model.given(jax.tree.map(batch, model.context)))

@@ -18,9 +18,9 @@ PAGES = [
 ]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 # The benchmark notebook always runs, as the only test of `benchmarks.accelerator`.
-SLOW = {path.stem for path in NOTEBOOKS} - {"benchmark"}
+SLOW = {path.stem for path in NOTEBOOKS} - {"benchmark", "primitives"}
 # The longest pages.
-SLOW |= {"adaptive", "migrating", "minimum", "papers", "recipes", "scale", "time", "training"}
+SLOW |= {"adaptive", "migrating", "minimum", "papers", "recipes", "scale", "time"}
 RUN_TESTS = "\nfor name in dir():\n    if name.startswith('test_'):\n        globals()[name]()\n"
 
 

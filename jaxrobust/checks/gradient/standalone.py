@@ -23,7 +23,7 @@ from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
 from jaxrobust.objectives.rule import Rule
 from jaxrobust.program.compat import under_transformation
-from jaxrobust.runtime.meshes import callers_mesh, on_auto_axes
+from jaxrobust.runtime.meshes import callers_mesh, on_the_host
 from jaxrobust.runtime.monitor import current_monitor
 from jaxrobust.runtime.placement import Where
 from jaxrobust.threats.linf import Linf
@@ -31,7 +31,7 @@ from jaxrobust.threats.linf import Linf
 _MOST_BYTES = 1 << 26  # Of a larger batch on the host, only every so many rows go to the device.
 
 
-@on_auto_axes
+@on_the_host("jrb.gradient_errors")
 def check_gradient(
     model: Model,
     x: ArrayLike,
