@@ -3,9 +3,7 @@
 import gc
 import importlib.util
 import os
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import pytest
@@ -24,15 +22,8 @@ if importlib.util.find_spec("torch") is None:
     collect_ignore = ["jaxrobust/importers/pytorch"]
 
 
-_MAPS = Path("/proc/self/maps")
-_MOST_MAPS = 40_000
-
-
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs() -> Iterator[None]:
-    """Tests share programs, but each holds memory maps, of which Linux allows about 65,000."""
-    begun = time.monotonic()
+    """Each holds many memory maps, and keeping them all would reach the system's limit."""
     yield
-    may_have_compiled = time.monotonic() - begun > 0.2
-    if may_have_compiled and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
-        jax.clear_caches()
+    jax.clear_caches()
