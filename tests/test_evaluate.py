@@ -183,7 +183,7 @@ def test_it_refuses_what_it_cannot_do_before_any_search():
     ]:
         with pytest.raises(jrb.InputError, match=message):
             jrb.evaluate(model, jrb.Linf(0.1), x, y, key=KEY, **options)
-    with pytest.raises(jrb.InputError, match=r"use jrb\.run"):
+    with pytest.raises(jrb.InputError, match=r"use jrb\.measure"):
         jax.jit(lambda: jrb.evaluate(model, jrb.Linf(0.1), x, y, key=KEY))()
 
 

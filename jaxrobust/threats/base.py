@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -260,7 +261,7 @@ class Threat(eqx.Module):
         rounded = lax.reduce_precision(point, info.nexp, info.nmant)
         grew = jnp.abs(rounded - origin) > jnp.abs(point - origin)
         narrow = rounded.astype(clean.dtype)
-        return jnp.where(grew, _nudged(narrow, clean), narrow)
+        return jnp.where(grew, _nudged(narrow, origin.astype(clean.dtype)), narrow)
 
     def _within_radius(self, point: Point, origin: Point) -> Bool[Array, ""]:
         slack = 64 * jnp.finfo(point.dtype).eps * self.eps + self._grid_slack(point, origin)
@@ -299,6 +300,7 @@ class Threat(eqx.Module):
         return rounded(lax.fori_loop(0, 12, bisect, ends)[1])
 
 
+@functools.partial(jax.jit, inline=True)  # Outside jit, custom_jvp refuses vmapped NumPy arrays.
 def add_without_growth(origin: Point, delta: Point) -> Point:
     """`origin + delta`, rounded towards `origin`, so that rounding never adds to a norm."""
     point = origin + delta
