@@ -10,6 +10,8 @@ import jaxrobust as jrb
 from jaxrobust.statistics import median_interval, paired_interval
 from tests.models import KEY, boundary_distance, linear, linear_params, peer, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, TRUE = linear()
 WRONG = np.arange(len(X)) % 10 < 3
 Y = np.where(WRONG, 1 - TRUE, TRUE)

@@ -9,6 +9,8 @@ import jaxrobust as jrb
 from tests import tables
 from tests.models import FEATURES, KEY, ROWS, affine
 
+pytestmark = pytest.mark.integration
+
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=FEATURES).astype(np.float32)
 X = RNG.uniform(0.3, 0.7, (ROWS, FEATURES)).astype(np.float32)

@@ -42,6 +42,7 @@ def failed(report):
     return {name for name, check in report.checks.items() if check.verdict == "fail"}
 
 
+@pytest.mark.integration
 def test_a_sound_regressor_gets_its_worst_case():
     report = evaluate(attacks=jrb.PGD(20, start="clean"))
     assert report.metric.worst == pytest.approx(WORST.mean(), rel=1e-3)

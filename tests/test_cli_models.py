@@ -28,6 +28,7 @@ def command(tmp_path, monkeypatch, capsys):
     return lambda line: (main(line.split()), "".join(capsys.readouterr()))
 
 
+@pytest.mark.integration
 def test_an_onnx_file_is_evaluated_on_images_in_the_other_layout(command):
     model = "model.onnx --output probabilities"
     status, printed = command(

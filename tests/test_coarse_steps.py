@@ -13,6 +13,8 @@ from jax import lax
 import jaxrobust as jrb
 from tests.models import KEY, affine, peer
 
+pytestmark = pytest.mark.integration
+
 ROWS, PAIRS, EPS, STEP = 48, 16, 0.01, 0.12
 THREAT = jrb.Linf(EPS)
 RNG = np.random.default_rng(0)
@@ -153,7 +155,6 @@ def test_evaluate_finds_the_edges_with_no_hint():
     assert "the BPDA surrogate's outputs" in " ".join(str(report).split())
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["bpda", "custom_vjp"])
 def test_and_within_a_straight_through_estimator(kind):
     rounding = jrb.bpda(jnp.round)
@@ -163,7 +164,6 @@ def test_and_within_a_straight_through_estimator(kind):
     assert_exact(jrb.evaluate(classifier(lambda x: codec(x, rounding)), THREAT, X, Y, **QUICK))
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["plain", "detached"])
 def test_and_in_pytorch(kind):
     torch = peer("torch")
@@ -178,12 +178,10 @@ def test_and_in_pytorch(kind):
     assert_exact(jrb.evaluate(model, THREAT, X, Y, **QUICK))
 
 
-@pytest.mark.integration
 def test_and_in_a_table_of_few_levels():
     assert_exact(jrb.evaluate(classifier(lambda x: codec(x, by_table)), THREAT, X, Y, **QUICK))
 
 
-@pytest.mark.integration
 def test_and_in_onnx():
     from onnx import numpy_helper, parser
 
@@ -206,26 +204,22 @@ def test_and_in_onnx():
     assert_exact(jrb.evaluate(jrb.from_onnx(proto, output="binary_logit"), THREAT, X, Y, **QUICK))
 
 
-@pytest.mark.integration
 def test_an_opaque_codec_is_withheld_by_its_line():
     assert_withheld(
         jrb.evaluate(classifier(opaque), THREAT, X, Y, **QUICK), "test_coarse_steps.py:"
     )
 
 
-@pytest.mark.integration
 def test_and_is_reportable_behind_a_copy_as_the_next_step_says():
     assert_exact(jrb.evaluate(classifier(jrb.bpda(opaque, codec)), THREAT, X, Y, **QUICK))
 
 
-@pytest.mark.integration
 def test_jumps_withhold_even_where_the_identity_has_the_right_direction():
     report = jrb.evaluate(classifier(lambda x: opaque(x, EPS)), THREAT, X, Y, **QUICK)
     assert report.checks["surrogate"].evidence["cosine"] > 0.85
     assert_withheld(report, "jump")
 
 
-@pytest.mark.integration
 def test_a_fine_quantiser_under_the_identity_is_reportable():
     def quantise(x):
         return jax.pure_callback(
@@ -240,7 +234,6 @@ def test_a_fine_quantiser_under_the_identity_is_reportable():
     assert report.counts.n_survivors == stands.sum()
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["NumPy", "PyTorch"])
 def test_a_codec_behind_a_custom_backward_on_the_host_is_withheld(kind):
     if kind == "NumPy":
@@ -260,7 +253,6 @@ def test_a_codec_behind_a_custom_backward_on_the_host_is_withheld(kind):
     assert report.checks["surrogate" if kind == "PyTorch" else "gradient"].withholds
 
 
-@pytest.mark.integration
 def test_a_search_model_without_the_stage_is_withheld():
     report = jrb.evaluate(
         classifier(codec), THREAT, X, Y, search_model=classifier(lambda x: x), **QUICK
@@ -268,7 +260,6 @@ def test_a_search_model_without_the_stage_is_withheld():
     assert_withheld(report, "the search model")
 
 
-@pytest.mark.integration
 def test_one_with_the_models_own_decisions_passes_whatever_its_scores_are():
     params = np.stack([0 * W, W], 1), np.float32([0, -W.sum() / 2])
     plain = jrb.from_function(affine, params)
@@ -278,7 +269,6 @@ def test_one_with_the_models_own_decisions_passes_whatever_its_scores_are():
     assert "the search model's outputs" in " ".join(str(report).split())
 
 
-@pytest.mark.integration
 def test_measure_withholds_the_identity_and_reports_the_repair_that_it_names():
     model = classifier(codec)
 
@@ -291,7 +281,6 @@ def test_measure_withholds_the_identity_and_reports_the_repair_that_it_names():
     assert_exact(measured(jrb.repair(model, X, threat=THREAT)))
 
 
-@pytest.mark.integration
 def test_a_model_with_its_own_gradient_has_no_such_check():
     report = jrb.evaluate(classifier(lambda x: x), THREAT, X, Y, **QUICK)
     assert report.reportable

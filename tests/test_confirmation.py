@@ -9,6 +9,8 @@ import jaxrobust as jrb
 from jaxrobust.models.model import Model, Translation
 from tests.models import KEY, affine, boundary_distance, linear, linear_params, peer, splitting_eps
 
+pytestmark = pytest.mark.integration
+
 PLAIN, X, Y = linear(classes=3, rows=72)
 DISTANCE = boundary_distance(PLAIN, X, Y, "Linf")
 THREAT = jrb.Linf(splitting_eps(DISTANCE))

@@ -12,6 +12,8 @@ from tests import padded
 from tests.models import KEY
 from tests.padded import CONTEXT, CORRECT, FREE, MODEL, ROWS, W, X, Y
 
+pytestmark = pytest.mark.integration
+
 FALLS = np.arange(ROWS) % 2 == 0
 FLIPS = FALLS & CORRECT
 THREAT = padded.threat("Linf", FALLS)

@@ -17,6 +17,8 @@ from tests.models import (
     splitting_eps,
 )
 
+pytestmark = pytest.mark.integration
+
 ROWS = 72
 
 

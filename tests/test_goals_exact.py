@@ -12,7 +12,8 @@ import jaxrobust as jrb
 from benchmarks.calibration.truth import can_reach, most_at_once
 from tests.models import FEATURES, KEY, ROWS, affine, linear, peer, splitting_eps
 
-integration = pytest.mark.integration
+pytestmark = pytest.mark.integration
+
 RNG = np.random.default_rng(0)
 MODEL, X, Y = linear(classes=6)
 W, B = (np.asarray(part, np.float64) for part in MODEL.weights)
@@ -39,7 +40,7 @@ def evaluated(model, threat, x, y, goal, folder):
     return report
 
 
-@pytest.mark.parametrize("flips", [False, pytest.param(True, marks=integration)])
+@pytest.mark.parametrize("flips", [False, True])
 def test_regression_finds_the_largest_squared_error(flips, tmp_path):
     errors, clean = largest_error(0.1), abs(NEAR_BOUNDS @ W[:, 0] - VALUES)
     goal = jrb.Regression(splitting_eps(errors) if flips else None)
@@ -50,7 +51,6 @@ def test_regression_finds_the_largest_squared_error(flips, tmp_path):
     assert np.array_equal(report.examples.success, errors > (goal.tolerance or np.inf))
 
 
-@integration
 def test_regression_of_several_outputs_finds_the_worst_corner(tmp_path):
     y = LOGITS + np.random.default_rng(1).normal(0, 0.1, LOGITS.shape)
     moves = 0.1 * np.array(list(itertools.product([-1, 1], repeat=FEATURES))) @ W
@@ -59,7 +59,6 @@ def test_regression_of_several_outputs_finds_the_worst_corner(tmp_path):
     assert report.examples.metric == pytest.approx(worst, rel=1e-3)
 
 
-@integration
 @pytest.mark.parametrize(("threat", "dual"), [(jrb.Linf, 1), (jrb.L2, 2)])
 def test_multi_label_flips_exactly_the_rows_in_reach(threat, dual, tmp_path):
     # With these scales, the label of the smallest logit is seldom the nearest.
@@ -85,7 +84,6 @@ def top_k_distance(logits, label, k):
     return min(radius(list(rivals)) for rivals in itertools.combinations(others, k))
 
 
-@integration
 @pytest.mark.parametrize("k", [2, 3])
 def test_top_k_flips_exactly_the_rows_in_reach(k, tmp_path):
     distances = np.array([top_k_distance(*row, k) for row in zip(LOGITS, Y, strict=True)])
@@ -94,7 +92,6 @@ def test_top_k_flips_exactly_the_rows_in_reach(k, tmp_path):
     assert np.array_equal(report.examples.success, distances < eps)
 
 
-@integration
 def test_top_3_on_the_digits_leaves_only_the_rows_that_linear_programs_do():
     x, y = peer("sklearn.datasets").load_digits(return_X_y=True)
     x = x.astype(np.float32) / 16
@@ -125,7 +122,6 @@ def pixelwise(weights, x):
     return jax.numpy.einsum("nchw,ck->nkhw", x, weights)
 
 
-@integration
 @pytest.mark.parametrize("threshold", [None, 0.45])
 def test_segmentation_flips_every_pixel_in_reach(threshold, tmp_path):
     model = jrb.from_function(pixelwise, np.stack([-CHANNELS, CHANNELS], axis=1))
@@ -136,7 +132,6 @@ def test_segmentation_flips_every_pixel_in_reach(threshold, tmp_path):
     assert np.array_equal(report.examples.success, accuracy < (threshold or 0))
 
 
-@integration
 def test_label_accuracy_flips_every_label_in_reach(tmp_path):
     model, goal = jrb.from_function(pixelwise, CHANNELS[:, None]), {"metric": "label_accuracy"}
     report = evaluated(model, jrb.Linf(0.05), IMAGES, SCORES > 0, jrb.MultiLabel(**goal), tmp_path)

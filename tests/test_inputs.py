@@ -53,6 +53,7 @@ def test_a_frame_with_a_boolean_column_is_attacked_as_its_numbers():
     np.testing.assert_array_equal(attack(x=frame).x_adv, attack(x=x).x_adv)
 
 
+@pytest.mark.integration
 def test_numpy_inputs_are_never_changed():
     x, y = X.copy(), Y.copy()
     x.flags.writeable = y.flags.writeable = False

@@ -9,6 +9,8 @@ import pytest
 import jaxrobust as jrb
 from tests.models import KEY, linear
 
+pytestmark = pytest.mark.integration
+
 MODEL, X, Y = linear(classes=4)
 LOGITS, THREAT = np.asarray(MODEL(X)), jrb.Linf(0.3)
 

@@ -8,6 +8,8 @@ import jaxrobust as jrb
 from jaxrobust.transforms.precision import emulate_matmuls
 from tests.models import KEY, affine, linear
 
+pytestmark = pytest.mark.integration
+
 EPS, ROWS = 0.05, 64
 SMOOTH, X, Y = linear(rows=ROWS)
 W, B = SMOOTH.weights
@@ -68,7 +70,6 @@ def test_a_search_goes_on_from_a_tie_to_a_point_that_clears_it():
     assert (np.asarray(jrb.margin(MODEL(found.x_adv), LABELS)) > 0).all()
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("detector", [None, lambda x: 0 * x[:, 0]], ids=["alone", "detector"])
 def test_a_report_on_rounded_logits_has_the_exact_count(detector):
     model = jrb.from_function(lambda params, x: jnp.round(affine(params, x)), PARAMS)
@@ -79,7 +80,6 @@ def test_a_report_on_rounded_logits_has_the_exact_count(detector):
     assert jrb.verify(report, model, detector=detector).passed
 
 
-@pytest.mark.integration
 def test_measure_and_sweep_count_ties_alike():
     measured = jrb.measure(MODEL, THREAT, X, LABELS, key=KEY, preset="quick", checks=False)
     np.testing.assert_array_equal(measured.examples.success, FLIPS)
@@ -87,7 +87,6 @@ def test_measure_and_sweep_count_ties_alike():
     np.testing.assert_array_equal(swept.flipped[0], FLIPS)
 
 
-@pytest.mark.integration
 def test_the_smallest_perturbation_ends_where_the_tie_begins():
     report = jrb.minimum_perturbation(MODEL, jrb.Linf(0.3), X, LABELS, key=KEY, checks=False)
     exact = abs(affine(PARAMS, X)[:, 1] - 0.5) / abs(SLOPE).sum()

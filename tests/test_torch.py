@@ -173,6 +173,7 @@ def rounded(x):
     ],
     ids=["in the model", "as search_model"],
 )
+@pytest.mark.integration
 def test_a_straight_through_estimator_gets_its_number_in_inference_mode(stage, guide):
     def linear(stage):
         torch.manual_seed(0)

@@ -16,6 +16,8 @@ from tests.models import (
     splitting_eps,
 )
 
+pytestmark = pytest.mark.integration
+
 torch = peer("torch")
 nn = torch.nn
 
@@ -69,7 +71,6 @@ def test_mc_dropout_must_be_declared_and_the_refusal_names_the_layer():
         jrb.evaluate(jrb.from_torch(mc_dropout()), THREAT, X, Y, **QUICK)
 
 
-@pytest.mark.integration
 def test_mc_dropout_stays_on_and_scores_what_the_report_says():
     net = mc_dropout()
     report = jrb.evaluate(jrb.from_torch(net, stochastic=True), THREAT, X, Y, **QUICK)

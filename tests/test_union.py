@@ -44,6 +44,7 @@ def report(folder):
     return evaluate(folder=folder)
 
 
+@pytest.mark.integration
 def test_a_row_survives_only_if_it_survives_each(report):
     assert_is_the_union(report)
     assert report.cost == report.reports[0].cost + report.reports[1].cost
