@@ -22,6 +22,12 @@ def under_transformation() -> bool:
         return type(trace).__name__ != "EvalTrace"
 
 
+def on_device(device: jax.Device) -> Any:
+    """The sharding of an array that is whole on one device. Its name differs by version."""
+    make: Any = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """Whether XLA, or a library that it calls, could not allocate."""
     signs = "RESOURCE_EXHAUSTED", "Out of memory", "ALLOC_FAILED"

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxrobust.arrays import AnyArray, count, is_sharded
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
-from jaxrobust.program.compat import Jitted, under_transformation
+from jaxrobust.program.compat import Jitted, on_device, under_transformation
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.devices import Devices, read_devices
 from jaxrobust.runtime.meshes import callers_mesh, row_axes
@@ -187,7 +187,7 @@ class Placement:
             return tree
         sharding: Any = NamedSharding(self.mesh, spec)
         if self.mesh.size == 1:
-            sharding = SingleDeviceSharding(self.mesh.devices.item())
+            sharding = on_device(self.mesh.devices.item())
         place = hosts.scatter if self.spans_hosts else jax.device_put
 
         def one(leaf: Any) -> Any:
