@@ -17,15 +17,15 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture
 def compiled():
-    """The thread that compiled each program."""
-    threads = []
+    """The name of each program that is compiled, and the thread that compiles it."""
+    programs = []
 
-    def note(event, seconds, **_):
+    def note(event, seconds, fun_name="", **_):
         if event.endswith("backend_compile_duration"):
-            threads.append(threading.current_thread())
+            programs.append((fun_name, threading.current_thread()))
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    yield threads
+    yield programs
     jax.monitoring.unregister_event_duration_listener(note)
 
 
@@ -39,7 +39,7 @@ def evaluate(seed=0, eps=0.03, key=KEY, rows=40):
 def test_compiling_ahead_changes_nothing(compiled, monkeypatch):
     jax.clear_caches()
     ahead = evaluate()
-    assert set(compiled) - {threading.current_thread()}
+    assert {thread for _, thread in compiled} - {threading.current_thread()}
     monkeypatch.setattr(Session, "compile_ahead", lambda *_: None)
     plain = evaluate()
     assert replace(ahead, seconds=None).details() == replace(plain, seconds=None).details()
@@ -66,12 +66,19 @@ def test_a_second_wrapper_with_other_weights_radius_and_key_compiles_nothing(com
     assert not compiled
 
 
-def test_padding_to_a_bucket_changes_nothing(monkeypatch):
-    padded = evaluate(rows=40)
+def test_row_counts_in_one_bucket_share_programs_and_padding_changes_nothing(compiled, monkeypatch):
+    def on_shards():
+        return [name for name, _ in compiled if "on_each_shard" in name]
+
+    evaluate(rows=64)
+    compiled.clear()
+    padded = evaluate(rows=37)
+    assert not on_shards()
     assert padded.counts.n_flipped
     assert padded.counts.n_survivors
     monkeypatch.setattr("jaxrobust.host.blocks.bucket", lambda rows: rows)
-    plain = evaluate(rows=40)
+    plain = evaluate(rows=37)
+    assert on_shards()
     assert padded.counts == plain.counts
     assert all(check.verdict == plain.checks[name].verdict for name, check in padded.checks.items())
     np.testing.assert_allclose(padded.examples.x_adv, plain.examples.x_adv, atol=1e-6)
