@@ -119,6 +119,13 @@ def where_rows(condition: Bool[Array, "..."], chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(per_row(condition, a), a, b), chosen, other)
 
 
+def batch_shapes(tree: PyTree, rows: int) -> PyTree:
+    """The shape and dtype of every leaf, for a batch of so many rows."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), tree
+    )
+
+
 def take_rows(tree: T, index: Any) -> T:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

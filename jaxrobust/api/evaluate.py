@@ -194,7 +194,7 @@ def _evaluate(
         reporter.checks = [fidelity, *classifier.checks]
         if fidelity.verdict == Verdict.FAIL:
             return _not_attacked(reporter)
-        if (report := session.finished_report()) is not None:
+        if (report := session.folder.finished_report()) is not None:
             return (
                 report
                 if deployed is None

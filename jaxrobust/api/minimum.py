@@ -127,7 +127,7 @@ def minimum_perturbation(
     problem = plan.fit(replace(problem, nearest=True))
     settings = {"protocol": "minimum", "stages": plan.stages, "checks": checks, "adapt": adapt}
     with open_session(problem, settings, folder, progress) as session:
-        if (report := session.finished_report()) is not None:
+        if (report := session.folder.finished_report()) is not None:
             return report
         session.charge(spent + checked.cost)
         session.widen_margin(checked.margin)

@@ -93,7 +93,7 @@ def sweep(
     together = _room_for_copies(problem) if chunk is None else int(count(chunk, "chunk"))
     settings = {"protocol": "sweep", "grid": [space.attacks, space.threats]}
     with open_session(problem, settings, folder, progress) as session:
-        if (report := session.finished_report()) is not None:
+        if (report := session.folder.finished_report()) is not None:
             return report
         trials = Trials(space, session)
         state = session.state

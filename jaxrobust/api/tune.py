@@ -105,7 +105,7 @@ def tune(
         raise InputError("The largest eps would always win. To compare radii, use jrb.sweep.")
     settings = {"protocol": "tune", "grid": space.attacks, "share": share}
     with open_session(problem, settings, folder, progress) as session:
-        if (report := session.finished_report()) is not None:
+        if (report := session.folder.finished_report()) is not None:
             return report
         trials = Trials(space, session)
         price = np.array([_price(problem, each) for each in space.attacks])

@@ -97,9 +97,7 @@ def _is_wrong(
 ) -> Bool[Array, " rows"]:
     assert answer.gradient is not None
     each_total = jax.vmap(jax.vmap(total))
-    # The loss's tangent has no curvature or rounding of its own.
-    weights = objective.cotangent(answer.outputs, rows.aim)
-    changes = jnp.where(weights == 0, 0, weights * (jnp.stack(moved) - answer.outputs))
+    changes = objective.linear_changes(answer.outputs, jnp.stack(moved), rows.aim)
     up, down = jnp.split(each_total(changes), 2)
     upper, lower = jnp.split(widen(jnp.stack(ends)), 2)
     claimed = each_total(jnp.nan_to_num(answer.gradient) * (upper - lower))

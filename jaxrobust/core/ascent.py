@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrobust.arrays import cast_floats, is_traced, where_rows, widen
 from jaxrobust.attacks.base import Attack, Probe
-from jaxrobust.core.slots import submitted
-from jaxrobust.threats.base import Point, Threat
+from jaxrobust.core.slots import next_state, submitted
+from jaxrobust.threats.base import Threat
 from jaxrobust.threats.per_row import Limits
 from jaxrobust.transforms.eot import eot
 from jaxrobust.transforms.fast import fast_on_cpu
@@ -134,13 +134,13 @@ class Ascent(NamedTuple):
         return eot(fn, self.attack.gradient_draws) if self.stochastic else fn
 
     def _tell(self, states: list[Any], index: Array, loss: Array, gradients: Points) -> list[Any]:
-        def step(own: Threat, state: Any, loss: Array, gradient: Point, origin: Point) -> Any:
-            probe = Probe(index, loss.astype(origin.dtype), gradient, jnp.zeros((), bool))
-            return cast_floats(self.attack.step(state, probe, own, origin), origin.dtype)
-
+        indices = jnp.full_like(loss, index, jnp.int32)
+        no_success = jnp.zeros_like(loss, bool)
         stepped = []
         for part, state, gradient in zip(self.parts, states, gradients, strict=True):
-            after = part.threat.map(step, part.limits, state, loss, gradient, widen(part.clean))
+            origin = widen(part.clean)
+            probe = Probe(indices, loss.astype(origin.dtype), gradient, no_success)
+            after = next_state(self.attack, part.threat, state, probe, origin, part.limits)
             stepped.append(sharded_like(after, part.clean))
         return stepped
 

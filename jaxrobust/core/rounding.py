@@ -13,7 +13,7 @@ from jaxrobust.core.rows import Rows
 from jaxrobust.models.combine import with_one_key
 from jaxrobust.objectives.rule import Rule
 from jaxrobust.runtime.placement import Placement
-from jaxrobust.runtime.rows import Passes, share_out
+from jaxrobust.runtime.rows import no_passes, share_out
 from jaxrobust.transforms.precision import at_highest_precision, in_bfloat16
 
 _ROWS = 16
@@ -57,7 +57,7 @@ def _measure(
     kernels, goal = shared
     rows, clean = placement.compute_whole(_first_rows, batch)
     rounds = not placement.on_cpu or kernels.emulates_rounding
-    passes: Passes = np.zeros(2, np.int32)
+    passes = no_passes()
     outputs: list[Array | None] = []
     for kernel in (kernels.deployed, kernels.highest if rounds else None, kernels.narrow):
         if kernel is None:

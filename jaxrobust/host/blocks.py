@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.arrays import take_rows
+from jaxrobust.arrays import batch_shapes, take_rows
 from jaxrobust.core.problem import Problem, within_memory
 from jaxrobust.core.rows import Rows
 from jaxrobust.core.search import begin
@@ -72,10 +72,7 @@ class Blocks:
         def result(rows: Rows, state: State) -> T:
             return step(replace(problem, rows=rows), state)[1]
 
-        def block(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype)
-
-        return jax.eval_shape(result, *jax.tree.map(block, (problem.rows, self.state())))
+        return jax.eval_shape(result, *batch_shapes((problem.rows, self.state()), self.size))
 
     def hold(self, state: State) -> None:
         """Take a later state of the block that is on the devices."""

@@ -70,12 +70,12 @@ class Folder:
             (self.path / claim.CHECKPOINT).unlink(missing_ok=True)
         return report
 
-    def finished_report(self, fingerprint: Mapping[str, str]) -> Any:
-        """The report of a run, if that has come to its end here. Every host must ask."""
+    def finished_report(self) -> Any:
+        """The report of this very run, if it has come to its end here. Every host must ask."""
         is_there = (
             self.stored is not None
             and self.stored.is_finished
-            and self.stored.fingerprint == fingerprint
+            and self.stored.fingerprint == summarised(self.fingerprint)
         )
         if not self._share(b"yes" if is_there else b""):
             return None

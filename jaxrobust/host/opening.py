@@ -52,10 +52,6 @@ class ReportingSession(Session):
         for index in self.blocks.indices if margin else ():
             self.visit(index, lambda problem, state: (with_margin(state, margin), None))
 
-    def finished_report(self) -> Any:
-        """The folder's report, if an earlier call took this very run to its end."""
-        return self.folder.finished_report(self.provenance.fingerprint)
-
     def report(
         self,
         kind: type[R],

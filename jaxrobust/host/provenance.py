@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PRNGKeyArray
 
-from jaxrobust.arrays import widen
+from jaxrobust.arrays import batch_shapes, widen
 from jaxrobust.core.problem import Problem
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.goals import read_goal
@@ -28,6 +28,8 @@ from jaxrobust.storage.copies import private
 from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
 
+_ROWS = 2
+"""The batch that programs are digested on. Stored digests were made with this size."""
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|\bid=\d+")
 _OF_OUTPUTS_AND_LABELS = ("loss", "success", "metric")
 """The fields of a goal or an attack that hold a function of `(outputs, y)`."""
@@ -74,14 +76,9 @@ def of_problem(problem: Problem, settings: Mapping[str, Any]) -> dict[str, str]:
 
 def model_digests(model: Model, x: Any, context: Any = None) -> tuple[str, str]:
     """Those of the arrays that a model holds or closes over, and of its jaxpr and derivatives."""
-    example = *_two_rows((x, context)), jax.random.key(0)
+    example = *batch_shapes((x, context), _ROWS), jax.random.key(0)
     apply = functools.partial(_outputs, model)
     return _traced_digests(apply, example, model.weights, has_derivative=not model.on_host)
-
-
-def _two_rows(tree: Any) -> Any:
-    """The shapes of a small batch. Stored digests were made with this size."""
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((2, *a.shape[1:]), a.dtype), tree)
 
 
 def _outputs(model: Model, x: Any, context: Any, key: PRNGKeyArray) -> jax.Array:
@@ -186,7 +183,7 @@ class _Describer:
         """A goal passes the outputs or its logits, and an attack may pass a target too."""
         if self.model is None:
             return []
-        x, context, y = _two_rows((self.x, self.context, self.aim.y))
+        x, context, y = batch_shapes((self.x, self.context, self.aim.y), _ROWS)
         apply = functools.partial(_outputs, self.model)
         outputs = jax.eval_shape(lambda *a: widen(apply(*a)), x, context, jax.random.key(0))
         logits = jax.eval_shape(lambda outputs: read_goal(self.goal).logits(outputs), outputs)

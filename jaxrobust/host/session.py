@@ -147,10 +147,9 @@ class Session(Run):
             state, records = run_stages(problem, state, problem.key_for(purpose), stages)
             return state, [record.effort for record in records]
 
-        like = [self.state.effort for _ in fit_stages(self.problem, stages)]
-        self.note(
-            records_of(self.problem, stages, self.on_every_row(purpose.name, step, like=like))
-        )
+        fitted = fit_stages(self.problem, stages)
+        efforts = self.on_every_row(purpose.name, step, like=[self.state.effort] * len(fitted))
+        self.note(records_of(self.problem, fitted, efforts))
         self.forecast.searched()
 
     def check(

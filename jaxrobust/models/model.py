@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import float_leaf, widen
+from jaxrobust.arrays import batch_shapes, float_leaf, widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.layouts import Shape, advising_on_layout
 from jaxrobust.models.snapshot import Snapshot
@@ -263,9 +263,6 @@ class Model(eqx.Module):
         return all(part.is_traced() for part in self.parts()) if self.wraps else self.on_host
 
     def _trace_through(self, x: Any, snapshot: Snapshot, rows: int) -> None:
-        def batch(like: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
-
         def key() -> PRNGKeyArray | None:
             return jax.random.key(0, impl="threefry2x32") if self.stochastic else None
 
@@ -277,9 +274,9 @@ class Model(eqx.Module):
             example = jax.tree.map(shape_and_dtype, self), jax.ShapeDtypeStruct(shape, x.dtype)
             trace(lambda model, x: model._call(x, key()), *example)
 
-        model = self.given(jax.tree.map(batch, self.context))
-        with advising_on_layout(batch(x).shape, attempt):
-            trace(forward, jax.tree.map(shape_and_dtype, model), batch(x))
+        batch, context = batch_shapes((x, self.context), rows)
+        with advising_on_layout(batch.shape, attempt):
+            trace(forward, jax.tree.map(shape_and_dtype, self.given(context)), batch)
 
     def _replace(self, **changes: Any) -> "Model":
         model = copy.copy(self)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
-from jaxrobust.arrays import widen
+from jaxrobust.arrays import batch_shapes, widen
 from jaxrobust.models.snapshot import ROWS
 from jaxrobust.objectives.custom import Goal
 from jaxrobust.objectives.decisions import Worse
@@ -58,14 +58,16 @@ class Objective(eqx.Module):
             return of(self.loss)
         return jnp.where(self.use_margin, of(margin), of(self.loss))
 
+    def linear_changes(self, outputs: Array, moved: Array, aim: Aim) -> Array:
+        """Each output's effect on the loss's tangent, which adds no curvature or rounding."""
+        weights = self.cotangent(outputs, aim)
+        return jnp.where(weights == 0, 0, weights * (moved - outputs))
+
 
 def _identify(goal: Rule, loss: Loss, outputs: Any, aim: Aim) -> Hashable:
     """The library's own goals and losses close over nothing."""
     if goal.trusts(loss) and not isinstance(goal, Goal | Worse):
         return None
-
-    def batch(like: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((ROWS, *like.shape[1:]), like.dtype)
 
     def readings(goal: Rule, outputs: Array, aim: Aim) -> tuple[Array, ...]:
         outputs = widen(outputs)
@@ -74,6 +76,6 @@ def _identify(goal: Rule, loss: Loss, outputs: Any, aim: Aim) -> Hashable:
         return losses, goal.correct(outputs, aim), goal.measure(outputs, aim)
 
     try:
-        return identify(trace(readings, goal, *jax.tree.map(batch, (outputs, aim)))[0])
+        return identify(trace(readings, goal, *batch_shapes((outputs, aim), ROWS))[0])
     except jax.errors.JAXTypeError:  # A loss in NumPy is called on the host, as it is then.
         return None

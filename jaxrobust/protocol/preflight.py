@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import jax
 
+from jaxrobust.arrays import batch_shapes
 from jaxrobust.attacks.base import Attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.errors import InputError
@@ -35,9 +36,7 @@ def refuse_misfits(
             "jrb.evaluate_queries."
         )
     outputs = problem.survey().outputs
-    aim = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct((len(outputs), *a.shape[1:]), a.dtype), problem.rows.aim
-    )
+    aim = batch_shapes(problem.rows.aim, len(outputs))
     jax.eval_shape(lambda outputs: goal.check_outputs(outputs), outputs)
     for attack in attacks:
         require_fit(problem, attack)

@@ -201,9 +201,10 @@ class Placement:
 def choose_placement(models: Sequence[Model], x: AnyArray, where: Where) -> Placement:
     """Choose the devices and the tile. The first model is the one that gives the gradients."""
     mesh, axes = _mesh_and_axes(models, x, where.devices)
-    on_cpu = None
-    tiling = choose_tiling(models[0], x)
-    if not under_transformation():
+    if under_transformation():
+        on_cpu = None
+        tiling = choose_tiling(models[0], x)
+    else:
         on_cpu = mesh.local_devices[0].platform == "cpu"
         tiling = choose_tiling(models[0], x, memory_of(mesh.local_devices[0]))
     rows = bucket(-(-len(x) // math.prod(mesh.shape[axis] for axis in axes)))

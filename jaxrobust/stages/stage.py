@@ -78,16 +78,16 @@ def run_stages(
 
     items = [(np.int32(number), _unnamed(stage)) for number, stage in enumerate(fitted)]
     state, efforts = for_each(step, state, items, state.effort, [stage.name for stage in fitted])
-    return state, records_of(problem, stages, efforts)
+    return state, records_of(problem, fitted, efforts)
 
 
 def records_of(
-    problem: Problem, stages: Sequence[Stage], efforts: Sequence[Effort]
+    problem: Problem, fitted: Sequence[Stage], efforts: Sequence[Effort]
 ) -> list[Record]:
-    """A record for each stage that applies, from what each spent."""
+    """A record for each stage that `fit_stages` gave, from what each spent."""
     return [
         Record.of(problem, stage.name, getattr(stage, "attack", None), effort)
-        for stage, effort in zip(fit_stages(problem, stages), efforts, strict=True)
+        for stage, effort in zip(fitted, efforts, strict=True)
     ]
 
 

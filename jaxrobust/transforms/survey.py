@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxrobust.arrays import AnyArray
+from jaxrobust.arrays import AnyArray, batch_shapes
 from jaxrobust.models.model import Model, shape_and_dtype
 from jaxrobust.models.snapshot import ROWS
 from jaxrobust.program.compat import open_jaxpr, scan_arity
@@ -65,12 +65,8 @@ def survey(model: Model, x: AnyArray) -> Survey:
 
 def without_values(model: Model, x: AnyArray, rows: int) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
     """All that a trace on so many rows depends on: the structure, its leaves' types, and x's."""
-
-    def batch(like: AnyArray) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)
-
-    leaves, structure = jax.tree.flatten(model.given(jax.tree.map(batch, model.context)))
-    return structure, tuple(map(shape_and_dtype, leaves)), batch(x)
+    leaves, structure = jax.tree.flatten(model.given(batch_shapes(model.context, rows)))
+    return structure, tuple(map(shape_and_dtype, leaves)), batch_shapes(x, rows)
 
 
 @functools.lru_cache(maxsize=64)

@@ -180,9 +180,8 @@ def _loss_change(objective: Objective, outputs: Array, moved: Array, aim: Aim) -
     """How the loss changes when the outputs move."""
     if not objective.goal.trusts(objective.loss):
         return losses(objective, moved, aim) - losses(objective, outputs, aim)
-    # The tangent of a loss that is not under test adds no curvature or rounding of its own.
-    weights = objective.cotangent(outputs, aim)
-    return jnp.where(weights == 0, 0, weights * (moved - outputs)).reshape(len(outputs), -1).sum(1)
+    # A loss that is not under test is replaced by its tangent.
+    return objective.linear_changes(outputs, moved, aim).reshape(len(outputs), -1).sum(1)
 
 
 def _choose_coordinates(key: PRNGKeyArray, gradient: Array, count: int) -> Array:

@@ -22,7 +22,6 @@ from jaxrobust.models.host import HostFunction, own_loss_gradient
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import Loss, cross_entropy, loss_name, read_loss
 from jaxrobust.objectives.rule import Rule
-from jaxrobust.program.compat import under_transformation
 from jaxrobust.runtime.meshes import callers_mesh, on_the_host
 from jaxrobust.runtime.monitor import current_monitor
 from jaxrobust.runtime.placement import Where
@@ -79,8 +78,6 @@ def check_gradient(
         >>> jrb.check_gradient(model, x, y, key=jax.random.key(2), loss_gradient=mean).cause
         'batch_mean'
     """
-    if under_transformation():
-        raise InputError("check_gradient runs on the host. Under jit, use jrb.gradient_errors.")
     inputs = int(count(inputs, "inputs", 2))
     coordinates = int(count(coordinates, "coordinates"))
     problem = read_problem(
