@@ -19,7 +19,7 @@ gc.set_threshold(100_000)
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 if importlib.util.find_spec("torch") is None:
-    collect_ignore = ["jaxrobust/importers/pytorch"]
+    collect_ignore = ["jaxrobust/importers/pytorch", "jaxrobust/autoattack.py"]
 
 
 @pytest.fixture(autouse=True, scope="module")

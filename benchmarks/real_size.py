@@ -1,7 +1,7 @@
 """PGD at its full budget through `from_torch`, beside torchattacks, on four real-size models.
 
 The weights are random, since every step is taken whatever they are. Each row's label is the
-model's own prediction. Both libraries attack the same module.
+model's own prediction. Both libraries attack the same module. A run of no steps warms ours up.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import torch
 import torchattacks
 from torch import nn
@@ -62,22 +61,28 @@ def built(name: str, rows: int) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
 
 def measure(name: str, rows: int, steps: int, repeats: int) -> list[str]:
     net, x, y = built(name, rows)
-    model, attack = jrb.from_torch(net, compile=True), jrb.PGD(steps, step_size=STEP_SIZE)
+    attack = jrb.PGD(steps, step_size=STEP_SIZE)
     peer = torchattacks.PGD(net, EPS, STEP_SIZE * EPS, steps)
 
-    def ours() -> int:
-        result = jrb.run(attack, model, jrb.Linf(EPS), x, y, key=jax.random.key(0), until="budget")
-        return int(result.success.sum())
+    def ours(model: jrb.Model, attack: jrb.PGD = attack) -> None:
+        result = jrb.run(attack, model, jrb.Linf(EPS), x, y, key=0, until="budget")
+        flips[model is default] = int(result.success.sum())
 
-    def theirs() -> int:
-        return int((net(peer(x, y)).argmax(1) != y).sum())
+    def theirs() -> None:
+        flips["theirs"] = int((net(peer(x, y)).argmax(1) != y).sum())
 
-    (flips, first), their_flips = common.timed(ours), theirs()
-    times = common.in_turn({"ours": ours, "theirs": theirs}, repeats)
-    warm, slow = (statistics.median(seconds) for seconds in times.values())
-    ratio = common.median_ratio(times["theirs"], times["ours"])
-    cells = f"{slow:.1f} s", f"{warm:.1f} s", f"{ratio:.2f}", f"{flips}, {their_flips}"
-    return [name, *cells, f"{first - warm:.0f} s"]
+    flips: dict[object, int] = {}
+    direct, default = jrb.from_torch(net, compile=False), jrb.from_torch(net)
+    warm_up = [common.timed(partial(ours, m, jrb.PGD(0)))[1] for m in (direct, default)]
+    runs = {"theirs": theirs, "direct": partial(ours, direct), "default": partial(ours, default)}
+    slow, *times = common.in_turn(runs, repeats).values()
+    return [
+        name,
+        f"{statistics.median(slow):.1f} s",
+        *(f"{common.median_ratio(slow, each):.2f}" for each in times),
+        ", ".join(map(str, flips.values())),
+        ", ".join(f"{seconds:.0f} s" for seconds in warm_up),
+    ]
 
 
 def main() -> None:
@@ -92,10 +97,10 @@ def main() -> None:
     common.print_header(
         "Model",
         "torchattacks",
-        "`run`",
-        "Speed-up",
-        "Flips: ours, theirs",
-        "Translating, compiling",
+        "Speed-up: `compile=False`",
+        "By default",
+        "Flips",
+        "Warming up",
     )
     for name in arguments.only:
         common.print_row(measure(name, arguments.rows, arguments.steps, arguments.repeats))

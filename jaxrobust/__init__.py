@@ -17,6 +17,7 @@ from jaxrobust.api.verify import verify
 from jaxrobust.attacks import (
     APGD,
     DDN,
+    FAB,
     FGSM,
     FMN,
     MIM,
@@ -76,14 +77,18 @@ from jaxrobust.reports.report import Report
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.reports.union import UnionReport
 from jaxrobust.runtime.devices import use_cpu_cores
+from jaxrobust.runtime.memory import share_memory
 from jaxrobust.threats import L0, L1, L2, Linf, PerRow, Threat
 from jaxrobust.transforms import central_differences, eot
 from jaxrobust.transforms.jpeg import differentiable_jpeg
 from jaxrobust.transforms.repairs import Obstacle, find_obstacles, repair
 
+share_memory()
+
 __all__ = [
     "APGD",
     "DDN",
+    "FAB",
     "FGSM",
     "FMN",
     "L0",

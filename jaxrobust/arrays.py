@@ -78,10 +78,12 @@ def count(value: Any, name: str, low: int = 1) -> AnyArray:
 
 
 def as_key(key: Any) -> PRNGKeyArray:
-    """Accept a typed key or a legacy `PRNGKey`, and give a Threefry key.
+    """Accept a typed key, a legacy `PRNGKey` or, outside a trace, a seed. Give a Threefry key.
 
     Under `vmap`, the `rbg` keys that are usual on a TPU draw for all rows from the first's key.
     """
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return _seeded(int(key))
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == np.uint32 and shape in ((2,), (4,)):
         key = jax.random.wrap_key_data(key, impl=_THREEFRY if shape == (2,) else "rbg")
@@ -89,11 +91,25 @@ def as_key(key: Any) -> PRNGKeyArray:
         not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key))
         or key.ndim
     ):
-        raise InputError(f"key must be one JAX random key, such as jax.random.key(0): got {key!r}.")
+        raise InputError(
+            f"key must be an integer or one JAX random key, such as jax.random.key(0): got {key!r}."
+        )
     if str(jax.random.key_impl(key)) == _THREEFRY:
         return key
     words = jax.random.key_data(key)
     return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY))
+
+
+def _seeded(seed: int) -> PRNGKeyArray:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"An integer key must be from 0 to 2**32 - 1: got {seed}.")
+    key = jax.random.key(np.uint32(seed), impl=_THREEFRY)
+    if is_traced(key):
+        raise InputError(
+            "Under jit, an integer key would make the same draws in every call. Pass a key from "
+            "jax.random.key or jax.random.split as an argument of the jitted function."
+        )
+    return key
 
 
 def widen(x: ArrayLike) -> Array:

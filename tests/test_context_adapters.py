@@ -83,7 +83,7 @@ def test_a_module_that_reads_its_lengths_is_tried_on_real_ones_and_called_on_the
     module = Packed()
     model, (check,), *_ = checked_translation(jrb.from_torch(module), X, KEY, LENGTHS)
     assert model.on_host
-    assert "called on the host" in check.finding
+    assert "runs as it is" in check.finding
     expected = module(torch.tensor(X), torch.tensor(LENGTHS)).detach()
     outputs = jax.jit(lambda x, lengths: model(x, context=lengths))(X, LENGTHS)
     np.testing.assert_allclose(outputs, expected, atol=1e-6)

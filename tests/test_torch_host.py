@@ -98,7 +98,7 @@ def test_what_cannot_be_split_runs_on_the_host_whole(module):
     model = jrb.from_torch(module.eval())
     dtype = next(module.parameters()).dtype
     assert_same(lambda x: module(x.to(dtype)).float(), X, model)
-    assert model.note.startswith("The PyTorch module is called on the host, because")
+    assert model.note.startswith("The PyTorch module runs as it is, on cpu, because")
     assert model.current(X).on_host
 
 

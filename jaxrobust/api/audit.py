@@ -38,7 +38,7 @@ def audit(
     y: Any,
     x_adv: Any,
     *,
-    key: PRNGKeyArray | None = None,
+    key: PRNGKeyArray | int | None = None,
     goal: Rule | None = None,
     draws: int = 64,
     devices: Devices = None,

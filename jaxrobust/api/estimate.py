@@ -95,7 +95,7 @@ def estimate(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     **options: Any,
 ) -> Estimate:
     """Say how long `evaluate` would take with the same arguments, and how many passes.

@@ -54,7 +54,7 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     preset: str | Sequence[Stage] = "standard",
     attacks: Sequence[Attack] | Attack | None = None,
     goal: Rule | None = None,
@@ -89,8 +89,9 @@ def evaluate(
         x: A float array, a memory map, a PyTorch tensor, or an iterable of batches, each of `x`
             or of `(x, y)`.
         y: Labels, or whatever a custom goal takes.
-        key: Decides every random draw.
-        preset: `"quick"`, `"standard"` or `"thorough"`, or a list of stages.
+        key: A JAX key or an integer, which decides every random draw.
+        preset: `"quick"`, `"standard"` or `"thorough"`, or a list of stages. `"autoattack"` is
+            AutoAttack's standard ensemble, with nothing repaired.
         attacks: Your own attacks, in place of the preset. Each gets the survivors of the last.
         goal: Misclassification by default, or `Targeted(targets)`, or `Goal(loss, success)`.
         surrogate: Another model for the same task, for the transfer check.
@@ -216,7 +217,14 @@ def _attack(evaluation: Evaluation, reporter: Reporter) -> EvaluationReport:
     if plan.is_checked:
         checks.append(_binarization(session, evaluation.features, plan))
     steps = least_steps(evaluation.problem, session.state, plan.stages)
-    return reporter.finished(checks, budget_in_words(reporter.search, steps), plan.retry_stages)
+    report = reporter.finished(checks, budget_in_words(reporter.search, steps), plan.retry_stages)
+    problem = evaluation.problem
+    is_plain = not problem.model.stochastic and problem.search_model is None
+    return replace(
+        report,
+        flipped_by_checks=report.examples.success & session.state.flipped & ~protocol.searched,
+        by_autoattack=plan.is_autoattack and is_plain,
+    )
 
 
 def _not_attacked(reporter: Reporter) -> EvaluationReport:

@@ -27,7 +27,7 @@ def masking_ladder(
     x: ArrayLike,
     y: Any,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     goal: Rule | None = None,
     surrogate: Model | None = None,
     eot_samples: int = 1,

@@ -47,7 +47,7 @@ def minimum_perturbation(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     preset: str = "standard",
     attacks: Sequence[Attack] | Attack | None = None,

@@ -35,7 +35,7 @@ def evaluate_queries(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     budget: int,
     attack: QueryAttack | None = None,
     goal: Rule | None = None,
@@ -115,7 +115,7 @@ def _strongest_for(job: MeteredJob) -> QueryAttack:
     coarse = interface.decimals is not None and interface.decimals <= _COARSE_DECIMALS
     coarse |= interface.output == "logits" and interface.top_k == 1
     if interface.output != "labels" and (job.goal.has_metric or not coarse):
-        return Square() if isinstance(threat, Square.norms) else NES()
+        return Square() if isinstance(threat, Linf | L2) else NES()
     if isinstance(threat, Linf):
         return RayS()
     return HopSkipJump() if isinstance(threat, L2) else RandomNoise()

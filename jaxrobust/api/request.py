@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import setting, take_rows
+from jaxrobust.arrays import as_key, setting, take_rows
 from jaxrobust.attacks.base import Attack
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.core.problem import Problem, read_problem
@@ -85,7 +85,7 @@ class Request:
         x: Any,
         y: PyTree,
         *,
-        key: PRNGKeyArray,
+        key: PRNGKeyArray | int,
         preset: str | Sequence[Stage],
         attacks: Sequence[Attack] | Attack | None,
         goal: Rule | None,
@@ -114,7 +114,7 @@ class Request:
             model=require_model(model),
             data=data,
             row_ids=row_ids,
-            key=key,
+            key=as_key(key),
             goal=goal,
             plan=plan,
             search_model=search_model and guarded(search_model, goal, detector)[0],

@@ -39,7 +39,7 @@ def run(
     x: ArrayLike,
     y: Any,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     goal: Rule | None = None,
     until: Until = "success",

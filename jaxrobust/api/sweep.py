@@ -35,7 +35,7 @@ def sweep(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     goal: Rule | None = None,
     search_model: Model | None = None,

@@ -56,7 +56,7 @@ def evaluate_transfer(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     budget: int,
     protocol: Protocol = "fixed",

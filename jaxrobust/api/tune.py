@@ -49,7 +49,7 @@ def tune(
     x: Any,
     y: Any = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     attack: Attack | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,

@@ -4,6 +4,7 @@ from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.base import Attack, GradientAttack, Probe
 from jaxrobust.attacks.coordinates import CoordinateDifferences
 from jaxrobust.attacks.ddn import DDN
+from jaxrobust.attacks.fab import FAB
 from jaxrobust.attacks.fgsm import FGSM
 from jaxrobust.attacks.fmn import FMN
 from jaxrobust.attacks.hop_skip_jump import HopSkipJump
@@ -22,6 +23,7 @@ from jaxrobust.attacks.table_search import TableSearch
 __all__ = [
     "APGD",
     "DDN",
+    "FAB",
     "FGSM",
     "FMN",
     "MIM",

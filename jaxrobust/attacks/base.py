@@ -63,6 +63,10 @@ class Attack(eqx.Module):
     def step(self, state: Any, probe: Probe, threat: Threat, origin: Point) -> Any:
         """The next state, given what the model said about `state.x`."""
 
+    def is_last(self, state: Any, index: Array) -> Bool[Array, "..."]:
+        """Whether each of a batch of points, after so many others, is the last of its restart."""
+        return index >= self.steps
+
     def start_from(self, state: Any, x: Point) -> Any:
         """A first state that begins at `x` instead."""
         return state._replace(x=x)

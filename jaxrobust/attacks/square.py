@@ -15,6 +15,7 @@ from jaxrobust.arrays import AnyArray, count, setting, total, unit_l2
 from jaxrobust.attacks.query import Answer, QueryAttack, channel_axis
 from jaxrobust.objectives.losses import Loss, read_loss
 from jaxrobust.threats.base import Point, Scalar, Threat
+from jaxrobust.threats.l1 import L1
 from jaxrobust.threats.l2 import L2
 from jaxrobust.threats.linf import Linf
 
@@ -22,6 +23,8 @@ _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000], np.float3
 """The shares of the budget after which the window's area halves."""
 
 _TILES = 5
+_SPARSER = 3
+"""Under L1, a proposal is so many times too large, and its projection then sparse."""
 
 
 class SquareState(NamedTuple):
@@ -34,7 +37,7 @@ class SquareState(NamedTuple):
 
 
 class Square(QueryAttack):
-    """A random search over windows, with scores alone. It works under Linf and L2.
+    """A random search over windows, with scores alone. It works under Linf, L2 and L1.
 
     Update: redraw the perturbation in one random window, and keep that if the loss rises. Windows
     shrink as the budget is spent. A window spans all channels, and is a run of features in a table,
@@ -42,12 +45,13 @@ class Square(QueryAttack):
 
     Cost: 1 query a step.
 
-    Paper: Andriushchenko et al. 2020, arXiv 1912.00049.
+    Paper: Andriushchenko et al. 2020, arXiv 1912.00049. Under L1, as in arXiv 2103.01208.
 
     Args:
         queries: The points to try.
         area: The first window's share of the input. The paper uses 0.8 on defended models, and
             0.05 on undefended ImageNet ones.
+        schedule: The queries over which the windows shrink, by default `queries`.
         loss: A per-example loss. The default is the goal's own, or else the margin.
 
     Examples:
@@ -61,19 +65,26 @@ class Square(QueryAttack):
 
     queries: AnyArray
     area: AnyArray
+    schedule: AnyArray | None
     loss: Loss | None = eqx.field(static=True)
 
     consumes = "scores"
-    norms: ClassVar[tuple[type[Threat], ...]] = (Linf, L2)
+    norms: ClassVar[tuple[type[Threat], ...]] = (Linf, L2, L1)
 
     def __init__(
-        self, queries: ArrayLike = 5000, *, area: ArrayLike = 0.8, loss: Loss | str | None = None
+        self,
+        queries: ArrayLike = 5000,
+        *,
+        area: ArrayLike = 0.8,
+        schedule: ArrayLike | None = None,
+        loss: Loss | str | None = None,
     ) -> None:
         self.queries, self.area = count(queries, "queries"), setting(area, "area", high=1)
+        self.schedule = None if schedule is None else count(schedule, "schedule")
         self.loss = read_loss(loss)
 
     def init(self, threat: Threat, origin: Point, key: PRNGKeyArray) -> SquareState:
-        """Start from vertical stripes under Linf, and from a tiling of bumps under L2."""
+        """Start from vertical stripes under Linf, and from a tiling of bumps otherwise."""
         key, draw = jax.random.split(key)
         grid = _Grid(origin.shape)
         pattern = _stripes(grid, draw) if isinstance(threat, Linf) else _tiling(grid, draw)
@@ -87,11 +98,12 @@ class Square(QueryAttack):
         """Keep a strict improvement, and propose the next window."""
         improved = answer.loss > state.loss
         best, grid = jnp.where(improved, state.x, state.best), _Grid(origin.shape)
-        area = self.area * 0.5 ** jnp.sum(answer.index > _HALVINGS * self.queries)
+        schedule = self.queries if self.schedule is None else self.schedule
+        area = self.area * 0.5 ** jnp.sum(answer.index > _HALVINGS * schedule)
         # All of a step's randomness is one draw, since each draw has a high fixed cost.
         key = jax.random.fold_in(state.key, answer.index)
         draws = jax.random.uniform(key, (2 * len(grid.space) + 1 + grid.channels,))
-        propose = _linf_proposal if isinstance(threat, Linf) else _l2_proposal
+        propose = _linf_proposal if isinstance(threat, Linf) else _moved_mass
         x = propose(grid, area, draws, best, threat, origin)
         return SquareState(x, best, jnp.maximum(answer.loss, state.loss), state.key)
 
@@ -133,11 +145,11 @@ class _Grid:
         """One sign for each channel."""
         return jnp.where(draws[-self.channels :] < 0.5, -1, 1).reshape(self.along(self.channel))
 
-    def energy(self, values: Array) -> Array:
-        """The sum of squares in each channel."""
+    def per_channel(self, values: Array) -> Array:
+        """The sum in each channel."""
         if self.channel is None:
-            return total(values**2)
-        return jax.vmap(total, self.channel)(values**2).reshape(self.along(self.channel))
+            return total(values)
+        return jax.vmap(total, self.channel)(values).reshape(self.along(self.channel))
 
 
 def _inside(offsets: list[Array], sides: list[Array]) -> Array:
@@ -193,7 +205,7 @@ def _tiling(grid: _Grid, key: PRNGKeyArray) -> Array:
     return jnp.broadcast_to(jnp.where(draws[tile, channel] < 0.5, -bumps, bumps), grid.shape)
 
 
-def _l2_proposal(
+def _moved_mass(
     grid: _Grid, area: AnyArray, draws: Array, best: Point, threat: Threat, origin: Point
 ) -> Point:
     """Redraw one window, with all the length of a second and any that was unused."""
@@ -206,13 +218,19 @@ def _l2_proposal(
         _inside(grid.offsets(sides, draws[rank:], threat), sides),
     )
 
-    def scaled(values: Array, energy: Array | float) -> Array:
-        have = grid.energy(values)
-        return values * jnp.sqrt(energy / jnp.where(have > 0, have, 1))
+    order = 2 if isinstance(threat, L2) else 1
+
+    def mass(values: Array) -> Array:
+        return grid.per_channel(jnp.abs(values) ** order)
+
+    def scaled(values: Array, wanted: Array | float) -> Array:
+        have = mass(values)
+        return values * (wanted / jnp.where(have > 0, have, 1)) ** (1 / order)
 
     bump = _bump(offsets, sides, (draws[2 * rank] * rank).astype(jnp.int32)) * grid.signs(draws)
     shape = threat.movable(1.01 * scaled(bump, 1.0) + scaled(jnp.where(first, delta, 0), 1.0))
-    unused = jnp.maximum(radius**2 - total(delta**2), 0) / grid.channels
-    redrawn = scaled(shape, unused + grid.energy(jnp.where(first | second, delta, 0)))
-    delta = jnp.where(first, redrawn, jnp.where(second, 0, delta))
-    return threat.project(origin + radius * unit_l2(delta).astype(origin.dtype), origin)
+    unused = jnp.maximum(radius**order - total(jnp.abs(delta) ** order), 0) / grid.channels
+    redrawn = scaled(shape, unused + mass(jnp.where(first | second, delta, 0)))
+    delta = jnp.where(first, redrawn, jnp.where(second, 0, delta)).astype(origin.dtype)
+    move = radius * unit_l2(delta) if order == 2 else _SPARSER * delta
+    return threat.project(origin + move, origin)

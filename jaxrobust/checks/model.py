@@ -61,10 +61,17 @@ def check_model(outputs: np.ndarray, x: np.ndarray, fault: str = "") -> Check:
 
 
 class _Gradients(NamedTuple):
-    """The evidence on each loss, and whether a repair averages the gradient over nearby points."""
+    """The evidence on each loss, and whose gradient it is.
+
+    Attributes:
+        each: The evidence.
+        is_average: Whether a repair averages the gradient over nearby points.
+        of_search_model: Whether it is that of the user's search model.
+    """
 
     each: list[GradientEvidence]
     is_average: bool
+    of_search_model: bool
 
 
 class Gradient(SanityCheck):
@@ -95,9 +102,8 @@ class Gradient(SanityCheck):
             evidence = measure_gradient(placement, subject, points, _COORDINATES)
             state = charged(problem, state, evidence.passes)
             each.append(replace(evidence, widened=widened))
-        return state, _Gradients(
-            each, problem.repaired is not None and problem.repaired.nearby_points > 0
-        )
+        is_average = problem.repaired is not None and problem.repaired.nearby_points > 0
+        return state, _Gradients(each, is_average, problem.search_model is not None)
 
     def verdicts(self, evidence: _Gradients) -> list[Check]:
         """Each loss after the first has its name in that of its check."""
@@ -106,6 +112,10 @@ class Gradient(SanityCheck):
             check = gradient_verdict(seen)
             if evidence.is_average and check.verdict == Verdict.INCONCLUSIVE:
                 check = replace(skipped("gradient", _TOO_ROUGH), evidence=check.evidence)
+            if evidence.of_search_model:
+                finding = f"{check.finding} The gradient was that of the search model."
+                figures = {**check.evidence, "of_search_model": True}
+                check = replace(check, finding=finding, evidence=figures)
             checks.append(replace(check, name=f"gradient ({seen.loss})") if checks else check)
         return checks
 

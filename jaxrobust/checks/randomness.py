@@ -34,7 +34,7 @@ FROZEN_STEPS = 40
 def measure_noise(problem: Problem, state: State) -> tuple[State, Array]:
     """The typical row's variance of one draw's gradient, over the squared length of the mean."""
     placement = problem.placement
-    kernel = problem.gradient(problem.guide, problem.loss)
+    kernel = problem.gradient(problem.guide, problem.loss).with_any_draw()
     rows = placement.compute_whole(_first_of_sample, problem.rows, draw_sample(problem, state))
 
     def gradient(draw: Array) -> tuple[Answer, Passes]:

@@ -153,9 +153,10 @@ class Judge(eqx.Module):
             majority=np.int32(convincing_counts(count, 0.5) if count > 1 else 1),
             stochastic=stochastic,
         )
+        kernel = problem.forward().with_any_draw()
         if with_logits and problem.logit_model is not None:
-            return cls(problem.forward(), problem.forward(problem.logit_model), terms)
-        return cls(problem.forward(), None, terms)
+            return cls(kernel, problem.forward(problem.logit_model), terms)
+        return cls(kernel, None, terms)
 
     def blank(self, placement: Placement, points: Points) -> Judgement:
         """Verdicts of zeros."""

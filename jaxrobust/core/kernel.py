@@ -4,6 +4,7 @@ Attacks, the judge and the checks put a `Query` to a kernel, and are told an `An
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,10 +14,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import AnyArray, widen
+from jaxrobust.models.direct import draws_in_batches, is_direct
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.objective import Objective
 from jaxrobust.objectives.rule import Aim
-from jaxrobust.program.compat import explained_differentiation
+from jaxrobust.program.compat import explained_differentiation, under_transformation
 from jaxrobust.runtime.loops import map_each
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.rows import Passes, cut, join
@@ -60,12 +62,15 @@ class Kernel(eqx.Module):
         objective: What to give the gradient of. Without one, this is the forward kernel.
         fast: Whether a CPU's convolutions are rewritten. That changes the rounding, so such a
             kernel only guides a search.
+        any_draw: Whether a row needs just some fresh draw, and not that of its own key. A PyTorch
+            module then draws for the whole tile in one call.
     """
 
     model: Model
     survey: Survey = eqx.field(static=True)
     objective: Objective | None = None
     fast: bool = eqx.field(static=True, default=False)
+    any_draw: bool = eqx.field(static=True, default=False)
 
     @property
     def passes(self) -> Passes:
@@ -75,8 +80,14 @@ class Kernel(eqx.Module):
         nearby = self.model.nearby_points
         return np.array([1 + nearby, max(nearby, 1)], np.int32)
 
+    def with_any_draw(self) -> "Kernel":
+        """The same for a caller that never asks for one draw twice."""
+        return replace(self, any_draw=draws_in_batches(self.model))
+
     def __call__(self, placement: Placement, query: Query, *, hot: bool = True) -> Answer:
         """Answer a tile for each device. Only a `hot` kernel repays optimising a small model."""
+        if is_direct(self.model) and not under_transformation():
+            return placement.call(self._evaluate, self._needed(query))
         if self.survey.is_small:
             return placement.launch(_answer, self, self._needed(query), hot=hot)
         return placement.launch_large(_answer, self, self._needed(query))
@@ -114,6 +125,8 @@ class Kernel(eqx.Module):
         model = self.model.given(query.context)
 
         def predict(points: Array) -> Array:
+            if self.any_draw and query.keys is not None:
+                return widen(model(points, query.keys[0]))
             return widen(_predict(model, points, query.keys, query.temperature))
 
         if self.objective is None:
@@ -123,8 +136,11 @@ class Kernel(eqx.Module):
             outputs, pull = jax.vjp(
                 predict if model.on_host else checkpointed(predict), query.points
             )
-            (gradient,) = pull(self.objective.cotangent(outputs, query.aim))
+            (gradient,) = pull(_cotangent(self.objective, outputs, query.aim))
         return Answer(outputs, widen(gradient))
+
+
+_cotangent = jax.jit(Objective.cotangent, inline=True)
 
 
 def _answer(placement: Placement, kernel: Kernel, query: Query) -> Answer:

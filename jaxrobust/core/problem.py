@@ -13,15 +13,17 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from jaxrobust.arrays import as_key, count, take_rows
 from jaxrobust.core.kernel import Kernel
 from jaxrobust.core.rows import Rows, read_ids
+from jaxrobust.models.callback import with_own_errors
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, is_model, require_model
 from jaxrobust.objectives.goals import read_goal
 from jaxrobust.objectives.losses import Loss, margin
 from jaxrobust.objectives.objective import Objective
 from jaxrobust.objectives.rule import Rule
-from jaxrobust.program.compat import is_out_of_memory, under_transformation
+from jaxrobust.program.compat import under_transformation
 from jaxrobust.program.interpreter import interpret_without_gradient
 from jaxrobust.runtime.loops import Count
+from jaxrobust.runtime.memory import is_out_of_memory, release_memory
 from jaxrobust.runtime.meshes import with_auto_axes
 from jaxrobust.runtime.monitor import current_monitor
 from jaxrobust.runtime.placement import Placement, Where, choose_placement
@@ -169,11 +171,13 @@ def within_memory(problem: Problem, fn: Callable[[Problem], T]) -> tuple[T, Plac
     while True:
         placement = problem.placement
         try:
-            return fn(problem), placement
+            with with_own_errors():
+                return fn(problem), placement
         except Exception as error:
             # One host that backed off alone would leave the others waiting for it.
             if not is_out_of_memory(error) or placement.tile == 1 or placement.spans_hosts:
                 raise
+        release_memory()
         problem = replace(problem, placement=placement.narrowed(placement.tile // 2))
 
 
@@ -183,7 +187,7 @@ def read_problem(
     x: ArrayLike,
     y: PyTree,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     context: PyTree = None,
     goal: Rule | None = None,
     loss: Loss | None = None,

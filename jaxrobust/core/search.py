@@ -210,7 +210,7 @@ def scorer_for(
     def kernel(model: Model) -> Kernel:
         if attack.uses_gradient and problem.bfloat16_search:
             model = in_bfloat16(model)
-        return replace(problem.forward(model), fast=problem.placement.fast_gradient)
+        return replace(problem.forward(model), fast=problem.placement.fast_gradient).with_any_draw()
 
     if not attack.uses_gradient:
         return Scorer(kernel(problem.model), None, objective)

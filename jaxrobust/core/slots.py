@@ -119,8 +119,9 @@ class SearchTerms(eqx.Module):
         best = self._kept(slots._replace(streak=streak), points, scores)
         success = scores.decision.clear | scores.decision.tied
         probe = Probe(slots.step, scores.loss, scores.gradient, success)
+        has_ended = self.is_settled(best) | self.attack.is_last(slots.state, slots.step)
         return slots._replace(
-            running=slots.running & ~self.is_settled(best) & (slots.step < self.attack.steps),
+            running=slots.running & ~has_ended,
             step=slots.step + 1,
             streak=streak,
             state=next_state(

@@ -56,6 +56,7 @@ class AdaptiveProtocol(Protocol):
     Attributes:
         adapter: Chooses the gradient.
         evasion: With a detector, balances its score against the logits.
+        searched: Which rows had been flipped when the search ended.
     """
 
     run: Session
@@ -74,6 +75,7 @@ class AdaptiveProtocol(Protocol):
         self.is_checked = plan.is_checked and is_guided
         gradient = self._gradient_check() if self.is_checked else None
         self.adapter = Adapter(session, plan.adapt and is_guided, trial, gradient, wrapper)
+        self.searched: np.ndarray = session.state.flipped
         self._reporter = reporter
         self._is_chosen = False
         self._is_second_search = False
@@ -130,6 +132,7 @@ class AdaptiveProtocol(Protocol):
         session.search(stages)
         if not session.problem.nearest:
             self.adapter.run_best_repairs(LONG_ATTACK)
+        self.searched = session.state.flipped
 
     def choose_draws(self) -> None:
         """Choose a detector's weight too."""

@@ -3,9 +3,10 @@
 A search runs on a copy: a translation, or a compiled trace. The reference is what it was made from.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from jaxtyping import Array
 
 from jaxrobust.arrays import take_rows, widen
 from jaxrobust.core.judge import Draws, Judgement, judge
-from jaxrobust.core.problem import Problem
+from jaxrobust.core.problem import Problem, within_memory
 from jaxrobust.core.rows import Rows
 from jaxrobust.core.screening import differs
 from jaxrobust.errors import InputError
+from jaxrobust.models.direct import is_direct
 from jaxrobust.models.model import Model
 from jaxrobust.models.snapshot import afresh
 from jaxrobust.objectives.objective import Objective
@@ -26,6 +28,8 @@ from jaxrobust.program.compat import Jitted
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.placement import Where, choose_placement
 from jaxrobust.transforms.survey import survey
+
+T = TypeVar("T")
 
 _ACTIVATION_BYTES = 128 << 20
 _INPUT_BYTES = 32 << 20
@@ -43,16 +47,13 @@ def reference_of(model: Model) -> Model | None:
 
 def rejudge(problem: Problem, reference: Model, points: np.ndarray, judged: Judgement) -> Judgement:
     """`judged`, with all that it says of the model's outputs at `points` said by the reference."""
-    parts = [_verdicts(problem, reference, points, block) for block in _blocks(problem)]
-    fields = jax.tree.map(lambda *each: np.concatenate(each)[: len(points)], *parts)
+    fields = _in_blocks(problem, reference, partial(_verdicts, problem, reference, points))
     return judged._replace(**fields)
 
 
 def outputs_of(problem: Problem, reference: Model) -> np.ndarray:
     """A deterministic reference's outputs on the clean rows."""
-    x = problem.rows.x
-    parts = [_call(problem, reference, x, block) for block in _blocks(problem)]
-    return np.concatenate(parts)[: len(x)]
+    return _in_blocks(problem, reference, partial(_call, problem, reference, problem.rows.x))
 
 
 def is_near_goal(problem: Problem, outputs: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -62,7 +63,7 @@ def is_near_goal(problem: Problem, outputs: np.ndarray, reach: np.ndarray) -> np
 
 def require_one_answer(problem: Problem, points: np.ndarray, row: int) -> None:
     """Refuse a JAX function whose outputs near a row depend on what JAX has cached."""
-    block = next(block for block in _blocks(problem) if row in block)
+    block = next(block for block in _blocks(problem, problem.model) if row in block)
     call = partial(_call, problem, problem.model, points, block)
     if differs(call(), afresh(call)).any():
         raise InputError(
@@ -77,15 +78,30 @@ def on_one_device(problem: Problem, model: Model, rows: Rows) -> Problem:
     """The problem of some rows, with another model, apart from the run and its journal."""
     guides = [other for other in (problem.repaired, problem.search_model, model) if other]
     bound = [each.given(rows.first_context).traced(rows.x) for each in guides]
-    placement = choose_placement(bound, rows.x, Where(devices=1))
+    placement = choose_placement(bound, rows.x, Where(devices=1)).narrowed(problem.placement.widest)
     return replace(problem, model=model, rows=rows, placement=placement)
 
 
-def _blocks(problem: Problem) -> np.ndarray:
-    """The rows of each call: all at once if they fit. The last row fills the last block."""
+def _in_blocks(problem: Problem, reference: Model, score: Callable[[np.ndarray], T]) -> T:
+    """Score every row, in smaller blocks if memory runs out."""
+
+    def attempt(narrowed: Problem) -> list[T]:
+        return list(map(score, _blocks(narrowed, reference)))
+
+    parts, _ = within_memory(problem, attempt)
+    return jax.tree.map(lambda *each: np.concatenate(each)[: len(problem.rows.x)], *parts)
+
+
+def _blocks(problem: Problem, reference: Model) -> np.ndarray:
+    """The rows of each call: all at once if they fit. The last row fills the last block.
+
+    A module gets no more rows than fit in a tile.
+    """
     x = problem.rows.x
     row_bytes = survey(problem.model.given(problem.rows.first_context), x).activation_bytes
     most = max(min(_ACTIVATION_BYTES // row_bytes, _INPUT_BYTES // x[0].nbytes), 1)
+    if is_direct(reference):
+        most = problem.placement.widest
     blocks = -(-len(x) // most)
     size = -(-len(x) // blocks)
     return np.minimum(np.arange(blocks * size), len(x) - 1).reshape(blocks, size)

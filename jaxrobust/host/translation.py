@@ -1,5 +1,6 @@
 """A translation is compared with the module or the file that it came from, before any search."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ _ROWS, _DRAWS = 8, 32
 _OUTPUTS, _GRADIENTS = 0.01, 0.1
 """The relative differences allowed, with room for a GPU's rounding and the kinks that it moves."""
 _STANDARD_ERRORS = 3
+_NUDGE = 0.01
 
 
 class CheckedModel(NamedTuple):
@@ -50,26 +52,62 @@ def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> Ch
     x = read_inputs(x[spread])
     model = require_model(model, x=x, context=first_row(context))
     if (original := model.original) is None or model.on_host:
-        return CheckedModel(model, [skipped("translation", model.note)])
+        return CheckedModel(
+            model, [replace(skipped("translation", model.note), evidence={"ran": model.note})]
+        )
     keys = jax.random.split(as_key(key), _DRAWS if model.stochastic else 1)
-    ours = jax.device_get(_compiled_sample(model.given(context), x, keys))
-    theirs = jax.device_get(_sample(original.given(context).current(x), jnp.asarray(x), keys))
-    outputs, gradients = map(_difference, ours, theirs)
-    figures = {"rows": len(x), "outputs": outputs, "gradients": gradients}
+    bound = model.given(context), original.given(context).current(x)
+    outputs, gradients, margin = _compared(*bound, x, keys)
+    cost = Cost(*[2 * len(x) * len(keys)] * 2)
+    if outputs <= _OUTPUTS and gradients > _GRADIENTS:
+        # Data often lies on a kink, such as a bound of a clamp, where either slope is right.
+        gradients = _compared(*bound, _nudged(x), keys)[1]
+        cost += cost
+    figures = {"rows": len(x), "outputs": outputs, "gradients": gradients, "ran": model.note}
     finding = (
         f"On {len(x)} inputs, the translation's outputs differ from the original's by "
         f"{outputs:.1e} of their size, and its gradients by {gradients:.1e}."
     )
-    cost = Cost(*[2 * len(x) * len(keys)] * 2)
     if outputs <= _OUTPUTS and gradients <= _GRADIENTS:
         finding = f"{model.note} {finding} The original scored every clean row and every example."
         check = Check("translation", Verdict.PASS, finding, evidence=figures)
-        margin = 0.0 if model.stochastic else _margin(ours[0][0], theirs[0][0])
-        return CheckedModel(model, [check], cost, margin)
+        return CheckedModel(model, [check], cost, 0.0 if model.stochastic else margin)
     finding += f" That is too much, so the original itself was attacked. {original.note}"
     fix = "The figure is not affected."
-    check = Check("translation", Verdict.SKIPPED, finding, fix, figures, required=False)
+    check = Check(
+        "translation",
+        Verdict.SKIPPED,
+        finding,
+        fix,
+        figures | {"ran": original.note},
+        required=False,
+    )
     return CheckedModel(original, [check], cost)
+
+
+def _compared(model: Model, original: Model, x: Any, keys: Any) -> tuple[float, float, float]:
+    """The differences of the outputs and of the gradients, and the margin that they call for."""
+    outputs = jax.eval_shape(model, x, keys[0])
+    mix = np.random.default_rng(0).normal(size=outputs.shape).astype(np.float32)
+    ours = jax.device_get(_in_every_draw(model, x, mix, keys))
+
+    def two_rows(start: int) -> Any:  # Its device may have little memory to spare.
+        context, *pair = take_rows((original.context, x, mix), slice(start, start + 2))
+        draws = (jax.random.fold_in(key, start) for key in keys)
+        each = [_sample(original.given(context), *pair, key) for key in draws]
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+
+    parts = map(two_rows, range(0, len(x), 2))
+    theirs = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *parts)
+    in_outputs, in_gradients = map(_difference, ours, theirs)
+    return in_outputs, in_gradients, _margin(ours[0][0], theirs[0][0])
+
+
+def _nudged(x: Any) -> np.ndarray:
+    """Each feature, moved a little towards the mean of them all."""
+    wide = np.asarray(x, np.float64)
+    share = np.random.default_rng(0).uniform(_NUDGE, 2 * _NUDGE, x.shape)
+    return (wide + share * (wide.mean() - wide)).astype(x.dtype)
 
 
 def _margin(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -78,21 +116,19 @@ def _margin(ours: np.ndarray, theirs: np.ndarray) -> float:
     return SAFETY * float(np.median(largest))
 
 
-def _sample(model: Model, x: Any, keys: Any) -> tuple[Any, Any]:
-    """The outputs, and the gradient of a fixed random mix of them, for each draw."""
-
-    def one(key: Any) -> tuple[Any, Any]:
-        outputs, pull = jax.vjp(lambda x: widen(model(x, key)), x)
-        mix = np.random.default_rng(0).normal(size=outputs.shape)
-        return outputs, widen(pull(jnp.asarray(mix, outputs.dtype))[0])
-
+def _sample(model: Model, x: Any, mix: Any, key: Any) -> tuple[Any, Any]:
+    """The outputs on one draw, and the gradient of a mix of them."""
     with jax.default_matmul_precision("highest"):
-        # A CPU's convolutions are slow inside a loop.
-        each = jax.lax.map(one, keys) if len(keys) > 1 else take_rows(one(keys[0]), None)
-    return jax.tree.map(jnp.nan_to_num, each)
+        outputs, pull = jax.vjp(lambda x: widen(model(x, key)), jnp.asarray(x))
+        (gradient,) = pull(jnp.asarray(mix, outputs.dtype))
+    return jnp.nan_to_num(outputs), jnp.nan_to_num(widen(gradient))
 
 
-_compiled_sample = jax.jit(_sample)
+@jax.jit
+def _in_every_draw(model: Model, x: Any, mix: Any, keys: Any) -> tuple[Any, Any]:
+    if len(keys) == 1:  # A CPU's convolutions are slow inside a loop.
+        return take_rows(_sample(model, x, mix, keys[0]), None)
+    return jax.lax.map(lambda key: _sample(model, x, mix, key), keys)
 
 
 def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:

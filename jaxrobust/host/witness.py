@@ -8,14 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.core.judge import judge
 from jaxrobust.core.problem import Problem
+from jaxrobust.core.rows import row_keys
 from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host.session import Session
+from jaxrobust.models.direct import draws_in_batches
 from jaxrobust.storage.claim import POINTS
 
 _MOST_POINTS = 256
+_OWN_DRAWS = 8
 _EXACT = 1e-3
 _ROUNDED = 0.05
 """The relative change that is allowed. Half precision and accelerators round by the batch."""
@@ -27,6 +31,9 @@ class Witness:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._clean = np.array(session.state.clean.outputs)
+        self._follows_tile = draws_in_batches(session.problem.model)
+        if self._follows_tile:
+            self._clean = _on_own_draws(session.problem)
         self._block = session.blocks.indices[0]
         self._attacks = 0
 
@@ -51,7 +58,7 @@ class Witness:
             return
         attacks = session.state.effort.attacks[self._block]
         # With a logit model the state has that one's outputs, so earlier points are left in place.
-        is_replaced = session.problem.logit_model is not None
+        is_replaced = session.problem.logit_model is not None or self._follows_tile
         if attacks.sum() <= self._attacks or (is_replaced and self._attacks):
             return
         self._attacks = int(attacks.sum())
@@ -100,6 +107,13 @@ class Witness:
                 f"The folder holds another run. What changed: weights, since the outputs on "
                 f"{inputs} differ. Undo that to go on with it, or name a new folder."
             )
+
+
+def _on_own_draws(problem: Problem) -> np.ndarray:
+    """A few clean rows' outputs, on draws that do not depend on their places in a tile."""
+    rows = take_rows(problem.rows, slice(_OWN_DRAWS))
+    keys = row_keys(problem.key, rows.ids)
+    return np.asarray(problem.model.given(rows.context).predict_rows(rows.x, keys), np.float32)
 
 
 def outputs_differ(

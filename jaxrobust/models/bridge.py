@@ -4,22 +4,24 @@ import abc
 import contextlib
 import functools
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxrobust.arrays import as_array, is_traced
+from jaxrobust.arrays import AnyArray, as_array, is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.models.callback import callback
 from jaxrobust.models.calls import context_and_key
 from jaxrobust.models.layouts import Shape, advising_on_layout
 
-Arrays = list[np.ndarray]
+Arrays = list[AnyArray]
+"""NumPy arrays within a program. Outside one they may be JAX arrays, on any device."""
 Pullback = Callable[[Arrays], Sequence[Any]]
 """Gives each input's cotangent, or `None` for zero, from those of the outputs."""
 Run = Callable[[Arrays, int | None, bool], tuple[Sequence[Any], Pullback]]
@@ -81,26 +83,27 @@ class Bridge:
         return call(list(inputs), key)
 
     def _predict_on_host(
-        self, results: Sequence[Any], seeds: np.ndarray, *arrays: np.ndarray
+        self, results: Sequence[Any], seeds: AnyArray, *arrays: AnyArray
     ) -> Arrays:
         calls = self._calls(seeds, arrays)
-        return _joined([self._run(*call, False)[0] for call in calls], results, seeds)
+        return _joined([self._run(*call, False)[0] for call in calls], results, seeds.shape)
 
     def _forward_on_host(
-        self, results: Sequence[Any], seeds: np.ndarray, *arrays: np.ndarray
+        self, results: Sequence[Any], seeds: AnyArray, *arrays: AnyArray
     ) -> Arrays:
         passes = [self._run(*call, True) for call in self._calls(seeds, arrays)]
         ticket = next(self._tickets) % 2**31
         self._waiting[ticket] = seeds.shape, [pullback for _, pullback in passes]
         self._waiting.pop(ticket - _KEPT_PASSES, None)
-        outputs = _joined([outputs for outputs, _ in passes], results, seeds)
+        outputs = _joined([outputs for outputs, _ in passes], results, seeds.shape)
         return [np.full(seeds.shape, ticket, np.int32), *outputs]
 
     def _backward_on_host(
-        self, shapes: Sequence[Any], tickets: np.ndarray, seeds: np.ndarray, *arrays: np.ndarray
+        self, shapes: Sequence[Any], tickets: AnyArray, seeds: AnyArray, *arrays: AnyArray
     ) -> Arrays:
         count = len(shapes)
         calls = self._calls(seeds, arrays)
+        tickets = np.asarray(tickets)
         pullbacks: Iterable[Pullback]
         shape, pullbacks = self._waiting.pop(int(tickets.flat[0]), (None, []))
         if shape != tickets.shape or np.ptp(tickets):  # Repeated, or vmapped on its own.
@@ -109,16 +112,22 @@ class Bridge:
             _filled(pullback(given[count:]), given[:count])
             for pullback, (given, _) in zip(pullbacks, calls, strict=True)
         ]
-        return _joined(found, shapes, seeds)
+        return _joined(found, shapes, seeds.shape)
 
     def _calls(
-        self, seeds: np.ndarray, arrays: Sequence[np.ndarray]
+        self, seeds: AnyArray, arrays: Sequence[AnyArray]
     ) -> list[tuple[Arrays, int | None]]:
         """The inputs and seed of each call. `seeds` has just the axes that `vmap` added."""
-        if self._by_rows and (seeds == _NO_SEED).all():
-            return [([np.array(a).reshape(-1, *a.shape[seeds.ndim + 1 :]) for a in arrays], None)]
+        seeds = np.asarray(seeds)
+        is_seeded = (seeds != _NO_SEED).any()
+        if not seeds.ndim:
+            own = [a if isinstance(a, jax.Array) else np.array(a) for a in arrays]
+            return [(own, int(seeds) if is_seeded else None)]
+        copies = [np.array(array) for array in arrays]
+        if self._by_rows and not is_seeded:
+            return [([a.reshape(-1, *a.shape[seeds.ndim + 1 :]) for a in copies], None)]
         return [
-            ([np.array(a[at]) for a in arrays], None if seeds[at] == _NO_SEED else int(seeds[at]))
+            ([np.asarray(a[at]) for a in copies], int(seeds[at]) if is_seeded else None)
             for at in np.ndindex(seeds.shape)
         ]
 
@@ -150,27 +159,45 @@ def _is_float(array: Any) -> bool:
 
 
 def _filled(cotangents: Sequence[Any], inputs: Arrays) -> list[Any]:
-    return [np.zeros_like(x) if c is None else c for c, x in zip(cotangents, inputs, strict=True)]
+    pairs = zip(cotangents, inputs, strict=True)
+    return [np.zeros(x.shape, x.dtype) if c is None else c for c, x in pairs]
 
 
-def _joined(calls: Sequence[Sequence[Any]], results: Sequence[Any], seeds: np.ndarray) -> Arrays:
+def _joined(calls: Sequence[Sequence[Any]], results: Sequence[Any], mapped: Shape) -> Arrays:
     """Each result, from its part in every call, with the axes that `vmap` added."""
     joined = []
     for result, parts in zip(results, zip(*calls, strict=True), strict=True):
-        arrays = [np.asarray(as_array(part, "the model's result"), result.dtype) for part in parts]
-        shares = seeds.size // len(calls)
+        arrays = [as_array(part, "the model's result").astype(result.dtype) for part in parts]
+        shares = math.prod(mapped) // len(calls)
         expected = result.shape if shares == 1 else (shares * result.shape[0], *result.shape[1:])
         if wrong := [array.shape for array in arrays if array.shape != expected]:
             raise InputError(f"The model gave shape {wrong[0]}, where {expected} was expected.")
-        joined.append(np.stack(arrays).reshape((*seeds.shape, *result.shape)))
+        joined.append(np.stack(arrays).reshape((*mapped, *result.shape)) if mapped else arrays[0])
     return joined
+
+
+class Batch(NamedTuple):
+    """How many rows to give code outside JAX.
+
+    Attributes:
+        fewest: Fewer would not repay the fixed cost of a call.
+        most: More might not fit in memory.
+    """
+
+    fewest: int = 16
+    most: int = 64
 
 
 class BatchFunction(abc.ABC):
     """A model's function, from one batch and its context to one array, behind a `Bridge`.
 
     It is called once on two blank rows, to learn the shape and dtype of its output.
+
+    Attributes:
+        draws_in_batches: Whether a search may give a whole batch one seed, not one for each row.
     """
+
+    draws_in_batches: ClassVar[bool] = False
 
     def __init__(self, name: str, note: str, stochastic: bool) -> None:
         self.__name__ = name
@@ -190,6 +217,10 @@ class BatchFunction(abc.ABC):
     ) -> tuple[Any, Callable[[np.ndarray], Any]]:
         """The output for `inputs`, and what gives the cotangent of `x` from the output's."""
 
+    def batch(self, x: Any, context: PyTree) -> Batch:
+        """For rows like these."""
+        return Batch()
+
     def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
         """What is sent to `run`."""
         return x, context
@@ -207,8 +238,7 @@ class BatchFunction(abc.ABC):
 
     def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
         """The shape and dtype of the output for a batch."""
-        arrays, structure = jax.tree.flatten((x, context))
-        signature = structure, *((array.shape[1:], array.dtype) for array in arrays)
+        signature = row_signature(x, context)
         if signature not in self._examples:
             shape = (2, *x.shape[1:])
             call = functools.partial(self._on_blank_rows, x.dtype, context)
@@ -227,8 +257,11 @@ class BatchFunction(abc.ABC):
     def _on_blank_rows(self, dtype: Any, context: PyTree, shape: Shape) -> Any:
         """The output for a batch of zeros, of one row or two."""
         context = jax.tree.map(lambda array: _two_rows(array)[: shape[0]], context)
-        seed = 0 if self.stochastic else None
-        return self.run((np.zeros(shape, dtype), context), seed, False)[0]
+        return self.first_call(np.zeros(shape, dtype), context)
+
+    def first_call(self, x: np.ndarray, context: PyTree) -> Any:
+        """The output for blank rows of a new kind."""
+        return self.run((x, context), 0 if self.stochastic else None, False)[0]
 
     def _flat(
         self, structure: Any, arrays: Arrays, seed: int | None, keep: bool
@@ -238,8 +271,14 @@ class BatchFunction(abc.ABC):
         return [output], lambda cotangents: [pull(*cotangents), *others]
 
 
+def row_signature(x: Any, context: PyTree) -> Hashable:
+    """The same for batches that differ only in their values and how many rows they have."""
+    arrays, structure = jax.tree.flatten((x, context))
+    return structure, *((array.shape[1:], np.dtype(array.dtype)) for array in arrays)
+
+
 def _two_rows(array: Any) -> np.ndarray:
     """The first row twice, or if it has no value yet, ones: a valid mask, length or index."""
-    if is_traced(array):
+    if is_traced(array) or isinstance(array, jax.ShapeDtypeStruct):
         return np.ones((2, *array.shape[1:]), array.dtype)
     return np.asarray(array)[[0, 0]]

@@ -57,7 +57,7 @@ class HostFunction(BatchFunction):
         self, inputs: tuple[Any, ...], seed: int | None, keep: bool
     ) -> tuple[np.ndarray, Function]:
         """Call `predict`, and leave the gradient function for when it is needed."""
-        x, context = inputs
+        x, context = jax.tree.map(np.asarray, inputs)
         outputs = np.array(as_array(_call(self.predict, seed, context, x), "the output"))
 
         def loss_gradient(y: np.ndarray) -> Any:
@@ -65,6 +65,7 @@ class HostFunction(BatchFunction):
             return _call(self.loss_gradient, seed, context, x, y)
 
         def pullback(cotangent: np.ndarray) -> Any:
+            cotangent = np.array(cotangent)
             if self._given_vjp is not None:
                 return _call(self._given_vjp, seed, context, x, cotangent)
             probabilities = outputs if self._output == "probabilities" else None

@@ -28,7 +28,7 @@ def on_device(device: jax.Device) -> Any:
     return (make or jax.sharding.SingleDeviceSharding)(device)
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_xla_memory(error: Exception) -> bool:
     """Whether XLA, or a library that it calls, could not allocate."""
     signs = "RESOURCE_EXHAUSTED", "Out of memory", "ALLOC_FAILED"
     is_runtimes = isinstance(error, jax.errors.JaxRuntimeError | ValueError)

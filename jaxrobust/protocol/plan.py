@@ -15,7 +15,7 @@ from jaxrobust.core.problem import Problem
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.objectives.losses import log_odds
 from jaxrobust.protocol.preflight import refuse_misfits
-from jaxrobust.stages.presets import PRESETS, describe, read_stages
+from jaxrobust.stages.presets import AUTOATTACK, NAMED, PRESETS, describe, read_stages
 from jaxrobust.stages.stage import Stage, any_is_custom
 from jaxrobust.transforms.smoothing import can_be_smoothed
 
@@ -45,14 +45,14 @@ class Plan(eqx.Module):
         strict: bool = False,
         eot_samples: int | None = None,
         surrogate: Model | None = None,
-        presets: Mapping[str, list[Stage]] = PRESETS,
+        presets: Mapping[str, list[Stage]] = NAMED,
     ) -> Self:
         """Check the arguments of those names. `presets` holds the stages of each name."""
         return cls(
             stages=read_stages(preset, attacks, presets),
             name=describe(preset, attacks),
             checks=read_checks(checks),
-            adapt=bool(adapt),
+            adapt=bool(adapt) and preset != AUTOATTACK,
             strict=bool(strict),
             thorough=preset == "thorough",
             eot_samples=None if eot_samples is None else count(eot_samples, "eot_samples"),
@@ -63,6 +63,11 @@ class Plan(eqx.Module):
     def is_checked(self) -> bool:
         """Whether the checks are on."""
         return self.checks is not None
+
+    @property
+    def is_autoattack(self) -> bool:
+        """Whether the stages are AutoAttack's standard ensemble."""
+        return self.name == describe(AUTOATTACK, None)
 
     @property
     def is_custom(self) -> bool:

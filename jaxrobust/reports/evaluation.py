@@ -1,7 +1,8 @@
 """The report of `evaluate`."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import KW_ONLY, astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxrobust.arrays import take_rows
 from jaxrobust.core.records import Attempt
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError, NotReportableError
+from jaxrobust.reports import robustbench
 from jaxrobust.reports.attempts import in_words, method
 from jaxrobust.reports.classes import (
     ClassFigures,
@@ -82,6 +84,8 @@ class EvaluationReport(Report):
         adaptations: The checks that did not pass as given, and what was done about each.
         randomness: For a stochastic model.
         detection: For a model with a detector.
+        flipped_by_checks: For `evaluate`, the rows that survived the search, and fell to a check.
+        by_autoattack: Whether the search was AutoAttack's standard ensemble, on the model alone.
     """
 
     targeted: bool
@@ -89,6 +93,9 @@ class EvaluationReport(Report):
     adaptations: tuple[Adaptation, ...]
     randomness: Randomness | None
     detection: Detection | None
+    _: KW_ONLY
+    flipped_by_checks: np.ndarray | None = None
+    by_autoattack: bool = False
 
     kind = "evaluation"
 
@@ -123,6 +130,23 @@ class EvaluationReport(Report):
             )
         self.require_reportable("robust_accuracy")
         return self._surviving() / self.counts.n_evaluated
+
+    @property
+    def autoattack_accuracy(self) -> float:
+        """The share of all rows that survived AutoAttack's standard ensemble.
+
+        It is what that ensemble found, whatever the checks say of it, and without their flips.
+
+        Raises:
+            NotReportableError: Unless that ensemble was the search, and came to its end.
+        """
+        if not self.by_autoattack or self.flipped_by_checks is None:
+            raise NotReportableError(
+                "This figure is not AutoAttack's. That takes a finished run of "
+                'preset="autoattack", on a deterministic model with no search_model.'
+            )
+        survivors = self.counts.n_survivors + int(self.flipped_by_checks.sum())
+        return survivors / self.counts.n_evaluated
 
     @property
     def target_success_rate(self) -> float | None:
@@ -185,6 +209,29 @@ class EvaluationReport(Report):
                 commonest_mistake(rows),
             )
         return classes
+
+    def to_robustbench(
+        self, folder: str | Path, model_id: str, *, overwrite: bool = False, **info: Any
+    ) -> dict[str, Any]:
+        """Write RobustBench's `model_info` as `model_id.json`, and the examples as `model_id.pt`.
+
+        `reported` is `robust_accuracy`, and `autoattack_acc` is empty unless that ensemble ran. The
+        tensor has the clean input for each row that was not flipped.
+
+        Args:
+            folder: Where to write them.
+            model_id: What RobustBench is to call the model.
+            overwrite: Whether to replace files that have other content.
+            **info: Any of `link`, `name`, `authors`, `additional_data`, `number_forward_passes`,
+                `dataset`, `venue` and `architecture`.
+
+        Returns:
+            The `model_info`.
+
+        Raises:
+            NotReportableError: If the report gives no `robust_accuracy`.
+        """
+        return robustbench.export(self, Path(folder), model_id, info, overwrite)
 
     def plot(self, axes: Any = None, label: str | None = None) -> Any:
         """Draw accuracy against effort on Matplotlib axes, and return those.
@@ -261,6 +308,7 @@ class EvaluationReport(Report):
         return [
             *self._results(self._headline),
             self._rows(f"{self.counts.n_survivors:,} {standing}"),
+            *self._autoattack(),
             *self._weakest_class(),
             *self._detector(),
             *self._threat_fields(),
@@ -275,6 +323,14 @@ class EvaluationReport(Report):
     def _further_fields(self) -> list[Field]:
         adapted = adaptation_details(self.obstacles, self.adaptations)
         return [*self._draws(), *self._randomness(), *adapted]
+
+    def _autoattack(self) -> list[Field]:
+        if not self.by_autoattack or self.flipped_by_checks is None:
+            return []
+        said = f"Its standard ensemble leaves {self.autoattack_accuracy:.2%}."
+        if more := int(self.flipped_by_checks.sum()):
+            said += f" The checks flipped {counted(more, 'more row')}."
+        return [("AutoAttack", said + " The checks do not support that." * (not self.reportable))]
 
     def _weakest_class(self) -> list[Field]:
         classes = self.per_class

@@ -364,10 +364,12 @@ class Report(Documented):
 
     def _passes(self) -> Field:
         passes = f"{self.cost.forwards:,} forward and {self.cost.backwards:,} backward passes"
+        paths = (check.evidence.get("ran") for check in self.checks.values())
+        ran = next((f" {path}" for path in paths if path), "")
         if self.seconds is None:
-            return "Cost", f"{passes}, counted by row."
+            return "Cost", f"{passes}, counted by row.{ran}"
         taken = f"{duration(self.seconds)} on {self.provenance.hardware}"
-        return "Time", f"{taken}: {passes}, counted by row."
+        return "Time", f"{taken}: {passes}, counted by row.{ran}"
 
     def _classes(self) -> np.ndarray | None:
         """`y`, if it is one class for each row."""

@@ -128,7 +128,7 @@ def _support(checks: Sequence[Check]) -> str:
     reasons = [words for words, names in _REASONS.items() if passed.issuperset(names)]
     if any(check.evidence.get("bpda_stages") for check in checks):
         reasons = [words.replace("the model's", "the BPDA surrogate's") for words in reasons]
-    elif "surrogate" in passed:
+    elif "surrogate" in passed or any(check.evidence.get("of_search_model") for check in checks):
         reasons = [words.replace("the model's", "the search model's") for words in reasons]
     named = [_OPTIONAL[name] for name in left_out if name in _OPTIONAL]
     if others := [name for name in left_out if name not in _OPTIONAL]:

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrobust.errors import InputError
+from jaxrobust.models.callback import with_own_errors
 from jaxrobust.models.model import Model, Static
 from jaxrobust.program.compat import needs_explicit_axes, under_transformation
 
@@ -83,7 +84,8 @@ def on_auto_axes(entry_point: Callable[P, T]) -> Callable[P, T]:
 
         def result(given: list[Any]) -> T:
             named = dict(zip(kwargs, given[len(args) :], strict=True))
-            return entry_point(*given[: len(args)], **named)
+            with with_own_errors():
+                return entry_point(*given[: len(args)], **named)
 
         if explicit:
             given = list(map(_portable, given))

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from jaxrobust.arrays import AnyArray, count, is_sharded
 from jaxrobust.errors import InputError
+from jaxrobust.models.direct import batch_of
 from jaxrobust.models.model import Model
 from jaxrobust.program.compat import Jitted, on_device, under_transformation
 from jaxrobust.runtime import hosts
@@ -40,8 +41,6 @@ ONE_ATTACK = Narrowing(4, 16), Narrowing(1, 2048)
 """For a CPU and an accelerator. The last tile of each device runs part empty."""
 MANY_STAGES = Narrowing(16, 2), Narrowing(32, 32)
 """Late stages have few jobs, and would leave wide tiles mostly idle."""
-_FEWEST_ON_HOST = 16
-"""Each call of a model on the host has a fixed cost, which a few rows would not repay."""
 
 
 class Where(NamedTuple):
@@ -63,6 +62,7 @@ class Placement:
         axes: The axes of the mesh that rows are spread over.
         on_cpu: `None` under the caller's trace, where only the lowering knows the platform.
         tiling: The rows that a device takes at once.
+        widest: The rows that suit a device, or that the caller allows, if all are at work.
         most_rows: The most that it has of them, if they would not fill a tile.
         fast_gradient: Whether a CPU's convolutions are rewritten for the search.
         whole: Whether the rows stay one array, with no more padding than the devices need.
@@ -72,6 +72,7 @@ class Placement:
     axes: tuple[str, ...]
     on_cpu: bool | None
     tiling: Tiling
+    widest: int
     most_rows: int
     fast_gradient: bool
     whole: bool
@@ -98,7 +99,7 @@ class Placement:
 
     def narrowed(self, rows: int) -> "Placement":
         """The same, with tiles of no more than `rows`."""
-        return replace(self, tiling=self.tiling.at_most(rows, rows))
+        return replace(self, tiling=self.tiling.at_most(rows, rows), widest=min(self.widest, rows))
 
     def unspread(self, rows: int) -> "Placement":
         """The same devices, which each take all of a tile of so many rows."""
@@ -136,6 +137,14 @@ class Placement:
         compiled = monitor.wait(monitor.compile(traced))
         monitor.compiling += monitor.elapsed - begun
         return monitor.run(lambda: jax.block_until_ready(compiled(shared, rows)))
+
+    def call(self, fn: Callable[..., T], *args: PyTree) -> T:
+        """Call a function from Python, with nothing compiled. Its results have a row axis first."""
+        if current_monitor().is_dry:
+            return jax.tree.map(
+                lambda like: self._zeros(like, self.axes), jax.eval_shape(fn, *args)
+            )
+        return self.put_rows(fn(*args))
 
     def update(self, fn: OnShard[T], target: T, rows: PyTree) -> T:
         """`launch`, for `fn(placement, (), (target, rows))`, which writes over `target`."""
@@ -209,14 +218,17 @@ def choose_placement(models: Sequence[Model], x: AnyArray, where: Where) -> Plac
         tiling = choose_tiling(models[0], x, memory_of(mesh.local_devices[0]))
     rows = bucket(-(-len(x) // math.prod(mesh.shape[axis] for axis in axes)))
     if where.tile is None:
-        least = _FEWEST_ON_HOST if models[0].on_host else 1
+        widest = min(tiling.accelerator if on_cpu is False else tiling.cpu, rows)
+        least = batch_of(models[0], x).fewest if models[0].on_host else 1
         widths = (max(rows // parts, fewest, least) for parts, fewest in where.narrowing)
         tiling = tiling.at_most(*widths)
     else:
-        tile = int(count(where.tile, "tile"))
-        tiling = Tiling(tile, tile)
+        widest = int(count(where.tile, "tile"))
+        tiling = Tiling(widest, widest)
     most_rows = min(rows, max(tiling))
-    return Placement(mesh, axes, on_cpu, tiling, most_rows, where.fast_gradient, where.whole)
+    return Placement(
+        mesh, axes, on_cpu, tiling, widest, most_rows, where.fast_gradient, where.whole
+    )
 
 
 def _mesh_and_axes(

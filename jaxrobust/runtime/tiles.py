@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxrobust.arrays import AnyArray
+from jaxrobust.models.direct import batch_of
 from jaxrobust.models.model import Model
 from jaxrobust.transforms.survey import survey
 
@@ -14,7 +15,6 @@ _USUAL_MEMORY = 16 << 30
 """What an accelerator is taken to have under a trace, where the device is not known."""
 _MEMORY_SHARE = 3
 _ACCELERATOR_ROWS = (1, 2048)
-_HOST_ROWS = 64
 _BUCKET_STEP = 1024
 """Buckets double up to here, and then grow by so much, since padding takes memory."""
 
@@ -40,7 +40,8 @@ def memory_of(device: jax.Device) -> int:
 def choose_tiling(model: Model, x: AnyArray, memory: int = _USUAL_MEMORY) -> Tiling:
     """As many rows as stay in cache on a CPU, and by a first estimate in memory elsewhere."""
     if model.on_host:
-        return Tiling(_HOST_ROWS, _HOST_ROWS)
+        rows = _power_of_two(batch_of(model, x).most, *_ACCELERATOR_ROWS)
+        return Tiling(rows, rows)
     row = survey(model, x)
     return Tiling(
         _power_of_two(_CPU_BYTES // row.activation_bytes, *_CPU_ROWS),

@@ -14,6 +14,7 @@ from jaxrobust.objectives.losses import margin
 from jaxrobust.objectives.parts import FEW_PARTS, Parts
 from jaxrobust.objectives.regression import Regression
 from jaxrobust.objectives.top_k import TopK
+from jaxrobust.stages import ensemble
 from jaxrobust.stages.round import Among, Round
 from jaxrobust.stages.stage import RunAttack, Stage
 from jaxrobust.threats import L0, L1
@@ -159,9 +160,12 @@ PRESETS: dict[str, list[Stage]] = {
         _any_direction(128),
     ],
 }
+"""Each is stronger than the one before."""
+AUTOATTACK = "autoattack"
+NAMED = PRESETS | {AUTOATTACK: ensemble.STANDARD}
 
 
-def read_stages(preset: Any, attacks: Any, presets: Any = PRESETS) -> list[Stage]:
+def read_stages(preset: Any, attacks: Any, presets: Any = NAMED) -> list[Stage]:
     """The stages of a preset's name, of a list of stages, or of the user's own attacks."""
     listed = isinstance(preset, list | tuple) and preset
     if not (listed and all(isinstance(stage, Stage) for stage in listed)):

@@ -108,7 +108,7 @@ def guided(attack: Attack, problem: Problem, warm: bool = False) -> Attack:
     """
     if isinstance(attack, RadiusSearch):
         return RadiusSearch(guided(attack.attack, problem), attack.runs)
-    if isinstance(attack, Square) and not isinstance(problem.threat, Square.norms):
+    if isinstance(attack, Square) and not isinstance(problem.threat, Linf | L2):
         return NES(attack.queries)
     if not attack.uses_gradient:
         return attack

@@ -36,7 +36,7 @@ def check_gradient(
     x: ArrayLike,
     y: Any,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     loss_gradient: Callable[..., Any] | None = None,
     loss: Loss | str | None = None,
     goal: Rule | None = None,

@@ -56,7 +56,8 @@ def _screen(evidence: GradientEvidence) -> Check | None:
         finding += "because a step of the model is flat or detached. PGD cannot move on it."
         fix = (
             "Find the step (rounding, a comparison, an integer cast, stop_gradient, detach, "
-            "no_grad, or a trip through NumPy or Pillow) and wrap it in jrb.bpda."
+            "no_grad, or a trip through NumPy or Pillow) and wrap it in jrb.bpda. If the output "
+            "is a vote or a look-up, pass a smooth model of the same task as search_model=."
         )
         return failure("zero", finding, fix, zero_rows=rows, reason="detached")
     on_repeat, among_others = evidence.change > _CHANGED

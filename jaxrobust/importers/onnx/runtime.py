@@ -65,7 +65,7 @@ class Runtime:
         outputs = np.empty((*mapped, *result.shape), result.dtype)
         for at in np.ndindex(mapped):
             feed = {
-                name: np.array(array[at], self._dtypes[name])
+                name: np.array(np.asarray(array)[at], self._dtypes[name])
                 for (name, _), array in zip(ranks, arrays, strict=True)
             }
             outputs[at] = self._session.run([self._output], feed)[0]

@@ -1,6 +1,7 @@
 """A module as a function from one batch to one tensor, the same on the host and in translation."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from jaxtyping import PyTree
 
 from jaxrobust.arrays import as_array
 from jaxrobust.errors import InputError
+from jaxrobust.importers.pytorch import surrogates
 from jaxrobust.importers.pytorch.contents import Contents
 from jaxrobust.importers.pytorch.modes import Modes, for_inference
+from jaxrobust.importers.pytorch.quantised import Dequantised, is_quantised
 from jaxrobust.models.calls import as_arguments, fitting
 
 
@@ -31,6 +34,16 @@ class Classifier:
         self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
         if self._std is not None and (self._std <= 0).any():
             raise InputError(f"std must be positive: got {std}.")
+
+    @property
+    def device(self) -> torch.device:
+        """Where the module takes its input."""
+        return Contents(self.module).device or torch.device("cpu")
+
+    @functools.cached_property
+    def is_quantised(self) -> bool:
+        """Whether it has int8 layers of `torch.ao`."""
+        return any(map(is_quantised, Contents(self.module).modules))
 
     def modes(self) -> Modes:
         """Those of its modules, as they are now."""
@@ -56,9 +69,18 @@ class Classifier:
         if self._std is not None:
             x = x / _per_channel(self._std, "std", x)
         context = jax.tree.map(lambda tensor: _as_expected(tensor, dtype), context)
-        args, kwargs = self._arguments(x.to(dtype), context)
-        with fitting(getattr(self.module, "forward", self.module), args, kwargs):
-            scores = _logits((self.module if module is None else module)(*args, **kwargs))
+
+        def exact(x: torch.Tensor) -> torch.Tensor:
+            args, kwargs = self._arguments(x, context)
+            with fitting(getattr(self.module, "forward", self.module), args, kwargs):
+                return _logits((self.module if module is None else module)(*args, **kwargs))
+
+        def dequantised(x: torch.Tensor) -> torch.Tensor:
+            with Dequantised():
+                return exact(x)
+
+        x = x.to(dtype)
+        scores = surrogates.bpda(exact, dequantised, x) if self.is_quantised else exact(x)
         return scores.float() if scores.dtype == torch.bfloat16 else scores
 
     def _arguments(self, x: torch.Tensor, context: PyTree) -> tuple[Sequence[Any], dict[str, Any]]:

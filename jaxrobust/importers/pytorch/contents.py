@@ -1,5 +1,6 @@
 """All that a module or a function reaches: its layers, weights and generators."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -7,7 +8,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Contents:
 
     Attributes:
         modules: Every `torch.nn.Module`.
+        prefixes: What the names of each one's weights begin with.
         weights: The tensors that those hold, under the names of a `state_dict`.
         loose: Every other tensor.
         generators: Sources of random numbers.
@@ -36,6 +38,7 @@ class Contents:
 
     def __init__(self, root: Any) -> None:
         self.modules: list[torch.nn.Module] = []
+        self.prefixes: dict[torch.nn.Module, str] = {}
         self.weights: dict[str, torch.Tensor] = {}
         self.loose: list[torch.Tensor] = []
         self.generators: list[Any] = []
@@ -51,18 +54,26 @@ class Contents:
         """How many numbers the weights hold."""
         return sum(weight.numel() for weight in self.weights.values())
 
+    @property
+    def device(self) -> torch.device | None:
+        """Where most of its parameters are, or else most of its tensors that are off the CPU."""
+        tensors = [*self.weights.values(), *self.loose]
+        parameters = [t for t in self.weights.values() if isinstance(t, torch.nn.Parameter)]
+        sizes: collections.Counter[torch.device] = collections.Counter()
+        for tensor in parameters or [t for t in tensors if not (t.is_cpu or t.is_meta)]:
+            sizes[tensor.device] += tensor.numel()
+        return max(sizes, key=sizes.__getitem__, default=None)
+
     def differentiable(self) -> contextlib.AbstractContextManager[Any]:
         """Let autograd use the tensors that were made in inference mode, which it would refuse."""
         tensors = [*self.weights.values(), *self.loose]
         return _Thawed() if any(map(torch.is_inference, tensors)) else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undo whatever is stored in an attribute, a list or a dict meanwhile."""
+    def saved(self) -> Callable[[], None]:
+        """A function that undoes whatever is stored in an attribute, a list or a dict till then."""
         saved = [(container, _items(container)) for container in self._containers]
-        try:
-            yield
-        finally:
+
+        def put_back() -> None:
             for container, items in saved:
                 if list(map(id, _items(container))) == list(map(id, items)):
                     continue
@@ -71,6 +82,17 @@ class Contents:
                     container.update(zip(items[::2], items[1::2], strict=True))
                 else:
                     container.extend(items)
+
+        return put_back
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo whatever is stored so meanwhile."""
+        put_back = self.saved()
+        try:
+            yield
+        finally:
+            put_back()
 
     def _is_new(self, item: Any) -> bool:
         new = id(item) not in self._seen
@@ -102,6 +124,7 @@ class Contents:
 
     def _open_module(self, module: torch.nn.Module, prefix: str) -> list[Any]:
         self.modules.append(module)
+        self.prefixes[module] = prefix
         self._containers.append(vars(module))
         held = {name: value for name, value in vars(module).items() if name != "training"}
         own = module.named_parameters(recurse=False), module.named_buffers(recurse=False)

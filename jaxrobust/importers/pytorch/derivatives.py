@@ -52,7 +52,8 @@ class Derivatives:
     def operand(self, slot: Slot) -> Value:
         """A tensor as the argument of an operation, in the current grad mode."""
         value = self.value(slot)
-        if value not in self._memory.live or (torch.is_grad_enabled() and slot.history()):
+        has_history = slot.is_resolved or slot.history()
+        if value not in self._memory.live or (torch.is_grad_enabled() and has_history):
             return value
         return self._memory.stopped(value, slot.detached_at or current_line())
 
@@ -88,7 +89,10 @@ class Derivatives:
         ]
         cotangent = recorder.operand(pulls[index])
         with torch.no_grad():
-            given = node.apply(*pulls)
+            try:
+                given = node.apply(*pulls)
+            except NotImplementedError:  # It has no `backward`, so its result has no derivative.
+                return memory.steps[number]
             given = given if isinstance(given, tuple) else (given,)
             asked = itertools.compress(given, node.needs_input_grad)
             pushes = [

@@ -15,17 +15,20 @@ import torch
 from torch.utils import _pytree as pytree
 
 from jaxrobust.errors import InputError
+from jaxrobust.importers.pytorch.autograd import differentiable_in_eval, gradients
 from jaxrobust.importers.pytorch.contents import Contents
 from jaxrobust.importers.pytorch.derivatives import HostResults
 from jaxrobust.importers.pytorch.generators import Generators
 from jaxrobust.importers.pytorch.graph import Step, Value
 from jaxrobust.importers.pytorch.lines import (
     Line,
+    TooLongError,
     UntranslatableError,
     line_of_definition,
     line_of_error,
 )
-from jaxrobust.importers.pytorch.recorder import Recorder
+from jaxrobust.importers.pytorch.recorder import MOST_STEPS, Recorder
+from jaxrobust.importers.pytorch.state import restored
 from jaxrobust.importers.pytorch.steps import HostStep
 from jaxrobust.importers.pytorch.tensors import is_inexact, spec_of
 
@@ -58,6 +61,7 @@ class Fallback:
             states, position = self._generators.states(), self._generators.position()
             tensors = _tensors((args, kwargs))
         operands = list(map(self._recorder.operand, tensors))
+        spent = self._recorder.spent
         try:
             results = function(*args, **kwargs)
             with self._recorder.paused():
@@ -69,8 +73,11 @@ class Fallback:
             raise
         except Exception as error:  # Code that meets a tensor with no data may raise anything.
             failure = as_untranslatable(error)
-        if failure is self._beyond_help:
+        own_steps = self._recorder.spent - spent
+        is_within_loop = isinstance(failure, TooLongError) and 2 * own_steps < MOST_STEPS
+        if failure is self._beyond_help or is_within_loop:
             raise failure
+        self._recorder.forgotten += own_steps
         with self._recorder.paused():
             if self._generators.position() != position and not self._stochastic:
                 self._beyond_help = draws_without_key(line_of_definition(function))
@@ -80,7 +87,7 @@ class Fallback:
         if not self._is_large(function):
             return self._on_host(call, failure)
         self._beyond_help = failure
-        with self._recorder.paused():
+        with self._recorder.paused(), restored(function):
             network = self._last_network(call)
         if network is None:
             raise failure
@@ -103,18 +110,19 @@ class Fallback:
     def _on_host(self, call: "_Call", failure: UntranslatableError) -> Any:
         """Add the step, and give its results as tensors with no data."""
         recorder, autograd = self._recorder, torch.is_grad_enabled()
+        owner = getattr(call.function, "__self__", call.function)
         with recorder.paused():
-            # `x.numpy()` works only without autograd, and then nothing has a derivative.
-            results = self._trial(call, autograd) or (autograd and self._trial(call, False))
-            if not results:
+            with restored(call.function):
+                # `x.numpy()` works only without autograd, and then nothing has a derivative.
+                trial = self._trial(call, autograd) or (autograd and self._trial(call, False))
+            if not trial:
                 raise failure
-            (example,), inputs = results, _tensors(call.arguments)
+            example, differentiable = trial
+            inputs = _tensors(call.arguments)
             outputs = _tensors(example)
-            differentiable = any(output.requires_grad for output in outputs)
             live = [differentiable and value in recorder.memory.live for value in call.operands]
-            owner = getattr(call.function, "__self__", call.function)
-            modules = self._contents.modules
-            host = HostStep(call.flat(), owner, modules, inputs, live, str(failure), call.identity)
+            whole = self._contents.modules, self._contents.device
+            host = HostStep(call.flat(), owner, *whole, inputs, live, str(failure), call.identity)
             args, specs = (host, *call.operands), list(map(spec_of, outputs))
             step = Step("host", host.rule, args, specs, failure.line)
             values = recorder.memory.add(step, live=any(live))
@@ -123,15 +131,19 @@ class Fallback:
             example, HostResults.apply(blanks, *inputs) if differentiable else blanks
         )
 
-    def _trial(self, call: "_Call", autograd: bool) -> tuple[Any] | None:
-        """Real results, if the call works, leaves its inputs alone, and has results of one form."""
+    def _trial(self, call: "_Call", autograd: bool) -> tuple[Any, bool] | None:
+        """Real results, and whether they have a derivative.
+
+        It gives none unless the call works, leaves its inputs alone, and has results of one form.
+        """
         forms = []
         for seed in range(_TRIALS):
             with torch.set_grad_enabled(autograd), self._generators.seeded(seed):
-                inputs = self._random_inputs(call, autograd, whole=seed % 2)
+                leaves = self._random_inputs(call, autograd, whole=seed % 2)
+                inputs = [leaf.clone() for leaf in leaves]
                 versions = [tensor._version for tensor in inputs]
                 try:
-                    with self._contents.differentiable():
+                    with self._contents.differentiable(), differentiable_in_eval(self._contents):
                         results = call(inputs)
                 except Exception:  # The caller reports why the recording failed.
                     return None
@@ -139,7 +151,15 @@ class Fallback:
                 return None
             forms.append(_form(results))
         steady = forms[0] is not None and forms.count(forms[0]) == _TRIALS
-        return (results,) if steady else None
+        return (results, self._has_derivative(results, leaves)) if steady else None
+
+    def _has_derivative(self, results: Any, leaves: Sequence[torch.Tensor]) -> bool:
+        outputs = [output for output in _tensors(results) if output.requires_grad]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        if not (outputs and wanted):
+            return False
+        found = gradients(outputs, wanted, list(map(torch.ones_like, outputs)), self._contents)
+        return any(gradient is not None for gradient in found)
 
     def _last_network(self, call: "_Call") -> torch.nn.Module | None:
         """The large module whose result the call returns untouched, if it calls that once."""
@@ -164,14 +184,14 @@ class Fallback:
 
     def _random_inputs(self, call: "_Call", autograd: bool, whole: int = 1) -> list[torch.Tensor]:
         """Integers and booleans are all `whole`: a length that decides a shape then shows."""
-        device = next((weight.device for weight in Contents(call.function).weights.values()), "cpu")
+        device = Contents(call.function).device or self._contents.device
         drawn = [
             torch.rand(t.shape, device=device).to(t.dtype)
             if is_inexact(t)
             else torch.full(t.shape, whole, dtype=t.dtype, device=device)
             for t in _tensors(call.arguments)
         ]
-        return [t.requires_grad_(autograd and is_inexact(t)).clone() for t in drawn]
+        return [t.requires_grad_(autograd and is_inexact(t)) for t in drawn]
 
 
 @dataclasses.dataclass(frozen=True)

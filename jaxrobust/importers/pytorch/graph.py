@@ -1,5 +1,6 @@
 """A recorded forward pass: a list of steps with no mutation, which JAX replays."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrobust.importers.pytorch.lines import Line, UntranslatableError
 from jaxrobust.importers.pytorch.tensors import Spec, leaves, map_leaves
 from jaxrobust.storage.tensors import digest
+
+_MISFITS = NotImplementedError, TypeError, ValueError, IndexError, OverflowError
+"""What a rule raises for arguments that it cannot take."""
 
 
 @dataclass(frozen=True, order=True)
@@ -81,7 +85,9 @@ class Graph:
         inputs: The values that they need from elsewhere.
     """
 
-    def __init__(self, steps: Sequence[Step], outputs: Iterable[Value], first: int = 0) -> None:
+    def __init__(
+        self, steps: Sequence[Step] | Mapping[int, Step], outputs: Iterable[Value], first: int = 0
+    ) -> None:
         self.outputs = list(outputs)
         self.steps: dict[int, Step] = {}
         self._needed, queue = set(self.outputs), list(self.outputs)
@@ -93,10 +99,22 @@ class Graph:
         self.steps = dict(sorted(self.steps.items()))
         self.inputs = sorted(value for value in self._needed if value.step not in self.steps)
 
+    @classmethod
+    def of_steps(cls, steps: Mapping[int, Step], outputs: Iterable[Value]) -> "Graph":
+        """The graph of just these steps."""
+        elsewhere = Step("input", None, (), (), Line("", 0))
+        return cls(collections.defaultdict(lambda: elsewhere, steps), outputs)
+
     def __repr__(self) -> str:
         """The same for two graphs that compute the same."""
         steps = [(n, s.name, s.args, s.kwargs, s.results, s.line) for n, s in self.steps.items()]
         return f"Graph({digest((steps, self.outputs))})"
+
+    @property
+    def size(self) -> int:
+        """How many steps it has, with those of each loop's body."""
+        bodies = (step.args[1] for step in self.steps.values() if step.name == "loop")
+        return len(self.steps) + sum(body.size for body in bodies)
 
     def all_steps(self) -> list[Step]:
         """Its steps, with those of the graphs inside them."""
@@ -111,7 +129,7 @@ class Graph:
                 with step.line.as_source(step.name):
                     try:
                         values |= self._apply(number, step, values, key)
-                    except (NotImplementedError, TypeError, ValueError, IndexError) as error:
+                    except _MISFITS as error:
                         reason = f"this use of {step.name} has no translation ({error})"
                         raise UntranslatableError(reason, step.line) from error
         return [values[output] for output in self.outputs]

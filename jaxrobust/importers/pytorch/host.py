@@ -1,7 +1,8 @@
-"""PyTorch code, called on the host with its own autograd."""
+"""PyTorch code, run as it is, on its own device and with its own autograd."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +11,17 @@ import numpy as np
 import torch
 from jaxtyping import Array, PyTree
 
+from jaxrobust.arrays import AnyArray
 from jaxrobust.importers.pytorch import surrogates
+from jaxrobust.importers.pytorch.autograd import differentiable_in_eval, gradients
 from jaxrobust.importers.pytorch.classifier import Classifier
 from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.importers.pytorch.footprint import Footprint, recomputed
 from jaxrobust.importers.pytorch.generators import Generators
 from jaxrobust.importers.pytorch.modes import for_inference
-from jaxrobust.importers.pytorch.tensors import is_inexact, to_numpy, to_torch
-from jaxrobust.models.bridge import Arrays, BatchFunction, Pullback
+from jaxrobust.importers.pytorch.state import State, require_no_memory
+from jaxrobust.importers.pytorch.tensors import beside, is_inexact, to_device
+from jaxrobust.models.bridge import Arrays, Batch, BatchFunction, Pullback, row_signature
 from jaxrobust.transforms.bpda import declared_bpda
 
 
@@ -28,6 +33,7 @@ class TorchRun:
         owner: What holds its weights. It runs on their device, in evaluation mode.
         live: For each input, whether its gradient is wanted.
         modules: Those of the whole model, if `owner` is only a part of it.
+        device: Where it runs if it has no weights.
     """
 
     def __init__(
@@ -36,77 +42,112 @@ class TorchRun:
         owner: Any,
         live: Sequence[bool],
         modules: Sequence[torch.nn.Module] = (),
+        device: torch.device | None = None,
     ) -> None:
-        self._function, self._owner, self._live = function, owner, live
+        self._function = function
+        self._owner = owner
+        self._live = live
         self._modules = modules
+        self._device = device or torch.device("cpu")
         self._needs_autograd = False
 
     def __call__(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
         """The outputs, and a pullback that holds their autograd graph if `keep` is true."""
         contents = Contents(self._owner)
         modules = self._modules or contents.modules
+        autograd = keep or self._needs_autograd
         with for_inference(modules):
             try:
-                points, outputs = self._forward(
-                    contents, inputs, seed, keep or self._needs_autograd
-                )
+                points, outputs = self._forward(contents, inputs, seed, autograd)
             except RuntimeError as error:
-                if keep or self._needs_autograd or "require grad" not in str(error):
+                if autograd or "require grad" not in str(error):
                     raise
                 self._needs_autograd = True  # It takes a gradient, and expects autograd to be on.
                 points, outputs = self._forward(contents, inputs, seed, True)
 
-        def pullback(cotangents: Arrays) -> list[np.ndarray | None]:
+        def pullback(cotangents: Arrays) -> list[AnyArray | None]:
             with for_inference(modules), Generators(contents).seeded(seed):
-                return _gradients(points, outputs, cotangents)
+                found = _pulled_back(points, outputs, cotangents, contents)
+            return [None if each is None else beside(each, inputs[0]) for each in found]
 
-        return list(map(to_numpy, outputs)), pullback
+        return [beside(output, inputs[0]) for output in outputs], pullback
 
     def _forward(
         self, contents: Contents, inputs: Arrays, seed: int | None, autograd: bool
     ) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
-        device = next((weight.device for weight in contents.weights.values()), "cpu")
-        points = [to_torch(array).to(device) for array in inputs]
+        points = [to_device(array, contents.device or self._device) for array in inputs]
         with torch.set_grad_enabled(autograd), Generators(contents).seeded(seed):
             for point in itertools.compress(points, self._live):
                 point.requires_grad_(autograd and is_inexact(point))
-            given = [point.clone() for point in points]  # A leaf refuses to be changed in place.
-            with contents.differentiable():
+            given = [point.clone() for point in points]  # The code may change them in place.
+            with contents.differentiable(), differentiable_in_eval(contents):
                 return points, self._function(*given)
 
 
-def _gradients(
-    points: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], cotangents: Arrays
-) -> list[np.ndarray | None]:
+def _pulled_back(
+    points: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    cotangents: Arrays,
+    contents: Contents,
+) -> list[torch.Tensor | None]:
     pairs = [(y, c) for y, c in zip(outputs, cotangents, strict=True) if y.requires_grad]
     wanted = [point for point in points if point.requires_grad]
     if not (pairs and wanted):
         return [None] * len(points)
     # JAX's cotangent of a complex number is the conjugate of PyTorch's.
-    pulls = [to_torch(c).to(y).conj() for y, c in pairs]
-    found = iter(torch.autograd.grad([y for y, _ in pairs], wanted, pulls, allow_unused=True))
-    gradients = [next(found) if point.requires_grad else None for point in points]
-    return [None if gradient is None else to_numpy(gradient.conj()) for gradient in gradients]
+    pulls = [to_device(c, y.device).to(y.dtype, copy=True).conj() for y, c in pairs]
+    found = iter(gradients([y for y, _ in pairs], wanted, pulls, contents))
+    each = [next(found) if point.requires_grad else None for point in points]
+    return [None if gradient is None else gradient.conj() for gradient in each]
 
 
 class HostModule(BatchFunction):
-    """The function of a model that calls a whole module on the host."""
+    """The function of a model that is the module itself.
 
-    def __init__(self, classifier: Classifier, note: str, stochastic: bool) -> None:
-        super().__init__(classifier.name, note, stochastic)
+    Args:
+        classifier: The module.
+        reason: Why it is not translated, as a clause.
+        stochastic: Whether it is random.
+    """
+
+    draws_in_batches = True
+
+    def __init__(self, classifier: Classifier, reason: str, stochastic: bool) -> None:
+        super().__init__(classifier.name, reason, stochastic)
         self._classifier = classifier
         self._runs: dict[Any, TorchRun] = {}
+        self._footprints: dict[Hashable, Footprint] = {}
         self._declares_surrogates = False
 
     @property
     def note(self) -> str:
-        """Why it is on the host, and what is done with its modes."""
-        return f"{super().note} {self._classifier.modes().note}".strip()
+        """Where and why it runs as it is, and what is done with its modes."""
+        where = f"The PyTorch module runs as it is, on {self._classifier.device}"
+        return f"{where}, because {self._note}. {self._classifier.modes().note}".strip()
 
     def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
-        """Refuse modes that cannot be right here, since an error in a callback loses its type."""
+        """Also refuse modes that cannot be right."""
         self._classifier.modes().require_inference(self.stochastic)
         return super().meet(x, context)
+
+    def first_call(self, x: np.ndarray, context: PyTree) -> Any:
+        """Also measure its memory, and refuse it if it remembers its calls."""
+        module = self._classifier.module
+        call = super().first_call
+        footprint = Footprint(len(x))
+        with self._classifier.for_inference(self.stochastic):
+            before = State(module)
+            with footprint.counting():
+                outputs = call(x, context)
+            varied = np.random.default_rng(0).random(x.shape).astype(x.dtype)
+            require_no_memory(module, before, lambda: np.array(call(varied, context)))
+        self._footprints[row_signature(x, context)] = footprint
+        return outputs
+
+    def batch(self, x: Any, context: PyTree) -> Batch:
+        """As many rows as suit its device."""
+        self.meet(x, context)
+        return self._footprints[row_signature(x, context)].batch(self._classifier.device)
 
     def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
         """With a flag for each row, if the module declares surrogates."""
@@ -117,17 +158,21 @@ class HostModule(BatchFunction):
 
     def run(
         self, inputs: tuple[Any, ...], seed: int | None, keep: bool
-    ) -> tuple[np.ndarray, Callable[[np.ndarray], Any]]:
+    ) -> tuple[AnyArray, Callable[[np.ndarray], Any]]:
         """Call the module, and keep its autograd graph if asked."""
         x, context, *replaced = inputs
         arrays, structure = jax.tree.flatten(context)
+        footprint = self._footprints.get(row_signature(x, context))
         if structure not in self._runs:
             self._runs[structure] = TorchRun(
                 lambda x, *tensors: [self._classifier(x, jax.tree.unflatten(structure, tensors))],
                 self._classifier.module,
                 [True] + [False] * len(arrays),
             )
-        with surrogates.watched(replace=bool(np.any(replaced))) as watch:
+        with (
+            surrogates.watched(replace=bool(np.any(replaced))) as watch,
+            recomputed(footprint.repeated) if keep and footprint else contextlib.nullcontext(),
+        ):
             (output,), pullback = self._runs[structure]([x, *arrays], seed, keep)
         self._declares_surrogates |= watch.stages > 0
         return output, lambda cotangent: pullback([cotangent])[0]

@@ -46,6 +46,10 @@ class UntranslatableError(Exception):
         super().__init__(f"{reason}, at {self.line}")
 
 
+class TooLongError(UntranslatableError):
+    """The code runs more operations than are worth recording."""
+
+
 def current_line() -> Line:
     """The innermost call in the user's code or, failing that, in one of PyTorch's layers."""
     frames: list[Line] = []

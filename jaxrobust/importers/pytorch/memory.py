@@ -49,6 +49,7 @@ class Slot:
         born_at: How many writes there had been when it was made.
         parent: What it is a view of, as result `index` of the step `view`.
         detached_at: The line that cut it off from autograd, if one did.
+        is_resolved: Whether PyTorch made it below autograd, to apply a lazy conjugation or sign.
     """
 
     tensor: torch.Tensor
@@ -60,6 +61,7 @@ class Slot:
     view: Step | None = None
     index: int = 0
     detached_at: Line | None = None
+    is_resolved: bool = False
 
     def history(self) -> Any:
         """The autograd node that the tensor comes from, if any."""
@@ -131,7 +133,7 @@ class Memory:
             if each.parent is not None:
                 view, whole = _view_of(each), olds[at + 1]
                 unseen |= view.name == "detach"
-                args = whole, value, view.args[1:], each.index
+                args = whole, value, view.args[1:], view.kwargs, each.index
                 put = Step(view.name, _put_back(view), args, [self.spec(whole)], current_line())
                 (value,) = self.add(put)
 
@@ -192,10 +194,10 @@ def _declared(call: Call, exact: Array, smooth: Array) -> Array:
 def _put_back(view: Step) -> Callable[..., Array]:
     """The rule that writes a part into the whole that `view` takes it from."""
 
-    def rule(call: Call, whole: Array, part: Array, args: tuple[Any, ...], index: int) -> Array:
+    def rule(call: Call, whole: Array, part: Array, args: Any, kwargs: Any, index: int) -> Array:
         def take(array: Array) -> Array:
             assert view.rule is not None
-            taken = view.rule(call._replace(results=view.results), array, *args, **view.kwargs)
+            taken = view.rule(call._replace(results=view.results), array, *args, **kwargs)
             return taken[index] if isinstance(taken, tuple | list) else taken
 
         if part.dtype != whole.dtype:

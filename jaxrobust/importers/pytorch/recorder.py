@@ -22,12 +22,14 @@ from jaxrobust.importers.pytorch import operators
 from jaxrobust.importers.pytorch.derivatives import Derivatives
 from jaxrobust.importers.pytorch.graph import Call, Graph, Step, Value
 from jaxrobust.importers.pytorch.idioms import with_declared_surrogate, without_expansion
-from jaxrobust.importers.pytorch.lines import UntranslatableError, current_line
+from jaxrobust.importers.pytorch.lines import TooLongError, UntranslatableError, current_line
 from jaxrobust.importers.pytorch.memory import Memory, Origin, Slot, Storage
 from jaxrobust.importers.pytorch.rules import find_rule
 from jaxrobust.importers.pytorch.steps import HostStep
 from jaxrobust.importers.pytorch.tensors import is_inexact, jax_dtype, leaves, map_leaves, spec_of
 
+MOST_STEPS = 10_000
+"""Recording so many takes a few seconds, and is done for each size of batch."""
 _READS_DATA = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_", "__reduce_ex__"}
 
 
@@ -36,6 +38,7 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         weights: The value of each weight that has been read, by name.
+        forgotten: How many steps belong to attempts that were given up.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], fakes: FakeTensorMode | None = None) -> None:
@@ -46,7 +49,13 @@ class Recorder(TorchDispatchMode):
         self._names = {id(weight): name for name, weight in weights.items()}
         self._fakes = fakes or FakeTensorMode()
         self._follows_autograd, self.is_paused = fakes is None, False
+        self.forgotten = 0
         self._outside: list[Tensor] = []
+
+    @property
+    def spent(self) -> int:
+        """How many steps have been recorded, less those that were `forgotten`."""
+        return len(self.memory.steps) - self.forgotten
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -124,6 +133,8 @@ class Recorder(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if self.is_paused or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        if self.spent > MOST_STEPS:
+            raise TooLongError(f"it is too long to translate, with over {MOST_STEPS:,} operations")
         if func is torch.ops.aten.lift_fresh.default and id(args[0]) not in self.memory.slots:
             fresh = args[0].cpu()
             return self.memory.hold(fresh, Storage(Origin.NOTHING), None).tensor
@@ -197,9 +208,12 @@ class Recorder(TorchDispatchMode):
         parts = list(results) if isinstance(results, tuple | list) else [results]
         if any(isinstance(part, Tensor) for part in parts):
             values = self._record(func, args, kwargs, operands, parts)
+            resolves = func is torch.ops.aten.clone.default and (
+                args[0].is_conj() or args[0].is_neg()
+            )
             for part, value in zip(parts, values, strict=True):
                 if isinstance(part, Tensor):
-                    self.memory.hold(part, Storage(origin), value)
+                    self.memory.hold(part, Storage(origin), value, is_resolved=resolves)
         return results
 
     def _record(self, func: Any, args: Any, kwargs: Any, operands: Any, parts: Any) -> list[Value]:
@@ -222,7 +236,7 @@ class Recorder(TorchDispatchMode):
             return self.memory.add(step)
         reason = f"{func} has no translation, at {step.line}"
         live = [value in self.memory.live for value in values]
-        host = HostStep(call, None, (), tensors, live, reason, repr(operands))
+        host = HostStep(call, None, (), None, tensors, live, reason, repr(operands))
         step.rule, step.args = host.rule, (host, *values)
         return self.memory.add(step)
 

@@ -16,11 +16,14 @@ from jaxrobust.importers.pytorch import surrogates
 from jaxrobust.importers.pytorch.classifier import Classifier
 from jaxrobust.importers.pytorch.fallback import Fallback, as_untranslatable, draws_without_key
 from jaxrobust.importers.pytorch.generators import Generators
-from jaxrobust.importers.pytorch.graph import Graph
 from jaxrobust.importers.pytorch.lines import UntranslatableError, line_of_definition
+from jaxrobust.importers.pytorch.loops import rolled
 from jaxrobust.importers.pytorch.recorder import Recorder
 from jaxrobust.importers.pytorch.steps import HostStep
 from jaxrobust.importers.pytorch.tensors import is_inexact, leaves, torch_dtype
+
+_MOST_COMPILED = 6000
+"""The most operations that are compiled, with the body of a loop counted once."""
 
 
 class Recording:
@@ -57,6 +60,9 @@ class Recording:
                 except Exception as error:  # As in `Fallback.attempt`.
                     raise as_untranslatable(error) from error.__cause__
         steps = self._graph.all_steps()
+        if self._graph.size > _MOST_COMPILED:
+            reason = f"it is too large to compile, with {self._graph.size:,} operations"
+            raise UntranslatableError(reason, line_of_definition(classifier.module))
         draw = next((step for step in steps if step.draws), None)
         if draw and not stochastic:
             raise draws_without_key(draw.line)
@@ -97,7 +103,7 @@ class Recording:
         with recorder.active():
             output = recorder.operand(classifier(point, tensors, module))
             recorder.derivatives.record_backwards(output, recorder)
-        self._graph = Graph(recorder.memory.steps, [output])
+        self._graph = rolled(recorder.memory.steps, output)
 
     def _replay(
         self, weights: Mapping[str, Array], x: Array, context: PyTree, key: PRNGKeyArray | None

@@ -19,6 +19,7 @@ class HostStep:
         function: Takes tensors, and gives a list of them.
         owner: What holds its weights, if it has any.
         modules: All those of the model, whose modes decide the step's.
+        device: That of the whole model.
         inputs: Its inputs as they were recorded. JAX may hold them in fewer bits.
         live: For each input, whether a derivative passes through the step to it.
         reason: Why it was not translated, and where.
@@ -30,6 +31,7 @@ class HostStep:
         function: Callable[..., Sequence[torch.Tensor]],
         owner: Any,
         modules: Sequence[torch.nn.Module],
+        device: torch.device | None,
         inputs: Sequence[torch.Tensor],
         live: Sequence[bool],
         reason: str,
@@ -41,7 +43,7 @@ class HostStep:
             return function(*(t.to(dtype) for t, dtype in zip(tensors, dtypes, strict=True)))
 
         self.reason, self._identity, self._differentiable = reason, identity, any(live)
-        self._bridge = Bridge(TorchRun(call, owner, live, modules), by_rows=False)
+        self._bridge = Bridge(TorchRun(call, owner, live, modules, device), by_rows=False)
 
     def __repr__(self) -> str:
         return f"HostStep({self.reason}, {self._identity}, {self._differentiable})"

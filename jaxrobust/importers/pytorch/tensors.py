@@ -1,5 +1,6 @@
 """Between PyTorch's tensors and the arrays that JAX takes."""
 
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+
+from jaxrobust.arrays import AnyArray
 
 Spec = jax.ShapeDtypeStruct
 
@@ -45,7 +48,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def map_leaves(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
     """Apply a function to each instance of `kind` in plain tuples, lists and dicts."""
     if isinstance(tree, kind):
         return function(tree)
@@ -61,3 +64,39 @@ def leaves(kind: type, tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, kind, tree)
     return found
+
+
+def to_device(array: AnyArray, device: torch.device) -> torch.Tensor:
+    """A tensor on a device, which must not be written to. It is copied only between devices."""
+    if isinstance(array, jax.Array) and _is_on(array, device):
+        return torch.from_dlpack(array)
+    return to_torch(np.array(array) if isinstance(array, jax.Array) else array).to(device)
+
+
+def beside(tensor: torch.Tensor, other: AnyArray) -> AnyArray:
+    """The tensor as an array. If it is on the device of another array, it stays there."""
+    if not (isinstance(other, jax.Array) and _is_on(other, tensor.device)):
+        return to_numpy(tensor)
+    dtype = torch_dtype(jax_dtype(tensor.dtype))
+    # A module may write into the same memory in its next call.
+    own = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return jax.dlpack.from_dlpack(own.resolve_conj())
+
+
+def _is_on(array: jax.Array, device: torch.device) -> bool:
+    own, *others = array.devices()
+    if device.type == "cuda":
+        return not others and own.platform == "gpu" and own.local_hardware_id == device.index
+    return not others and own.platform == device.type and own.id == 0
+
+
+def serialised(array: np.ndarray) -> bytes:
+    """The content of a `.pt` file that holds the array as a tensor."""
+    file = io.BytesIO()
+    torch.save(to_torch(np.ascontiguousarray(array)), file)
+    return file.getvalue()
+
+
+def like(given: Any, array: np.ndarray) -> Any:
+    """The array as a tensor with the dtype and device of what was given, if that is a tensor."""
+    return to_torch(array).to(given) if isinstance(given, torch.Tensor) else array

@@ -40,10 +40,19 @@ class Wrapped:
     def on_host(self, reason: str) -> Model:
         """The model that calls the module itself."""
         if reason not in self._on_host:
-            note = f"The PyTorch module is called on the host, because {reason}."
-            function = HostModule(self.classifier, note, self.stochastic)
+            function = HostModule(self.classifier, reason, self.stochastic)
             self._on_host[reason] = self.model(function, on_host=True)
         return self._on_host[reason]
+
+    def reason_to_stay(self) -> str:
+        """Why the module is better run as it is, if that can be told without recording it."""
+        if self.insists:
+            return ""
+        if self.classifier.is_quantised:
+            return "it is quantised. Its gradient is that of its dequantised weights"
+        if self.classifier.device.type != "cpu" and jax.default_backend() == "cpu":
+            return "JAX has only the CPU. Pass compile=True to translate it all the same"
+        return ""
 
     def translated(self, *, on_device: bool) -> Model:
         """The model with the module's present weights.
@@ -105,6 +114,8 @@ class TranslatedModule(Translation):
         context = model.context
         weights = self._wrapped.weights
         if weights.gave(model.weights):
+            if reason := self._wrapped.reason_to_stay():
+                return self._wrapped.on_host(reason).given(context).current(x)
             model = self._wrapped.translated(on_device=True)
         elif weights.differ(model.weights):  # It is a JAX model now, and the module has no say.
             return self._wrapped.model(self.__call__, model.weights)
@@ -155,6 +166,8 @@ class TranslatedModule(Translation):
             else:
                 if wrapped.insists and recording.host_steps:
                     raise _refusal(recording.host_steps[0])
+                if recording.host_steps:  # Such a step may change the module's state.
+                    self.original().function.value.meet(signature.specs[0], context)
                 self._recordings[signature] = recording
         return self._recordings.get(signature) or wrapped.on_host(self._obstacles[signature])
 

@@ -1,6 +1,6 @@
 """Arithmetic, comparisons and activations.
 
-Each has PyTorch's derivative at its kinks too, because pixels often lie exactly on a bound.
+Pixels often lie exactly on a kink. Each has there a derivative that a tested PyTorch gives it.
 """
 
 from collections.abc import Callable
@@ -31,15 +31,39 @@ def _promoted(function: Callable[..., Array]) -> Rule:
 
 
 def _as_given(function: Callable[..., Array]) -> Rule:
-    return lambda call, *operands: function(*operands)
+    return lambda call, *operands: function(*map(_within_32_bits, operands))
+
+
+def _within_32_bits(operand: Any) -> Any:
+    """A Python integer that is too large for JAX compares as a float does."""
+    return float(operand) if isinstance(operand, int) and abs(operand) >= 2**31 else operand
 
 
 def _scaled(function: Callable[[Array, Array], Array]) -> Rule:
     def rule(call: Call, a: Any, b: Any, alpha: float = 1) -> Array:
         b = cast(b, call.dtype)
-        return function(cast(a, call.dtype), b if alpha == 1 else b * alpha)
+        return function(cast(a, call.dtype), b if _is_one(alpha) else b * cast(alpha, call.dtype))
 
     return rule
+
+
+def _is_one(factor: Any) -> bool:
+    return not isinstance(factor, jax.Array) and factor == 1
+
+
+def _plus_scaled(function: Callable[[Array, Array], Array]) -> Rule:
+    def rule(call: Call, x: Array, a: Array, b: Array, *, value: Any = 1) -> Array:
+        x, a, b, value = (cast(each, call.dtype) for each in (x, a, b, value))
+        return x + function(value * a, b)
+
+    return rule
+
+
+def _atan2(y: Array, x: Array) -> Array:
+    """PyTorch gives it a derivative of zero at the origin."""
+    at_origin = (x == 0) & (y == 0)
+    elsewhere = jnp.atan2(y, jnp.where(at_origin, 1, x))
+    return jnp.where(at_origin, lax.stop_gradient(jnp.atan2(y, x)), elsewhere)
 
 
 def _multiply(call: Call, a: Any, b: Any) -> Array:
@@ -124,7 +148,7 @@ def _round(call: Call, x: Array, *, decimals: int = 0) -> Array:
 
 
 def _convert(call: Call, x: Array, dtype: Any = None) -> Array:
-    if call.dtype == jnp.uint8 and jnp.issubdtype(x.dtype, jnp.floating):
+    if call.dtype in (jnp.uint8, jnp.int8, jnp.int16) and jnp.issubdtype(x.dtype, jnp.floating):
         x = x.astype(jnp.int32)  # PyTorch wraps around, where XLA would saturate.
     return cast(x, call.dtype)
 
@@ -136,14 +160,15 @@ def _fake_quantise(call: Call, x: Array, scale: Any, zero: Any, low: int, high: 
     return stand_in(exact, jnp.where(inside, x, exact)), inside
 
 
-_SAME_NAME = """acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or
+_SAME_NAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or
 bitwise_xor ceil copysign cos cosh exp exp2 expm1 floor floor_divide fmax fmin fmod hypot log log10
-log1p log2 logaddexp maximum minimum reciprocal remainder sign sin sinh sqrt tan tanh
+log1p log2 logaddexp maximum minimum reciprocal remainder sign sin sinc sinh sqrt tan tanh
 trunc"""
 _PROMOTED: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
     "__lshift__": jnp.left_shift,
     "__rshift__": jnp.right_shift,
+    "atan2": _atan2,
     "bitwise_left_shift": jnp.left_shift,
     "bitwise_right_shift": jnp.right_shift,
     "erf": lax.erf,
@@ -162,7 +187,8 @@ _PROMOTED: dict[str, Callable[..., Array]] = {
 }
 _AS_GIVEN: dict[str, Callable[..., Array]] = {
     "_conj": jnp.conj,
-    "angle": jnp.angle,
+    "_neg_view": jnp.negative,
+    "angle": lambda z: _atan2(z.imag, z.real),
     "complex": lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)),
     "eq": jnp.equal,
     "ge": jnp.greater_equal,
@@ -187,6 +213,8 @@ RULES: dict[str, Rule] = {
     "_to_copy": _convert,
     "abs": _absolute,
     "add": _scaled(jnp.add),
+    "addcdiv": _plus_scaled(jnp.divide),
+    "addcmul": _plus_scaled(jnp.multiply),
     "clamp": _clamp,
     "clamp_max": lambda call, x, high: _clamp(call, x, None, high),
     "clamp_min": _clamp,

@@ -18,6 +18,8 @@ from jaxrobust.importers.pytorch.tensors import Spec
 
 Sizes = Sequence[int]
 
+_SMALL_IMAGE = 128
+
 
 def _window(axes: int, sizes: Sizes, strides: Sizes, padding: Any, dilation: Any) -> dict[str, Any]:
     return {
@@ -109,7 +111,11 @@ def _step(length: int, count: int, scale: float | None) -> np.float32:
 
 
 def _nearest(offset: float, call: Call, x: Array, sizes: Sizes, *scales: float | None) -> Array:
+    # PyTorch's kernel for small images ignores a scale that keeps or doubles the size.
+    is_small_image = not offset and len(sizes) == 2 and sum(sizes) <= _SMALL_IMAGE
     for axis, (count, scale) in enumerate(itertools.zip_longest(sizes, scales), start=2):
+        if is_small_image and count in (x.shape[axis], 2 * x.shape[axis]):
+            scale = None
         places = (np.arange(count, dtype=np.float32) + offset) * _step(x.shape[axis], count, scale)
         x = resize.nearest(x, axis, np.floor(places))
     return x
