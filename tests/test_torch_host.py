@@ -214,3 +214,13 @@ for _ in range(4):
 assert x.sum() == x.size
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_rows_that_jax_sends_one_by_one_reach_a_step_together():
+    calls = []
+    model = jrb.from_torch(cnn(lambda x: calls.append(len(x)) or through_numpy(x)))
+    one_by_one = jax.jit(jax.vmap(lambda row: model(row[None])[0]))
+    np.testing.assert_allclose(one_by_one(X), model(X), atol=1e-6)
+    calls.clear()
+    jax.block_until_ready(one_by_one(X))
+    assert calls == [len(X)]

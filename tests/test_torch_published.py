@@ -285,9 +285,10 @@ def test_an_int8_module_has_the_gradient_of_its_dequantised_weights(kind):
     net, int8 = quantised(kind)
     x = images(16)
     _, pull, expected = in_torch(net, x)
-    outputs, gradient = in_jax(jrb.from_torch(int8).current(x), x, pull)
-    np.testing.assert_array_equal(outputs, int8(torch.tensor(x)).detach())
-    assert np.corrcoef(gradient.ravel(), expected.ravel())[0, 1] > 0.9
+    for compile, tolerance in ((False, 0), (True, 0.02)):
+        outputs, gradient = in_jax(jrb.from_torch(int8, compile=compile).current(x), x, pull)
+        np.testing.assert_allclose(outputs, int8(torch.tensor(x)).detach(), atol=tolerance)
+        assert np.corrcoef(gradient.ravel(), expected.ravel())[0, 1] > 0.9
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz")

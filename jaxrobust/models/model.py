@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxrobust.arrays import batch_shapes, float_leaf, widen
 from jaxrobust.errors import InputError
 from jaxrobust.models.layouts import Shape, advising_on_layout
-from jaxrobust.models.snapshot import Snapshot
+from jaxrobust.models.snapshot import ROWS, Snapshot
 from jaxrobust.program.compat import under_transformation
 from jaxrobust.program.interpreter import trace
 
@@ -191,7 +191,7 @@ class Model(eqx.Module):
         It equals any other with the same jaxpr, and the arrays that it closes over are leaves. So
         a compiled program is reused whenever it can be, and is never out of date.
         """
-        model = self.current(x)
+        model = self.current(batch_shapes(x, ROWS))
         if model.is_traced():
             return model
         snapshot = model.take_snapshot(x)

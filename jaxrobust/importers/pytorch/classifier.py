@@ -59,7 +59,11 @@ class Classifier:
     def __call__(
         self, x: torch.Tensor, context: PyTree, module: Callable[..., Any] | None = None
     ) -> torch.Tensor:
-        """The scores for a batch. `module` may stand in for the one that was wrapped."""
+        """The scores for a batch.
+
+        A recording gives `module`, to stand in for the one that was wrapped. It sees a quantised
+        module in floats.
+        """
         own = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
         dtype = next((weight.dtype for weight in own if weight.is_floating_point()), x.dtype)
         if self._mean is not None or self._std is not None:
@@ -76,11 +80,16 @@ class Classifier:
                 return _logits((self.module if module is None else module)(*args, **kwargs))
 
         def dequantised(x: torch.Tensor) -> torch.Tensor:
-            with Dequantised():
+            with Dequantised(rounds=module is not None):
                 return exact(x)
 
         x = x.to(dtype)
-        scores = surrogates.bpda(exact, dequantised, x) if self.is_quantised else exact(x)
+        if not self.is_quantised:
+            scores = exact(x)
+        elif module is None:
+            scores = surrogates.bpda(exact, dequantised, x)
+        else:
+            scores = dequantised(x)
         return scores.float() if scores.dtype == torch.bfloat16 else scores
 
     def _arguments(self, x: torch.Tensor, context: PyTree) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -115,6 +115,7 @@ class Fallback:
             with restored(call.function):
                 # `x.numpy()` works only without autograd, and then nothing has a derivative.
                 trial = self._trial(call, autograd) or (autograd and self._trial(call, False))
+                by_rows = bool(trial) and self._is_by_rows(call)
             if not trial:
                 raise failure
             example, differentiable = trial
@@ -122,7 +123,16 @@ class Fallback:
             outputs = _tensors(example)
             live = [differentiable and value in recorder.memory.live for value in call.operands]
             whole = self._contents.modules, self._contents.device
-            host = HostStep(call.flat(), owner, *whole, inputs, live, str(failure), call.identity)
+            host = HostStep(
+                call.flat(),
+                owner,
+                *whole,
+                inputs,
+                live,
+                str(failure),
+                call.identity,
+                by_rows=by_rows,
+            )
             args, specs = (host, *call.operands), list(map(spec_of, outputs))
             step = Step("host", host.rule, args, specs, failure.line)
             values = recorder.memory.add(step, live=any(live))
@@ -152,6 +162,19 @@ class Fallback:
             forms.append(_form(results))
         steady = forms[0] is not None and forms.count(forms[0]) == _TRIALS
         return (results, self._has_derivative(results, leaves)) if steady else None
+
+    def _is_by_rows(self, call: "_Call") -> bool:
+        """Whether it draws nothing, and gives two batches together what it gives them apart."""
+        with torch.no_grad(), self._generators.seeded(0):
+            parts = [self._random_inputs(call, False) for _ in range(2)]
+            position = self._generators.position()
+            try:
+                together = _tensors(call(list(map(torch.cat, zip(*parts, strict=True)))))
+                apart = zip(*(_tensors(call(part)) for part in parts), strict=True)
+                torch.testing.assert_close(together, list(map(torch.cat, apart)))
+            except Exception:  # As in `_trial`.
+                return False
+            return self._generators.position() == position
 
     def _has_derivative(self, results: Any, leaves: Sequence[torch.Tensor]) -> bool:
         outputs = [output for output in _tensors(results) if output.requires_grad]

@@ -1,5 +1,6 @@
 """The operators of a `torch.ao` int8 module in floats, which give it a gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,30 +21,43 @@ def is_quantised(module: torch.nn.Module) -> bool:
 
 
 class Dequantised(TorchFunctionMode):
-    """Runs quantised operators on their dequantised weights, with their ranges and no rounding."""
+    """Runs quantised operators on their dequantised weights.
+
+    Args:
+        rounds: Whether results are rounded to their levels, or only kept within their range.
+    """
+
+    def __init__(self, *, rounds: bool) -> None:
+        super().__init__()
+        self._rounds = rounds
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.quantize_per_tensor:
-            return _in_range(*args[:3])
+            return self._quantised(*args[:3])
         if func is Tensor.dequantize:
             return args[0]
         namespace, _, name = getattr(func, "_qualified_op_name", "").partition("::")
         if namespace != "quantized":
             return func(*args, **kwargs)
         plain = name.replace("_relu", "")
-        if plain not in _RULES:
+        operands = *args, *kwargs.values()
+        if plain in _WITH_RANGE:
+            result = self._quantised(_WITH_RANGE[plain](*operands[:-2]), *operands[-2:])
+        elif plain in _WITHOUT_RANGE:
+            result = _WITHOUT_RANGE[plain](*operands)
+        else:
             raise InputError(
-                f"The quantised operator {name} has no gradient here. Pass the float model that it "
-                "was made from as search_model=."
+                f"The quantised operator {name} has no gradient here. Attack the float model that "
+                "it was made from, and give those examples to jrb.audit."
             )
-        result = _RULES[plain](*args, **kwargs)
         return result if plain == name else result.relu()
 
-
-def _in_range(x: Tensor, scale: Any, zero_point: Any) -> Tensor:
-    low = -float(zero_point) * float(scale)
-    return x.clamp(low, low + _LEVELS * float(scale))
+    def _quantised(self, x: Tensor, scale: Any, zero_point: Any) -> Tensor:
+        scale, zero_point = float(scale), int(zero_point)
+        if self._rounds:
+            return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, 0, _LEVELS)
+        return x.clamp(-zero_point * scale, (_LEVELS - zero_point) * scale)
 
 
 def _linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
@@ -63,31 +77,21 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, eps
     return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
 
-def _ranged(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For an operator whose last two arguments are the scale and the zero point of its result."""
-
-    def rule(*args: Any, **kwargs: Any) -> Tensor:
-        *operands, scale, zero_point = (*args, *kwargs.values())
-        return _in_range(function(*operands), scale, zero_point)
-
-    return rule
-
-
-_RULES: dict[str, Callable[..., Tensor]] = {
-    "add": _ranged(torch.add),
+_WITH_RANGE: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "batch_norm2d": _batch_norm,
+    "batch_norm3d": _batch_norm,
+    "cat": torch.cat,
+    "conv1d": functools.partial(_convolution, 1),
+    "conv2d": functools.partial(_convolution, 2),
+    "conv3d": functools.partial(_convolution, 3),
+    "hardswish": functional.hardswish,
+    "linear": _linear,
+    "mul": torch.mul,
+}
+"""The operators whose last two arguments are the scale and the zero point of their result."""
+_WITHOUT_RANGE: dict[str, Callable[..., Tensor]] = {
     "add_scalar": torch.add,
-    "batch_norm2d": _ranged(_batch_norm),
-    "batch_norm3d": _ranged(_batch_norm),
-    "cat": lambda tensors, dim, scale, zero_point: _in_range(
-        torch.cat(tensors, dim), scale, zero_point
-    ),
-    "conv1d": _ranged(lambda *operands: _convolution(1, *operands)),
-    "conv2d": _ranged(lambda *operands: _convolution(2, *operands)),
-    "conv3d": _ranged(lambda *operands: _convolution(3, *operands)),
-    "hardswish": _ranged(functional.hardswish),
-    "linear": _ranged(_linear),
     "linear_dynamic": _linear,
-    "mul": _ranged(torch.mul),
     "mul_scalar": torch.mul,
-    "relu6": lambda x, inplace=False: functional.relu6(x),
 }

@@ -50,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self._fakes = fakes or FakeTensorMode()
         self._follows_autograd, self.is_paused = fakes is None, False
         self.forgotten = 0
+        self._decompositions: dict[Any, Graph | None] = {}
         self._outside: list[Tensor] = []
 
     @property
@@ -236,11 +237,19 @@ class Recorder(TorchDispatchMode):
             return self.memory.add(step)
         reason = f"{func} has no translation, at {step.line}"
         live = [value in self.memory.live for value in values]
-        host = HostStep(call, None, (), None, tensors, live, reason, repr(operands))
+        host = HostStep(call, None, (), None, tensors, live, reason, repr(operands), by_rows=False)
         step.rule, step.args = host.rule, (host, *values)
         return self.memory.add(step)
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Graph | None:
+        """A loop makes the same call in each round, and it is decomposed once."""
+        shapes = map_leaves(lambda t: (t.shape, t.dtype), Tensor, (args, kwargs))
+        call = func, repr(shapes), current_line()
+        if call not in self._decompositions:
+            self._decompositions[call] = self._decompose(func, args, kwargs)
+        return self._decompositions[call]
+
+    def _decompose(self, func: Any, args: Any, kwargs: Any) -> Graph | None:
         if (decomposition := decomposition_table.get(func)) is None:
             return None
         inner = Recorder({}, self._fakes)

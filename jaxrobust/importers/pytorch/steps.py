@@ -24,6 +24,8 @@ class HostStep:
         live: For each input, whether a derivative passes through the step to it.
         reason: Why it was not translated, and where.
         identity: Tells it from a step that would compute something else.
+        by_rows: Whether it draws nothing, and treats each entry of its first axis by itself. Rows
+            that JAX sends one by one are then joined into one call.
     """
 
     def __init__(
@@ -36,6 +38,8 @@ class HostStep:
         live: Sequence[bool],
         reason: str,
         identity: str,
+        *,
+        by_rows: bool,
     ) -> None:
         dtypes = [tensor.dtype for tensor in inputs]
 
@@ -43,7 +47,8 @@ class HostStep:
             return function(*(t.to(dtype) for t, dtype in zip(tensors, dtypes, strict=True)))
 
         self.reason, self._identity, self._differentiable = reason, identity, any(live)
-        self._bridge = Bridge(TorchRun(call, owner, live, modules, device), by_rows=False)
+        self._bridge = Bridge(TorchRun(call, owner, live, modules, device), by_rows=by_rows)
+        self._by_rows = by_rows
 
     def __repr__(self) -> str:
         return f"HostStep({self.reason}, {self._identity}, {self._differentiable})"
@@ -52,7 +57,7 @@ class HostStep:
     def rule(call: Call, step: "HostStep", *inputs: Array) -> list[Array | None]:
         """The rule of a graph's step whose first argument is a `HostStep`."""
         results = [spec for spec in call.results if spec is not None]
-        key = None if call.model_key is None else call.key
+        key = None if call.model_key is None or step._by_rows else call.key
         if step._differentiable:
             found = iter(step._bridge(results, inputs, key))
         else:  # A bare callback, which a repair can give a surrogate.

@@ -48,8 +48,6 @@ class Wrapped:
         """Why the module is better run as it is, if that can be told without recording it."""
         if self.insists:
             return ""
-        if self.classifier.is_quantised:
-            return "it is quantised. Its gradient is that of its dequantised weights"
         if self.classifier.device.type != "cpu" and jax.default_backend() == "cpu":
             return "JAX has only the CPU. Pass compile=True to translate it all the same"
         return ""
@@ -137,6 +135,7 @@ class TranslatedModule(Translation):
             )
         reasons = dict.fromkeys(r for each in self._recordings.values() for r in each.host_steps)
         translated = "The PyTorch module was translated into JAX"
+        translated += " with its weights dequantised" * self._wrapped.classifier.is_quantised
         if reasons:
             steps = "one step that runs" if len(reasons) == 1 else f"{len(reasons)} steps that run"
             translated += f", except for {steps} on the host, because {'; '.join(reasons)}"
