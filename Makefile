@@ -7,8 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 MARKS ?= not slow and not integration
 TORCH ?= torch==2.13.0
+NEWEST_TORCH ?= torch==2.14.1
 
-.PHONY: demo test test-integration test-slow test-newest lint docs peers benchmark
+.PHONY: demo test test-integration test-slow test-newest test-newest-torch lint docs peers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxrobust demo
@@ -30,6 +31,11 @@ CORE := models fast_gradient smoothing repairs transformations oracles
 test-newest:
 	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) MARKS="not slow" \
 		TESTS="$(CORE:%=tests/test_%.py)"
+
+# The translator's tests, on the newest PyTorch that pyproject.toml allows.
+TRANSLATOR := tests/test_torch_translation.py tests/test_torch_host.py tests/test_torch_published.py
+test-newest-torch:
+	$(MAKE) peers test VENV=$(VENV)-torch TORCH=$(NEWEST_TORCH) MARKS="not slow" TESTS="$(TRANSLATOR)"
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,7 +1,8 @@
 """`evaluate`, with its checks, beside AutoAttack's standard version, on five checkpoints.
 
 Key 0 is the first call of a new process, with no persistent cache. Each later key is a further
-call there, with the weights loaded anew. AutoAttack runs once.
+call there, with the weights loaded anew. AutoAttack runs once. With `--ensemble`, so does
+`jaxrobust.autoattack.AutoAttack`, on the same module, in a new process and with its checks.
 """
 
 import json
@@ -42,6 +43,20 @@ def run_peer(checkpoint: Checkpoint, data: Path, rows: Any) -> Result:
     return Result(int(standing.sum()), passes, seconds)
 
 
+def run_ensemble(name: str, data: Path, rows: Any) -> Result:
+    from benchmarks.torch_checkpoints import to_torch, torch_network
+    from jaxrobust.autoattack import AutoAttack
+
+    jrb.use_cpu_cores()
+    checkpoint = CHECKPOINTS[name]
+    net, (x, y) = torch_network(checkpoint, data), to_torch(*checkpoint.images(data, rows))
+    attack = AutoAttack(net, checkpoint.norm, checkpoint.eps, seed=0, verbose=False)
+    x_adv, seconds = common.timed(lambda: attack.run_standard_evaluation(x, y))
+    standing = (net(x).argmax(1) == y) & (net(x_adv).argmax(1) == y)
+    report = attack.report
+    return Result(int(standing.sum()), report.cost.passes, seconds, not report.reportable)
+
+
 def run_ours(name: str, data: Path, rows: Any, preset: str = "standard") -> list[Result]:
     jrb.use_cpu_cores()
     jax.config.update("jax_enable_compilation_cache", False)
@@ -57,16 +72,22 @@ def run_ours(name: str, data: Path, rows: Any, preset: str = "standard") -> list
     return [once(seed) for seed in KEYS]
 
 
-def in_a_new_process(*arguments: Any) -> list[Result]:
+def in_a_new_process(function: Any, *arguments: Any) -> Any:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(run_ours, arguments)
+        return pool.apply(function, arguments)
 
 
-def measure(case: dict[str, Any], rows: Any, data: Path, recorded: bool) -> tuple[float, float]:
-    ours = in_a_new_process(case["model"], data, rows)
+def measure(
+    case: dict[str, Any], rows: Any, data: Path, recorded: bool, ensemble: bool
+) -> tuple[float, float]:
+    ours = in_a_new_process(run_ours, case["model"], data, rows)
     peer = Result(case["survivors"], case["forwards"] + case["backwards"], case["seconds"])
     peer = peer if recorded else run_peer(CHECKPOINTS[case["model"]], data, rows)
     times = ours[0].seconds, statistics.median(result.seconds for result in ours[1:])
+    same = []
+    if ensemble:
+        result = in_a_new_process(run_ensemble, case["model"], data, rows)
+        same = [f"{result}, {result.seconds:.0f} s, {peer.seconds / result.seconds:.1f}x"]
     common.print_row(
         [
             f"`{case['model']}`, {case['rows']}",
@@ -75,6 +96,7 @@ def measure(case: dict[str, Any], rows: Any, data: Path, recorded: bool) -> tupl
             f"{peer.passes / statistics.median(result.passes for result in ours):.1f}x",
             f"{peer.seconds:.0f} s",
             *(f"{seconds:.1f} s, {peer.seconds / seconds:.1f}x" for seconds in times),
+            *same,
         ]
     )
     return peer.seconds / times[0], peer.seconds / times[1]
@@ -83,6 +105,7 @@ def measure(case: dict[str, Any], rows: Any, data: Path, recorded: bool) -> tupl
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--recorded", action="store_true", help="use AutoAttack's stored figures")
+    parser.add_argument("--ensemble", action="store_true", help="run our copy of AutoAttack too")
     parser.add_argument("--hard", action="store_true", help="take the 20 rows that a solver breaks")
     parser.add_argument("--skip", nargs="*", default=[], help="checkpoints to leave out")
     arguments = parser.parse_args()
@@ -91,16 +114,21 @@ def main() -> None:
     jrb.use_cpu_cores()
     common.print_hardware()
     titles = "AutoAttack's survivors", "Ours", "Fewer passes", "AutoAttack"
-    common.print_header("Case", *titles, "Our first call", "A later call")
+    common.print_header(
+        "Case", *titles, "Our first call", "A later call", *["Our ensemble"] * arguments.ensemble
+    )
     if arguments.hard:
         (case,) = (case for case in cases if case["rows"] == "mip_unsafe")
         rows = json.loads((data / "ground_truth.json").read_text())[case["model"]]["mip_unsafe"]
-        measure(case, rows, data, recorded)
-        print("\n`thorough` leaves", *in_a_new_process(case["model"], data, rows, "thorough"))
+        measure(case, rows, data, recorded, arguments.ensemble)
+        print(
+            "\n`thorough` leaves",
+            *in_a_new_process(run_ours, case["model"], data, rows, "thorough"),
+        )
         return
     skipped = {"mnist_abs_binary_cnn", *arguments.skip}  # That one has no gradient to compare.
     ratios = [
-        measure(case, slice(case["rows"]), data, recorded)
+        measure(case, slice(case["rows"]), data, recorded, arguments.ensemble)
         for case in cases
         if case["rows"] != "mip_unsafe" and case["model"] not in skipped
     ]

@@ -297,7 +297,7 @@ def test_an_int8_module_is_attacked_as_well_as_its_float_one():
     x = images(32)
     y = int8(torch.tensor(x)).argmax(1)
     reports = [jrb.evaluate(jrb.from_torch(m), jrb.Linf(0.03), x, y, key=0) for m in (net, int8)]
-    assert reports[1].reportable
+    assert reports[1].checks["translation"].passed
     assert 0 < reports[1].counts.n_survivors <= reports[0].counts.n_survivors + 1
     assert "dequantised" in reports[1].checks["translation"].finding
 

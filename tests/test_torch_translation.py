@@ -41,7 +41,8 @@ LAYERS = {
     "data parallel": lambda: nn.DataParallel(cnn()),
 }
 FUNCTIONS = {
-    "bounds": lambda x: x.clamp(0, 1) + x.abs() + F.leaky_relu(x) + F.hardtanh(x),
+    "bounds": lambda x: x.abs() + F.leaky_relu(x) + F.hardtanh(x),
+    "clamp": lambda x: x.clamp(0.1, 0.9),  # Its gradient on a bound differs by release.
     "norm of zero": lambda x: (x * 0).norm(dim=1) + x.std(1),
     "nearest": lambda x: F.interpolate(x, (5, 16)),
     "bilinear": lambda x: F.interpolate(x, scale_factor=1.4, mode="bilinear"),
@@ -66,6 +67,11 @@ def test_layers(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(name):
     assert_same(FUNCTIONS[name], X)
+
+
+def test_a_pixel_on_a_bound_of_a_clamp_has_a_gradient():
+    model = jrb.from_torch(lambda x: x.clamp(0, 1), compile=True)
+    np.testing.assert_array_equal(jax.grad(lambda x: model(x).sum())(X), np.ones_like(X))
 
 
 def through_a_view(x):

@@ -14,14 +14,13 @@ from jaxtyping import PyTree
 
 from jaxrobust.arrays import AnyArray, count, is_sharded
 from jaxrobust.errors import InputError
-from jaxrobust.models.direct import batch_of
 from jaxrobust.models.model import Model
 from jaxrobust.program.compat import Jitted, on_device, under_transformation
 from jaxrobust.runtime import hosts
 from jaxrobust.runtime.devices import Devices, read_devices
 from jaxrobust.runtime.meshes import callers_mesh, row_axes
 from jaxrobust.runtime.monitor import current_monitor
-from jaxrobust.runtime.tiles import Tiling, bucket, choose_tiling, memory_of
+from jaxrobust.runtime.tiles import Tiling, bucket, choose_tiling, fewest_rows, memory_of
 from jaxrobust.transforms.survey import survey
 
 T = TypeVar("T")
@@ -219,7 +218,7 @@ def choose_placement(models: Sequence[Model], x: AnyArray, where: Where) -> Plac
     rows = bucket(-(-len(x) // math.prod(mesh.shape[axis] for axis in axes)))
     if where.tile is None:
         widest = min(tiling.accelerator if on_cpu is False else tiling.cpu, rows)
-        least = batch_of(models[0], x).fewest if models[0].on_host else 1
+        least = fewest_rows(models[0], x)
         widths = (max(rows // parts, fewest, least) for parts, fewest in where.narrowing)
         tiling = tiling.at_most(*widths)
     else:

@@ -15,6 +15,7 @@ _USUAL_MEMORY = 16 << 30
 """What an accelerator is taken to have under a trace, where the device is not known."""
 _MEMORY_SHARE = 3
 _ACCELERATOR_ROWS = (1, 2048)
+_WITH_CALLBACK = 8
 _BUCKET_STEP = 1024
 """Buckets double up to here, and then grow by so much, since padding takes memory."""
 
@@ -47,6 +48,13 @@ def choose_tiling(model: Model, x: AnyArray, memory: int = _USUAL_MEMORY) -> Til
         _power_of_two(_CPU_BYTES // row.activation_bytes, *_CPU_ROWS),
         _power_of_two(memory // _MEMORY_SHARE // row.kept_bytes, *_ACCELERATOR_ROWS),
     )
+
+
+def fewest_rows(model: Model, x: AnyArray) -> int:
+    """The narrowest tile that repays the fixed cost of each call of the host."""
+    if model.on_host:
+        return batch_of(model, x).fewest
+    return _WITH_CALLBACK if survey(model, x).has_callback else 1
 
 
 def bucket(rows: int) -> int:
