@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxrobust as jrb
+from jaxrobust.host.translation import checked_translation
 from jaxrobust.importers.pytorch import footprint
 from jaxrobust.importers.pytorch.tensors import beside, to_device
 from jaxrobust.models import callback
@@ -265,3 +266,17 @@ def test_a_purifier_s_memory_does_not_grow_with_its_steps(monkeypatch):
 
     one_call = x.size // 8 * 512
     assert 0 < kept(20) < one_call
+
+
+def shifted_by_a_python_draw(x):
+    return x + int(torch.randint(3, ())) / 100
+
+
+@pytest.mark.parametrize(
+    ("stage", "path"),
+    [(nn.Identity(), "runs as it is"), (Layer(lambda x: (9 * x).round() / 9), "translated into")],
+)
+def test_a_module_that_draws_on_the_host_runs_as_it_is_unless_it_needs_a_repair(stage, path):
+    net = nn.Sequential(stage, Layer(shifted_by_a_python_draw), dense())
+    checked = checked_translation(jrb.from_torch(net, stochastic=True), X, KEY)
+    assert path in checked.model.note

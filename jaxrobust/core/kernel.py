@@ -3,9 +3,10 @@
 Attacks, the judge and the checks put a `Query` to a kernel, and are told an `Answer`.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +16,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.models.direct import draws_in_batches, is_direct
-from jaxrobust.models.model import Model
+from jaxrobust.models.host import has_gradient
+from jaxrobust.models.model import Model, Output, to_logits
 from jaxrobust.objectives.objective import Objective
 from jaxrobust.objectives.rule import Aim
 from jaxrobust.program.compat import explained_differentiation, under_transformation
@@ -87,7 +89,7 @@ class Kernel(eqx.Module):
     def __call__(self, placement: Placement, query: Query, *, hot: bool = True) -> Answer:
         """Answer a tile for each device. Only a `hot` kernel repays optimising a small model."""
         if is_direct(self.model) and not under_transformation():
-            return placement.call(self._evaluate, self._needed(query))
+            return placement.call(self._on_host, self._needed(query))
         if self.survey.is_small:
             return placement.launch(_answer, self, self._needed(query), hot=hot)
         return placement.launch_large(_answer, self, self._needed(query))
@@ -121,6 +123,18 @@ class Kernel(eqx.Module):
             return query._replace(aim=None, temperature=None)
         return query._replace(temperature=None) if self.model.on_host else query
 
+    def _on_host(self, query: Query) -> Answer:
+        """`_evaluate`, by a shorter way if the model is one function that takes the tile whole."""
+        model = self.model
+        is_whole = not model.wraps and (self.any_draw or not model.stochastic)
+        if under_transformation() or not (is_whole and has_gradient(model)):
+            return self._evaluate(query)
+        key = None if query.keys is None else _first(query.keys)
+        keep = self.objective is not None
+        raw, pull = model.function.value.vjp_on_host(query.points, query.context, key, keep)
+        outputs, cotangent = _read(model.output, self.objective, raw, query.aim)
+        return Answer(outputs, _widened(pull(cotangent)) if keep else None)
+
     def _evaluate(self, query: Query) -> Answer:
         model = self.model.given(query.context)
 
@@ -141,6 +155,15 @@ class Kernel(eqx.Module):
 
 
 _cotangent = jax.jit(Objective.cotangent, inline=True)
+_first = jax.jit(lambda keys: keys[0])
+_widened = jax.jit(widen)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(kind: Output, objective: Objective | None, raw: Array, aim: Aim) -> tuple[Array, Any]:
+    """The logits, and the gradient of each row's loss with respect to what the function gave."""
+    outputs, pull = jax.vjp(lambda raw: widen(to_logits(raw, kind, len(raw))), raw)
+    return outputs, objective and pull(objective.cotangent(outputs, aim))[0]
 
 
 def _answer(placement: Placement, kernel: Kernel, query: Query) -> Answer:

@@ -14,6 +14,8 @@ from jaxrobust.host.confirmation import SAFETY
 from jaxrobust.models.context import first_row, read_context
 from jaxrobust.models.model import Model, require_model
 from jaxrobust.threats.inputs import read_inputs
+from jaxrobust.transforms.fast import plain_layout
+from jaxrobust.transforms.repairs.obstacles import diagnose
 
 _ROWS, _DRAWS = 8, 32
 _OUTPUTS, _GRADIENTS = 0.01, 0.1
@@ -51,6 +53,8 @@ def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> Ch
     context = take_rows(read_context(context, len(x)), spread)
     x = read_inputs(x[spread])
     model = require_model(model, x=x, context=first_row(context))
+    if (faster := model.faster_original) and not _needs_repair(model, x, context):
+        model = faster
     if (original := model.original) is None or model.on_host:
         return CheckedModel(
             model, [replace(skipped("translation", model.note), evidence={"ran": model.note})]
@@ -85,19 +89,25 @@ def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> Ch
     return CheckedModel(original, [check], cost)
 
 
+def _needs_repair(model: Model, x: Any, context: Any) -> bool:
+    found = diagnose(model, x, None, context=context)
+    return bool(found.tail or found.loop) or any(o.kind != "random" for o in found.obstacles)
+
+
 def _compared(model: Model, original: Model, x: Any, keys: Any) -> tuple[float, float, float]:
     """The differences of the outputs and of the gradients, and the margin that they call for."""
     outputs = jax.eval_shape(model, x, keys[0])
     mix = np.random.default_rng(0).normal(size=outputs.shape).astype(np.float32)
-    ours = jax.device_get(_in_every_draw(model, x, mix, keys))
 
-    def two_rows(start: int) -> Any:  # Its device may have little memory to spare.
-        context, *pair = take_rows((original.context, x, mix), slice(start, start + 2))
-        draws = (jax.random.fold_in(key, start) for key in keys)
-        each = [_sample(original.given(context), *pair, key) for key in draws]
+    def in_every_draw(sample: Any, model: Model, rows: slice) -> Any:
+        context, *batch = take_rows((model.context, x, mix), rows)
+        draws = (jax.random.fold_in(key, rows.start) for key in keys)
+        each = [sample(model.given(context), *batch, key) for key in draws]
         return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
 
-    parts = map(two_rows, range(0, len(x), 2))
+    ours = in_every_draw(_compiled_sample, model, slice(0, len(x)))
+    # The original's device may have little memory to spare.
+    parts = (in_every_draw(_sample, original, slice(at, at + 2)) for at in range(0, len(x), 2))
     theirs = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *parts)
     in_outputs, in_gradients = map(_difference, ours, theirs)
     return in_outputs, in_gradients, _margin(ours[0][0], theirs[0][0])
@@ -124,11 +134,7 @@ def _sample(model: Model, x: Any, mix: Any, key: Any) -> tuple[Any, Any]:
     return jnp.nan_to_num(outputs), jnp.nan_to_num(widen(gradient))
 
 
-@jax.jit
-def _in_every_draw(model: Model, x: Any, mix: Any, keys: Any) -> tuple[Any, Any]:
-    if len(keys) == 1:  # A CPU's convolutions are slow inside a loop.
-        return take_rows(_sample(model, x, mix, keys[0]), None)
-    return jax.lax.map(lambda key: _sample(model, x, mix, key), keys)
+_compiled_sample = jax.jit(plain_layout(_sample))
 
 
 def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:

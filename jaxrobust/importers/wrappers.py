@@ -37,9 +37,10 @@ def from_torch(
         module: It may be on any device.
         output: As in `from_function`.
         stochastic: Whether it is random at inference. Its draws then come from the key.
-        compile: `None` translates what it can, and calls the rest on the host. The model's `note`
+        compile: `None` translates what it can, and runs the rest as it is. The model's `note`
             says which, and why. `True` raises an error that names what cannot be translated.
-            `False` calls the whole module on the host.
+            `False` runs the whole module as it is, on its own device, as `None` does too if that
+            is a card and JAX has only the CPU.
         mean: Subtracted from the input: one number, or one for each channel on axis 1. The threat
             applies before that, so `eps` stays in the units of your data.
         std: Divides the input, after `mean`.

@@ -154,6 +154,9 @@ def _seed(key: PRNGKeyArray | None) -> Array:
     return (jax.random.bits(key, (), jnp.uint32) >> 1).astype(jnp.int32)
 
 
+_compiled_seed = jax.jit(_seed)
+
+
 def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
@@ -236,8 +239,24 @@ class BatchFunction(abc.ABC):
             )
         return self._bridges[structure]([result], arrays, key)[0]
 
+    def vjp_on_host(
+        self, x: Array, context: PyTree, key: PRNGKeyArray | None, keep: bool
+    ) -> tuple[AnyArray, Callable[[Array], AnyArray]]:
+        """What `jax.vjp` of a call gives, without the milliseconds that it takes outside `jit`."""
+        result = self._result(x, context)
+        seed = None if key is None else int(_compiled_seed(key))
+        output, pull = self.run(self.inputs(x, context), seed, keep)
+
+        def pullback(cotangent: Array) -> AnyArray:
+            return _joined([_filled([pull(cotangent)], [x])], [x], ())[0]
+
+        return _joined([[output]], [result], ())[0], pullback
+
     def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
-        """The shape and dtype of the output for a batch."""
+        """Get ready for such a batch, and give the shape and dtype of its output."""
+        return self._result(x, context)
+
+    def _result(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
         signature = row_signature(x, context)
         if signature not in self._examples:
             shape = (2, *x.shape[1:])

@@ -68,6 +68,10 @@ class Translation(abc.ABC):
     def original(self) -> "Model":
         """A model that calls the object itself, on the host."""
 
+    def faster(self) -> "Model | None":
+        """Such a model, if it is known to be faster than the translation."""
+        return None
+
 
 class Model(eqx.Module):
     """A batched model whose weights are pytree leaves. Build one with a `from_` function.
@@ -128,7 +132,7 @@ class Model(eqx.Module):
     ) -> Float[Array, "rows classes"]:
         """Logits for a batch. A deterministic model ignores `key`."""
         model = self if context is None else self.given(context)
-        return _to_logits(model.raw(x, key), self.output, len(x))
+        return to_logits(model.raw(x, key), self.output, len(x))
 
     def given(self, context: PyTree) -> "Model":
         """The model as a function of `x` alone, for one batch.
@@ -215,6 +219,13 @@ class Model(eqx.Module):
         return None if model is self else model
 
     @property
+    def faster_original(self) -> "Model | None":
+        """`original`, if that is known to be the faster. It cannot be smoothed or repaired."""
+        function = self.function.value
+        faster = function.faster() if isinstance(function, Translation) else None
+        return faster and faster.given(self.context)
+
+    @property
     def note(self) -> str:
         """Whether it was translated or is called on the host, and why. Empty for a JAX model."""
         notes = [getattr(self.function.value, "note", ""), *(part.note for part in self.parts())]
@@ -268,7 +279,7 @@ class Model(eqx.Module):
 
         def forward(model: Model, x: Array) -> Array:
             outputs = snapshot.call(Model._call, (), model._replace(constants=()), x, key())
-            return _to_logits(outputs, model.output, rows)
+            return to_logits(outputs, model.output, rows)
 
         def attempt(shape: Shape) -> None:
             example = jax.tree.map(shape_and_dtype, self), jax.ShapeDtypeStruct(shape, x.dtype)
@@ -394,7 +405,8 @@ def _for_rows(context: PyTree, rows: int) -> PyTree:
     return jax.tree.map(spread, context)
 
 
-def _to_logits(outputs: Any, kind: Output, rows: int) -> Array:
+def to_logits(outputs: Any, kind: Output, rows: int) -> Array:
+    """The logits, from what a model's function gave for so many rows."""
     if not eqx.is_array(outputs):
         raise InputError(
             f"The model returned a {type(outputs).__name__}, not one array. "

@@ -54,7 +54,7 @@ class Contents:
         """How many numbers the weights hold."""
         return sum(weight.numel() for weight in self.weights.values())
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device | None:
         """Where most of its parameters are, or else most of its tensors that are off the CPU."""
         tensors = [*self.weights.values(), *self.loose]

@@ -29,7 +29,7 @@ from jaxrobust.importers.pytorch.lines import (
 )
 from jaxrobust.importers.pytorch.recorder import MOST_STEPS, Recorder
 from jaxrobust.importers.pytorch.state import restored
-from jaxrobust.importers.pytorch.steps import HostStep
+from jaxrobust.importers.pytorch.steps import HostStep, Rows
 from jaxrobust.importers.pytorch.tensors import is_inexact, spec_of
 
 Function = Callable[..., Any]
@@ -115,7 +115,7 @@ class Fallback:
             with restored(call.function):
                 # `x.numpy()` works only without autograd, and then nothing has a derivative.
                 trial = self._trial(call, autograd) or (autograd and self._trial(call, False))
-                by_rows = bool(trial) and self._is_by_rows(call)
+                rows = self._rows(call) if trial else Rows.APART
             if not trial:
                 raise failure
             example, differentiable = trial
@@ -131,7 +131,7 @@ class Fallback:
                 live,
                 str(failure),
                 call.identity,
-                by_rows=by_rows,
+                rows,
             )
             args, specs = (host, *call.operands), list(map(spec_of, outputs))
             step = Step("host", host.rule, args, specs, failure.line)
@@ -163,18 +163,20 @@ class Fallback:
         steady = forms[0] is not None and forms.count(forms[0]) == _TRIALS
         return (results, self._has_derivative(results, leaves)) if steady else None
 
-    def _is_by_rows(self, call: "_Call") -> bool:
-        """Whether it draws nothing, and gives two batches together what it gives them apart."""
+    def _rows(self, call: "_Call") -> Rows:
+        """See whether it draws, and gives two batches together what it gives them apart."""
         with torch.no_grad(), self._generators.seeded(0):
             parts = [self._random_inputs(call, False) for _ in range(2)]
             position = self._generators.position()
             try:
-                together = _tensors(call(list(map(torch.cat, zip(*parts, strict=True)))))
                 apart = zip(*(_tensors(call(part)) for part in parts), strict=True)
+                if self._generators.position() != position:
+                    return Rows.SEEDED
+                together = _tensors(call(list(map(torch.cat, zip(*parts, strict=True)))))
                 torch.testing.assert_close(together, list(map(torch.cat, apart)))
             except Exception:  # As in `_trial`.
-                return False
-            return self._generators.position() == position
+                return Rows.APART
+        return Rows.JOINED
 
     def _has_derivative(self, results: Any, leaves: Sequence[torch.Tensor]) -> bool:
         outputs = [output for output in _tensors(results) if output.requires_grad]

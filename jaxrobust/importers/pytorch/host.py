@@ -18,7 +18,7 @@ from jaxrobust.importers.pytorch.classifier import Classifier
 from jaxrobust.importers.pytorch.contents import Contents
 from jaxrobust.importers.pytorch.footprint import Footprint, recomputed
 from jaxrobust.importers.pytorch.generators import Generators
-from jaxrobust.importers.pytorch.modes import for_inference
+from jaxrobust.importers.pytorch.modes import Modes, for_inference
 from jaxrobust.importers.pytorch.state import State, require_no_memory
 from jaxrobust.importers.pytorch.tensors import beside, is_inexact, to_device
 from jaxrobust.models.bridge import Arrays, Batch, BatchFunction, Pullback, row_signature
@@ -30,22 +30,22 @@ class TorchRun:
 
     Args:
         function: Takes tensors, and gives a list of them.
-        owner: What holds its weights. It runs on their device, in evaluation mode.
+        contents: Gives all that it reaches. It runs on their device, in evaluation mode.
         live: For each input, whether its gradient is wanted.
-        modules: Those of the whole model, if `owner` is only a part of it.
+        modules: Those of the whole model, if it is only a part of it.
         device: Where it runs if it has no weights.
     """
 
     def __init__(
         self,
         function: Callable[..., Sequence[torch.Tensor]],
-        owner: Any,
+        contents: Callable[[], Contents],
         live: Sequence[bool],
         modules: Sequence[torch.nn.Module] = (),
         device: torch.device | None = None,
     ) -> None:
         self._function = function
-        self._owner = owner
+        self._contents = contents
         self._live = live
         self._modules = modules
         self._device = device or torch.device("cpu")
@@ -53,7 +53,7 @@ class TorchRun:
 
     def __call__(self, inputs: Arrays, seed: int | None, keep: bool) -> tuple[Arrays, Pullback]:
         """The outputs, and a pullback that holds their autograd graph if `keep` is true."""
-        contents = Contents(self._owner)
+        contents = self._contents()
         modules = self._modules or contents.modules
         autograd = keep or self._needs_autograd
         with for_inference(modules):
@@ -115,6 +115,7 @@ class HostModule(BatchFunction):
     def __init__(self, classifier: Classifier, reason: str, stochastic: bool) -> None:
         super().__init__(classifier.name, reason, stochastic)
         self._classifier = classifier
+        self._contents = Contents(classifier.module)
         self._runs: dict[Any, TorchRun] = {}
         self._footprints: dict[Hashable, Footprint] = {}
         self._declares_surrogates = False
@@ -126,8 +127,9 @@ class HostModule(BatchFunction):
         return f"{where}, because {self._note}. {self._classifier.modes().note}".strip()
 
     def meet(self, x: Any, context: PyTree) -> jax.ShapeDtypeStruct:
-        """Also refuse modes that cannot be right."""
-        self._classifier.modes().require_inference(self.stochastic)
+        """Also see what the module holds now, and refuse modes that cannot be right."""
+        self._contents = Contents(self._classifier.module)
+        Modes(self._contents.modules).require_inference(self.stochastic)
         return super().meet(x, context)
 
     def first_call(self, x: np.ndarray, context: PyTree) -> Any:
@@ -166,7 +168,7 @@ class HostModule(BatchFunction):
         if structure not in self._runs:
             self._runs[structure] = TorchRun(
                 lambda x, *tensors: [self._classifier(x, jax.tree.unflatten(structure, tensors))],
-                self._classifier.module,
+                lambda: self._contents,
                 [True] + [False] * len(arrays),
             )
         with (

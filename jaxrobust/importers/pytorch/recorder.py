@@ -237,7 +237,7 @@ class Recorder(TorchDispatchMode):
             return self.memory.add(step)
         reason = f"{func} has no translation, at {step.line}"
         live = [value in self.memory.live for value in values]
-        host = HostStep(call, None, (), None, tensors, live, reason, repr(operands), by_rows=False)
+        host = HostStep(call, None, (), None, tensors, live, reason, repr(operands))
         step.rule, step.args = host.rule, (host, *values)
         return self.memory.add(step)
 

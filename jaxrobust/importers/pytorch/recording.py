@@ -19,7 +19,7 @@ from jaxrobust.importers.pytorch.generators import Generators
 from jaxrobust.importers.pytorch.lines import UntranslatableError, line_of_definition
 from jaxrobust.importers.pytorch.loops import rolled
 from jaxrobust.importers.pytorch.recorder import Recorder
-from jaxrobust.importers.pytorch.steps import HostStep
+from jaxrobust.importers.pytorch.steps import HostStep, Rows
 from jaxrobust.importers.pytorch.tensors import is_inexact, leaves, torch_dtype
 
 _MOST_COMPILED = 6000
@@ -32,6 +32,7 @@ class Recording:
     Attributes:
         apply: `apply(weights, x, context, key)` replays it in JAX.
         host_steps: Why each of its steps on the host is there.
+        draws_on_host: Whether any of those draws.
 
     Raises:
         UntranslatableError: If most of the module would have to run on the host.
@@ -74,6 +75,7 @@ class Recording:
                 "Dropout layer that is part of the defence."
             )
         self.host_steps = list(dict.fromkeys(host.reason for host in hosts))
+        self.draws_on_host = any(host.rows is Rows.SEEDED for host in hosts)
         self._weights = recorder.weights
         self.apply = jax.jit(self._replay)
 

@@ -1,5 +1,6 @@
 """One step of a translated model that runs on the host."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,21 @@ import jax
 import torch
 from jaxtyping import Array
 
+from jaxrobust.importers.pytorch.contents import Contents
 from jaxrobust.importers.pytorch.graph import Call
 from jaxrobust.importers.pytorch.host import TorchRun
 from jaxrobust.models.bridge import Bridge
+
+
+class Rows(enum.Enum):
+    """How a step is called for rows that JAX sends one by one."""
+
+    JOINED = enum.auto()
+    """In one call, since it draws nothing, and treats each entry of its first axis by itself."""
+    APART = enum.auto()
+    """In a call for each."""
+    SEEDED = enum.auto()
+    """In a call for each, because it draws."""
 
 
 class HostStep:
@@ -24,8 +37,7 @@ class HostStep:
         live: For each input, whether a derivative passes through the step to it.
         reason: Why it was not translated, and where.
         identity: Tells it from a step that would compute something else.
-        by_rows: Whether it draws nothing, and treats each entry of its first axis by itself. Rows
-            that JAX sends one by one are then joined into one call.
+        rows: How it takes rows.
     """
 
     def __init__(
@@ -38,17 +50,19 @@ class HostStep:
         live: Sequence[bool],
         reason: str,
         identity: str,
-        *,
-        by_rows: bool,
+        rows: Rows = Rows.APART,
     ) -> None:
         dtypes = [tensor.dtype for tensor in inputs]
 
         def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
             return function(*(t.to(dtype) for t, dtype in zip(tensors, dtypes, strict=True)))
 
-        self.reason, self._identity, self._differentiable = reason, identity, any(live)
-        self._bridge = Bridge(TorchRun(call, owner, live, modules, device), by_rows=by_rows)
-        self._by_rows = by_rows
+        self.reason = reason
+        self.rows = rows
+        self._identity = identity
+        self._differentiable = any(live)
+        run = TorchRun(call, lambda: Contents(owner), live, modules, device)
+        self._bridge = Bridge(run, by_rows=rows is Rows.JOINED)
 
     def __repr__(self) -> str:
         return f"HostStep({self.reason}, {self._identity}, {self._differentiable})"
@@ -57,7 +71,7 @@ class HostStep:
     def rule(call: Call, step: "HostStep", *inputs: Array) -> list[Array | None]:
         """The rule of a graph's step whose first argument is a `HostStep`."""
         results = [spec for spec in call.results if spec is not None]
-        key = None if call.model_key is None or step._by_rows else call.key
+        key = None if call.model_key is None or step.rows is Rows.JOINED else call.key
         if step._differentiable:
             found = iter(step._bridge(results, inputs, key))
         else:  # A bare callback, which a repair can give a surrogate.

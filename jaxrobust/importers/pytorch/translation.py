@@ -124,6 +124,12 @@ class TranslatedModule(Translation):
         """The model that calls the module itself."""
         return self._wrapped.on_host("it is the reference for its translation")
 
+    def faster(self) -> Model | None:
+        """The module itself, if a step on the host draws, and so takes a call for each row."""
+        if not any(recording.draws_on_host for recording in self._recordings.values()):
+            return None
+        return self._wrapped.on_host("it draws in code that cannot be translated")
+
     @property
     def note(self) -> str:
         """What became of the module, on the shapes of batch that it has met."""
