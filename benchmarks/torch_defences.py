@@ -37,12 +37,9 @@ def all_twins(data: Path) -> Iterator[Twins]:
         yield Twins(each.name, in_jax, twin(each, data), each.eps, each.images(data))
 
 
-def evaluated(model: jrb.Model, detector: Any, eps: float, x: Any, y: Any) -> tuple[str, float]:
+def evaluated(model: jrb.Model, detector: Any, eps: float, x: Any, y: Any) -> tuple[Any, float]:
     jax.clear_caches()
-    report, seconds = common.timed(
-        lambda: jrb.evaluate(model, jrb.Linf(eps), x, y, key=0, detector=detector)
-    )
-    return figure(report), seconds
+    return common.timed(lambda: jrb.evaluate(model, jrb.Linf(eps), x, y, key=0, detector=detector))
 
 
 def main() -> None:
@@ -57,7 +54,10 @@ def main() -> None:
             ours, fast = evaluated(*in_jax, eps, x, y)
             theirs, slow = evaluated(*in_torch, eps, x.transpose(0, 3, 1, 2), y)
             times = f"{fast:.0f} s, {slow:.0f} s"
-            common.print_row([name, ours, theirs, times, f"{slow / fast:.2f}", in_torch[0].note])
+            path = theirs.checks["translation"].evidence["ran"]
+            common.print_row(
+                [name, figure(ours), figure(theirs), times, f"{slow / fast:.2f}", path]
+            )
 
 
 if __name__ == "__main__":
