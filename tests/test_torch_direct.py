@@ -280,3 +280,24 @@ def test_a_module_that_draws_on_the_host_runs_as_it_is_unless_it_needs_a_repair(
     net = nn.Sequential(stage, Layer(shifted_by_a_python_draw), dense())
     checked = checked_translation(jrb.from_torch(net, stochastic=True), X, KEY)
     assert path in checked.model.note
+
+
+@pytest.mark.parametrize(
+    ("activation", "path"), [(nn.GELU(), "runs as it is"), (nn.ReLU(), "translated into")]
+)
+def test_a_large_module_runs_as_it_is_unless_it_has_kinks(activation, path, monkeypatch):
+    monkeypatch.setattr(footprint, "_LARGE_MODEL", 1)
+    net = nn.Sequential(activation, nn.Softmax(1), dense())
+    assert path in checked_translation(jrb.from_torch(net), X, KEY).model.note
+    assert checked_translation(jrb.from_torch(net, compile=True), X, KEY).checks[0].passed
+
+
+def test_run_translates_a_large_module_only_to_smooth_it(monkeypatch):
+    monkeypatch.setattr(footprint, "_LARGE_MODEL", 1)
+    model = jrb.from_torch(dense())
+    np.testing.assert_array_equal(
+        jrb.run(jrb.APGD(targets=2), model, THREAT, X, Y, key=0).success, FLIPS
+    )
+    assert "will be translated" in model.note
+    jrb.run(jrb.PGD(2, smoothing=0.1), model, THREAT, X, Y, key=0)
+    assert "was translated" in model.note

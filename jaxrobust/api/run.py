@@ -18,6 +18,7 @@ from jaxrobust.core.state import State
 from jaxrobust.errors import InputError
 from jaxrobust.host.confirmation import confirm
 from jaxrobust.host.session import on_host
+from jaxrobust.host.translation import fastest_form
 from jaxrobust.models.model import Model
 from jaxrobust.objectives.rule import Aim, Rule
 from jaxrobust.program.compat import under_transformation
@@ -94,6 +95,8 @@ def run(
     require_attack(attack)
     if until not in get_args(Until):
         raise InputError(f"until must be one of {get_args(Until)}: got {until!r}.")
+    if getattr(attack, "smoothing", None) is None and not under_transformation():
+        model = fastest_form(model, x, context)
     problem = read_problem(
         model,
         threat,

@@ -16,6 +16,8 @@ from jaxrobust.models.model import Model, require_model
 from jaxrobust.threats.inputs import read_inputs
 from jaxrobust.transforms.fast import plain_layout
 from jaxrobust.transforms.repairs.obstacles import diagnose
+from jaxrobust.transforms.smoothing import has_kinks
+from jaxrobust.transforms.survey import survey
 
 _ROWS, _DRAWS = 8, 32
 _OUTPUTS, _GRADIENTS = 0.01, 0.1
@@ -53,8 +55,9 @@ def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> Ch
     context = take_rows(read_context(context, len(x)), spread)
     x = read_inputs(x[spread])
     model = require_model(model, x=x, context=first_row(context))
-    if (faster := model.faster_original) and not _needs_repair(model, x, context):
-        model = faster
+    faster = model.given(context).faster_original(x)
+    if faster and not _needs_rewriting(model, x, context):
+        model = faster.given(None)
     if (original := model.original) is None or model.on_host:
         return CheckedModel(
             model, [replace(skipped("translation", model.note), evidence={"ran": model.note})]
@@ -89,7 +92,21 @@ def checked_translation(model: Any, x: Any, key: Any, context: Any = None) -> Ch
     return CheckedModel(original, [check], cost)
 
 
-def _needs_repair(model: Model, x: Any, context: Any) -> bool:
+def fastest_form(model: Any, x: Any, context: Any) -> Model:
+    """For a search that rewrites nothing: the original if that is the faster, or else the model."""
+    if require_model(model).original is None:
+        return model
+    x = as_array(x, "x")
+    context = first_row(read_context(context, len(x)))
+    faster = model.given(context).faster_original(read_inputs(x[:1]))
+    return faster.given(None) if faster else model
+
+
+def _needs_rewriting(model: Model, x: Any, context: Any) -> bool:
+    """Whether it may need a repair, or has kinks to smooth and is not slowed by a callback."""
+    bound = model.given(context)
+    if not survey(bound, x).has_callback and has_kinks(bound, x):
+        return True
     found = diagnose(model, x, None, context=context)
     return bool(found.tail or found.loop) or any(o.kind != "random" for o in found.obstacles)
 

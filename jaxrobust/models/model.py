@@ -68,8 +68,8 @@ class Translation(abc.ABC):
     def original(self) -> "Model":
         """A model that calls the object itself, on the host."""
 
-    def faster(self) -> "Model | None":
-        """Such a model, if it is known to be faster than the translation."""
+    def faster(self, model: "Model", x: Any) -> "Model | None":
+        """Such a model, if it is known to be faster than `model` on rows like those of `x`."""
         return None
 
 
@@ -218,11 +218,10 @@ class Model(eqx.Module):
         model = self._with_parts(lambda part: part.original or part)
         return None if model is self else model
 
-    @property
-    def faster_original(self) -> "Model | None":
+    def faster_original(self, x: Any) -> "Model | None":
         """`original`, if that is known to be the faster. It cannot be smoothed or repaired."""
         function = self.function.value
-        faster = function.faster() if isinstance(function, Translation) else None
+        faster = function.faster(self, x) if isinstance(function, Translation) else None
         return faster and faster.given(self.context)
 
     @property

@@ -21,7 +21,8 @@ from jaxtyping import Array
 from jaxrobust.arrays import widen
 from jaxrobust.models.context import first_row
 from jaxrobust.models.model import Model
-from jaxrobust.program import RuleSet, Step, Value, Values, compat, rewritten
+from jaxrobust.program import Program, RuleSet, Step, Value, Values, compat, rewritten
+from jaxrobust.program.interpreter import trace
 from jaxrobust.transforms.bpda import with_derivative
 from jaxrobust.transforms.pooling import channels_last, pooling_window
 from jaxrobust.transforms.survey import survey
@@ -29,6 +30,7 @@ from jaxrobust.transforms.windows import Window
 
 _HUGE = 1e15
 """Distances are capped, since a maximum with minus infinity is common."""
+_WITH_KINKS = ("reduce_max", "reduce_window_max", "clamp")
 _USUAL_TEMPERATURE = 0.03
 _HERE = Path(__file__).as_posix()
 
@@ -58,7 +60,7 @@ def smoothed(fn: Callable[..., Array], temperature: Array) -> Callable[..., Arra
     """`fn` with softened derivatives. Give it one example, so that no RMS mixes rows."""
     # JAX's own ReLUs are opened. A derivative that the user defined stays.
     soften = functools.partial(_soften, temperature)
-    return rewritten(fn, RuleSet(soften, lambda eqn: compat.calls(eqn, "relu", "relu6")))
+    return rewritten(fn, RuleSet(soften, _is_relu))
 
 
 def can_be_smoothed(model: Model, x: Any) -> bool:
@@ -78,6 +80,22 @@ def can_be_smoothed(model: Model, x: Any) -> bool:
     except (NotImplementedError, TypeError, ValueError):
         return False
     return True
+
+
+def has_kinks(model: Model, x: Any) -> bool:
+    """Whether smoothing would change the model's gradient."""
+    jaxpr, _ = trace(lambda x: model(x, jax.random.key(0, impl="threefry2x32")), x)
+    bodies = Program.of(jaxpr, _is_relu).programs()
+    steps = (step for body in bodies for step in body.leading_to(body.outputs, _differentiated))
+    return any(step.varies and (step.name in _WITH_KINKS or _kink(step)) for step in steps)
+
+
+def _is_relu(eqn: Any) -> bool:
+    return compat.calls(eqn, "relu", "relu6")
+
+
+def _differentiated(step: Step) -> list[Value]:
+    return [] if step.name == "stop_gradient" else step.inputs
 
 
 def _soften(temperature: Array, step: Step, values: Values) -> list[Array] | None:

@@ -17,6 +17,7 @@ from jaxrobust.models.bridge import Batch
 _MANY_CALLS = 3
 _LARGE_CALL = 8 << 20
 """A submodule that is called so often, and computes so much for a row, is computed again."""
+_LARGE_MODEL = 16 << 20
 _CPU_BYTES = (256 << 20, 3 << 30)
 """What a call on a CPU should compute at least, and at most."""
 _CARD_SHARE = 3
@@ -57,6 +58,11 @@ class Footprint(TorchDispatchMode):
             if len(sizes) >= _MANY_CALLS and max(sizes) >= _LARGE_CALL * self._rows
         ]
         return [module for module in found if set(found).isdisjoint(self._callers[module])]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass takes so long that nothing but the speed of its operators counts."""
+        return self._bytes >= _LARGE_MODEL * self._rows
 
     def batch(self, device: torch.device) -> Batch:
         """The rows that suit a device, once the repeated submodules are `recomputed`."""

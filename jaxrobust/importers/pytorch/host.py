@@ -146,10 +146,14 @@ class HostModule(BatchFunction):
         self._footprints[row_signature(x, context)] = footprint
         return outputs
 
+    def footprint(self, x: Any, context: PyTree) -> Footprint:
+        """What it computes for rows like these."""
+        self.meet(x, context)
+        return self._footprints[row_signature(x, context)]
+
     def batch(self, x: Any, context: PyTree) -> Batch:
         """As many rows as suit its device."""
-        self.meet(x, context)
-        return self._footprints[row_signature(x, context)].batch(self._classifier.device)
+        return self.footprint(x, context).batch(self._classifier.device)
 
     def inputs(self, x: Array, context: PyTree) -> tuple[Any, ...]:
         """With a flag for each row, if the module declares surrogates."""

@@ -124,11 +124,17 @@ class TranslatedModule(Translation):
         """The model that calls the module itself."""
         return self._wrapped.on_host("it is the reference for its translation")
 
-    def faster(self) -> Model | None:
-        """The module itself, if a step on the host draws, and so takes a call for each row."""
-        if not any(recording.draws_on_host for recording in self._recordings.values()):
+    def faster(self, model: Model, x: Any) -> Model | None:
+        """The module itself, if it is large, or if a step on the host takes a call for each row."""
+        wrapped = self._wrapped
+        if wrapped.insists or not wrapped.weights.gave(model.weights):
             return None
-        return self._wrapped.on_host("it draws in code that cannot be translated")
+        if any(recording.draws_on_host for recording in self._recordings.values()):
+            return wrapped.on_host("it draws in code that cannot be translated")
+        direct = wrapped.on_host("that is faster, and its gradient needs no rewriting")
+        has_one_processor = jax.default_backend() == "cpu" or jax.device_count() == 1
+        is_large = direct.function.value.footprint(_spec(x), model.context).is_large
+        return direct if has_one_processor and is_large else None
 
     @property
     def note(self) -> str:
