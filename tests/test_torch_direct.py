@@ -278,7 +278,7 @@ def shifted_by_a_python_draw(x):
 )
 def test_a_module_that_draws_on_the_host_runs_as_it_is_unless_it_needs_a_repair(stage, path):
     net = nn.Sequential(stage, Layer(shifted_by_a_python_draw), dense())
-    checked = checked_translation(jrb.from_torch(net, stochastic=True), X, KEY)
+    checked = checked_translation(jrb.from_torch(net, stochastic=True), X, 0)
     assert path in checked.model.note
 
 
@@ -288,8 +288,8 @@ def test_a_module_that_draws_on_the_host_runs_as_it_is_unless_it_needs_a_repair(
 def test_a_large_module_runs_as_it_is_unless_it_has_kinks(activation, path, monkeypatch):
     monkeypatch.setattr(footprint, "_LARGE_MODEL", 1)
     net = nn.Sequential(activation, nn.Softmax(1), dense())
-    assert path in checked_translation(jrb.from_torch(net), X, KEY).model.note
-    assert checked_translation(jrb.from_torch(net, compile=True), X, KEY).checks[0].passed
+    assert path in checked_translation(jrb.from_torch(net), X, 0).model.note
+    assert checked_translation(jrb.from_torch(net, compile=True), X, 0).checks[0].passed
 
 
 def test_run_translates_a_large_module_only_to_smooth_it(monkeypatch):

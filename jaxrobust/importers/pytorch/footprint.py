@@ -41,13 +41,18 @@ class Footprint(TorchDispatchMode):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Count what runs meanwhile."""
-        with (
-            hooks.register_module_forward_pre_hook(self._enter),
-            hooks.register_module_forward_hook(self._leave, always_call=True),
-            self,
-        ):
-            yield
+        """Count what runs meanwhile. A transformer's layers are kept from fusing into one step."""
+        fuses = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with (
+                hooks.register_module_forward_pre_hook(self._enter),
+                hooks.register_module_forward_hook(self._leave, always_call=True),
+                self,
+            ):
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fuses)
 
     @property
     def repeated(self) -> list[torch.nn.Module]:
