@@ -217,7 +217,7 @@ class BatchFunction(abc.ABC):
     @abc.abstractmethod
     def run(
         self, inputs: tuple[Any, ...], seed: int | None, keep: bool
-    ) -> tuple[Any, Callable[[np.ndarray], Any]]:
+    ) -> tuple[Any, Callable[[Any], Any]]:
         """The output for `inputs`, and what gives the cotangent of `x` from the output's."""
 
     def batch(self, x: Any, context: PyTree) -> Batch:

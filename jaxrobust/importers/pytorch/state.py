@@ -43,7 +43,7 @@ class State:
                 weight.grad = self._gradients[name]
 
     def _differs(self, name: str, weight: torch.Tensor) -> bool:
-        if weight is not self._contents.weights.get(name):
+        if id(weight) != id(self._contents.weights.get(name)):
             return True
         is_written = _version(weight) != self._versions[name]
         return is_written or not torch.equal(weight.detach().cpu(), self._copies[name])
