@@ -1,12 +1,14 @@
 """AutoAttack's interface, so that a script moves to jaxrobust by changing one import."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.api.evaluate import evaluate
@@ -23,7 +25,9 @@ from jaxrobust.threats import L1, L2, Linf
 
 _NORMS = {"Linf": Linf, "L2": L2, "L1": L1}
 _VERSIONS = (*VERSIONS, "custom", "fast")
-_PROBED_ROWS = 8
+_PROBED_ROWS = 4
+_PROBED_DRAWS = 32
+"""A defence that picks one of a few models gives the same outputs on several draws."""
 
 
 class UntrustedFigureWarning(UserWarning):
@@ -72,8 +76,6 @@ class AutoAttack:
     ) -> None:
         if norm not in _NORMS:
             raise InputError(f"norm must be one of {list(_NORMS)}: got {norm!r}.")
-        if version not in _VERSIONS:
-            raise InputError(f"version must be one of {list(_VERSIONS)}: got {version!r}.")
         if attacks_to_run and version != "custom":
             raise InputError(f'{version!r} chooses its own attacks. Pass version="custom".')
         if is_tf_model:
@@ -83,16 +85,13 @@ class AutoAttack:
         self.epsilon = eps
         self.seed = seed
         self.verbose = verbose
-        self.version = version
         self.device = device
         self.log_path = log_path
         self.report: EvaluationReport | None = None
-        ensemble = Ensemble.published(version, norm)
-        self.attacks_to_run = list(attacks_to_run or ensemble.attacks_to_run)
-        self.apgd = ensemble.apgd
-        self.apgd_targeted = ensemble.apgd_targeted
-        self.fab = ensemble.fab
-        self.square = ensemble.square
+        self.set_version(version)
+        self.attacks_to_run = list(attacks_to_run or self.attacks_to_run)
+        if log_path is not None:  # One that cannot be written must not fail at the end of a run.
+            Path(log_path).touch()
 
     def run_standard_evaluation(
         self,
@@ -130,15 +129,33 @@ class AutoAttack:
         """The share of the inputs that the model gets right, in batches of `bs`."""
         x = as_array(x_orig, "x_orig")
         size = int(count(bs, "bs"))
-        classes = [self._outputs(x[at : at + size], at).argmax(1) for at in range(0, len(x), size)]
+        outputs = self._as_it_is()
+        classes = [outputs(x[at : at + size], at).argmax(1) for at in range(0, len(x), size)]
         return float(np.mean(np.concatenate(classes) == as_array(y_orig, "y_orig")))
+
+    def get_logits(self, x: Any) -> Any:
+        """The model's own outputs."""
+        return self.model(x)
+
+    def set_version(self, version: str = "standard") -> None:
+        """Take the attacks and the settings of a version."""
+        if version not in _VERSIONS:
+            raise InputError(f"version must be one of {list(_VERSIONS)}: got {version!r}.")
+        ensemble = Ensemble.published(version, self.norm)
+        self.version = version
+        self.attacks_to_run = ensemble.attacks_to_run
+        self.apgd = ensemble.apgd
+        self.apgd_targeted = ensemble.apgd_targeted
+        self.fab = ensemble.fab
+        self.square = ensemble.square
 
     def _ensemble(self) -> Ensemble:
         return Ensemble(*(getattr(self, field.name) for field in fields(Ensemble)))
 
-    def _outputs(self, x: Any, seed: int) -> np.ndarray:
-        as_it_is = from_torch(self.model, stochastic=True, compile=False)
-        return np.asarray(as_it_is(jax.numpy.asarray(x), jax.random.key(seed)), np.float32)
+    def _as_it_is(self) -> Callable[[Any, int], np.ndarray]:
+        """The model's outputs for a batch and a seed."""
+        model = from_torch(self.model, stochastic=True, compile=False)
+        return lambda x, seed: np.asarray(model(jnp.asarray(x), jax.random.key(seed)), np.float32)
 
     def _run(
         self, ensemble: Ensemble, x: Any, y: Any, with_labels: bool, folder: Any, *, checks: bool
@@ -183,8 +200,9 @@ class AutoAttack:
 
     def _wrapped(self, x: Any) -> Model:
         """AutoAttack takes any model as it comes, and only warns of randomness or a softmax."""
-        outputs = self._outputs(x, 0)
-        is_random = bool(differs(self._outputs(x, 1), outputs).any())
+        call = self._as_it_is()
+        outputs = call(x, 0)
+        is_random = any(differs(call(x, seed), outputs).any() for seed in range(1, _PROBED_DRAWS))
         if is_random and self.version != "fast" and self.apgd.eot_iter == 1:
             _warn('The model is random, and these attacks see one draw. Use version="rand".')
         if is_softmax := bool(is_distribution(outputs).all()):

@@ -201,3 +201,32 @@ def test_an_integer_is_the_key_of_that_seed(name):
 def test_an_integer_key_is_refused_under_jit():
     with pytest.raises(jrb.InputError, match="same draws in every call"):
         jax.jit(lambda x: jrb.run(jrb.PGD(), PLAIN, THREAT, x, Y, key=0))(X)
+
+
+def test_a_rare_random_choice_is_found_out():
+    net = dense()
+    attack = adversary(
+        lambda x: net(x) + 3 * (torch.rand(()) < 0.15), version="custom", attacks_to_run=["apgd-ce"]
+    )
+    attack.apgd.n_iter = attack.apgd.n_restarts = 1
+    with pytest.warns(UntrustedFigureWarning, match="random"):
+        attack.run_standard_evaluation_individual(*TENSORS)
+
+
+def test_a_log_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        adversary(dense(), log_path=tmp_path / "missing" / "log.txt")
+
+
+@pytest.mark.parametrize(
+    ("threat", "goal"),
+    [
+        (THREAT, jrb.TopK(2)),
+        (jrb.Linf(EPS, mask=np.arange(X.shape[1]) < 3), None),
+        (jrb.Linf(EPS, bounds=None), None),
+    ],
+)
+def test_only_robustbench_s_own_threat_is_exported(threat, goal, tmp_path):
+    report = jrb.evaluate(PLAIN, threat, X, Y, key=0, goal=goal, attacks=jrb.PGD(1), checks=False)
+    with pytest.raises(jrb.InputError, match="RobustBench's figures are for"):
+        report.to_robustbench(tmp_path, "m")

@@ -86,7 +86,7 @@ REFUSALS = {
     "named labels": ({"y": ["cat"] * 32}, "must hold numbers"),
     "target is label": ({"goal": jrb.Targeted(Y)}, "equals the label"),
     "target out of range": ({"goal": jrb.Targeted(7)}, "targets holds class 7"),
-    "seed": ({"key": 0}, r"jax\.random\.key"),
+    "seed": ({"key": 0.5}, r"jax\.random\.key"),
     "bare function": ({"model": affine}, "from_function"),
     "attack class": ({"attack": jrb.PGD}, r"PGD\(\)"),
     "DLR on 2 classes": ({"attack": jrb.PGD(loss=jrb.dlr)}, "needs 3 classes"),

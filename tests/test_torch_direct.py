@@ -4,6 +4,7 @@ PyTorch's `lazy` device stands in for a card. Like CUDA, it refuses NumPy and te
 """
 
 import os
+import random
 import subprocess
 import sys
 
@@ -301,3 +302,37 @@ def test_run_translates_a_large_module_only_to_smooth_it(monkeypatch):
     assert "will be translated" in model.note
     jrb.run(jrb.PGD(2, smoothing=0.1), model, THREAT, X, Y, key=0)
     assert "was translated" in model.note
+
+
+class Moody(nn.Module):
+    """What it computes depends on an attribute, and on generators that PyTorch does not replay."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+        self.generator = torch.Generator()
+
+    def forward(self, x):
+        x = nn.functional.leaky_relu(x, inplace=self.in_place)
+        return (
+            x * self.level * random.random() * torch.rand(x.shape, generator=self.generator)
+        ).sin()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_submodule_is_computed_again_just_as_it_was(in_place, monkeypatch):
+    block = Moody(in_place)
+
+    def sampler(x):
+        for level in range(1, 5):
+            block.level = level
+            x = block(x + 0.1) + x
+        return x
+
+    def gradient():
+        model = jrb.from_torch(sampler, stochastic=True, compile=False)
+        return jax.grad(lambda x: model(x, jax.random.key(0)).sum())(X)
+
+    expected = gradient()
+    monkeypatch.setattr(footprint, "_LARGE_CALL", 1)
+    np.testing.assert_array_equal(gradient(), expected)

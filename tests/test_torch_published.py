@@ -1,5 +1,6 @@
 """Small versions of what published defences do, each as its authors would write it."""
 
+import collections
 import copy
 import warnings
 
@@ -320,3 +321,67 @@ def test_a_vote_among_neighbours_is_told_of_search_model():
     guided = jrb.evaluate(model, threat, X, Y, key=0, search_model=jrb.from_torch(soft))
     assert "that of the search model" in guided.checks["gradient"].finding
     assert "agrees with the model's" not in " ".join(str(guided).split())
+
+
+class Remembering(nn.Module):
+    """It is random too, so that two calls are expected to differ."""
+
+    def __init__(self, store, note, count):
+        super().__init__()
+        self.store, self.note, self.count = store, note, count
+
+    def forward(self, x):
+        self.note(self.store)
+        return x + 0.01 * torch.randn_like(x) + 0.9 ** float(self.count(self.store))
+
+
+@pytest.mark.parametrize("compile", [None, False])
+@pytest.mark.parametrize(
+    ("make", "note", "count"),
+    [
+        (dict, lambda store: store.update({len(store): 1}), len),
+        (collections.deque, lambda store: store.append(1), len),
+        (lambda: np.zeros(1), lambda store: np.add(store, 1, out=store), np.sum),
+        (lambda: [torch.zeros(())], lambda store: store[0].add_(1), sum),
+    ],
+    ids=["dict", "deque", "array", "tensor in a list"],
+)
+def test_state_in_any_container_is_refused(make, note, count, compile):
+    net = nn.Sequential(Remembering(make(), note, count), dense())
+    with pytest.raises(jrb.InputError, match="changes its own state"):
+        jrb.evaluate(jrb.from_torch(net, stochastic=True, compile=compile), THREAT, X, Y, **QUICK)
+    assert count(net[0].store) == 0
+
+
+def test_a_recording_leaves_nothing_in_a_deque():
+    seen = collections.deque(maxlen=5)
+    jrb.from_torch(lambda x: seen.append(x) or x.sin())(X)
+    assert not seen
+
+
+def test_torch_cond_runs_as_it_is():
+    def choose(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    with warnings.catch_warnings(action="ignore"):
+        np.testing.assert_allclose(jrb.from_torch(choose, compile=False)(X), np.sin(X), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.parametrize("layer", [nn.ReLU6(), nn.LeakyReLU(0.2), nn.Hardswish(), nn.LayerNorm(8)])
+def test_further_int8_layers(layer):
+    from torch.ao import quantization
+
+    torch.manual_seed(0)
+    net = nn.Sequential(
+        quantization.QuantStub(), nn.Linear(8, 8), layer, quantization.DeQuantStub()
+    )
+    x = images(64, (8,))
+    with warnings.catch_warnings(action="ignore"):
+        net.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+        observed = quantization.prepare(net.eval())
+        observed(torch.tensor(x))
+        int8 = quantization.convert(observed)
+    expected = int8(torch.tensor(x)).detach().numpy()
+    found = jrb.from_torch(int8, compile=True)(x)
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.ptp(expected))

@@ -37,6 +37,7 @@ def export(
         raise InputError(f"model_id must be a name such as Wong2020Fast, with no folder: {name!r}.")
     if unknown := sorted(set(info) - set(_DESCRIPTION)):
         raise InputError(f"{unknown[0]} is not one of model_info's {list(_DESCRIPTION)}.")
+    _require_its_threat(report)
     figures = {
         "eps": _radius(report.threat_model.eps),
         "clean_acc": _percent(report.clean_accuracy),
@@ -56,14 +57,25 @@ def export(
     return model_info
 
 
+def _require_its_threat(report: "EvaluationReport") -> None:
+    """A figure under any other would be taken for what it is not."""
+    threat = report.threat_model
+    is_whole = threat.free_features is None and not (threat.per_row or threat.one_hot)
+    is_ball = threat.norm in ("Linf", "L2") and isinstance(threat.eps, int | float)
+    is_plain = threat.classifies and not report.targeted and report.detection is None
+    if not (is_whole and is_ball and is_plain and threat.bounds in ((0, 1), [0, 1])):
+        raise InputError(
+            "RobustBench's figures are for misclassification, under Linf or L2 with one eps, on "
+            f"all features in [0, 1]. This report is for: {threat.describe()}; {threat.goal}."
+        )
+
+
 def _percent(share: float) -> str:
     return f"{100 * share:.2f}"
 
 
-def _radius(eps: Any) -> str:
+def _radius(eps: float) -> str:
     """In 255ths if it is a few of them, as RobustBench writes it."""
-    if not isinstance(eps, int | float):
-        raise InputError("RobustBench takes one eps for all rows and features.")
     levels = 255 * eps
     is_whole = 0 < levels < 33 and abs(levels - round(levels)) < 1e-3
     return f"{round(levels)}/255" if is_whole else f"{eps:g}"

@@ -8,7 +8,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from jaxrobust.importers.pytorch.tensors import map_leaves
 
 _MOST_OBJECTS = 200_000
+LARGEST_COPY = 1 << 20
 _LONGEST_LIST = 256
 """A longer one is a data set or a log, and is not searched further."""
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -41,6 +42,7 @@ class Contents:
         self.prefixes: dict[torch.nn.Module, str] = {}
         self.weights: dict[str, torch.Tensor] = {}
         self.loose: list[torch.Tensor] = []
+        self._arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self._containers: list[Any] = []
         self._seen: set[int] = set()
@@ -69,30 +71,18 @@ class Contents:
         tensors = [*self.weights.values(), *self.loose]
         return _Thawed() if any(map(torch.is_inference, tensors)) else contextlib.nullcontext()
 
-    def saved(self) -> Callable[[], None]:
-        """A function that undoes whatever is stored in an attribute, a list or a dict till then."""
-        saved = [(container, _items(container)) for container in self._containers]
-
-        def put_back() -> None:
-            for container, items in saved:
-                if list(map(id, _items(container))) == list(map(id, items)):
-                    continue
-                container.clear()
-                if isinstance(container, dict):
-                    container.update(zip(items[::2], items[1::2], strict=True))
-                else:
-                    container.extend(items)
-
-        return put_back
+    def saved(self) -> "Saved":
+        """What is now stored in each attribute, list, dict or small NumPy array."""
+        return Saved(self._containers, self._arrays)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo whatever is stored so meanwhile."""
-        put_back = self.saved()
+        saved = self.saved()
         try:
             yield
         finally:
-            put_back()
+            saved.put_back()
 
     def _is_new(self, item: Any) -> bool:
         new = id(item) not in self._seen
@@ -105,9 +95,11 @@ class Contents:
             return self._open_module(item, f"{len(self.modules)}:" if self.modules else "")
         if isinstance(item, torch.Tensor):
             self.loose.append(item)
+        elif isinstance(item, np.ndarray):
+            self._arrays += [item] if item.size <= LARGEST_COPY and item.flags.writeable else []
         elif isinstance(item, _GENERATORS):
             self.generators.append(item)
-        elif isinstance(item, list | dict | tuple):
+        elif isinstance(item, list | dict | tuple | set | collections.deque):
             self._containers += [] if isinstance(item, tuple) else [item]
             values = item.values() if isinstance(item, dict) else item
             return list(itertools.islice(values, _LONGEST_LIST))
@@ -139,6 +131,39 @@ class Contents:
             if self._is_new(child):
                 found += self._open_module(child, f"{prefix}{name}.")
         return found
+
+
+class Saved:
+    """The items of some containers and arrays, as they were at one moment."""
+
+    def __init__(self, containers: Iterable[Any], arrays: Iterable[np.ndarray]) -> None:
+        self._arrays = [(array, array.copy()) for array in arrays]
+        self._items = [(container, _items(container)) for container in containers]
+
+    def changed(self) -> list[tuple[Any, list[Any]]]:
+        """Each container that holds other items now, with those that it held."""
+        return [
+            (container, items)
+            for container, items in self._items
+            if list(map(id, _items(container))) != list(map(id, items))
+        ]
+
+    def written(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each array that has other values now, with those that it had."""
+        return [(array, copy) for array, copy in self._arrays if array.tobytes() != copy.tobytes()]
+
+    def put_back(self) -> None:
+        """Undo the changes."""
+        for array, values in self.written():
+            array[...] = values
+        for container, items in self.changed():
+            container.clear()
+            if isinstance(container, dict):
+                container.update(zip(items[::2], items[1::2], strict=True))
+            elif isinstance(container, set):
+                container.update(items)
+            else:
+                container.extend(items)
 
 
 class _Thawed(TorchFunctionMode):

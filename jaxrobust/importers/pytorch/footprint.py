@@ -7,10 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.nn.modules import module as hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.importers.pytorch.generators import Generators
 from jaxrobust.importers.pytorch.tensors import leaves
 from jaxrobust.models.bridge import Batch
 
@@ -31,23 +34,27 @@ class Footprint(TorchDispatchMode):
         rows: How many rows the pass has.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, rows: int) -> None:
         super().__init__()
         self._rows = rows
         self._bytes = 0
-        self._open: list[tuple[torch.nn.Module, int]] = []
+        self._open: list[tuple[torch.nn.Module, int, list[int]]] = []
+        self._writers: set[torch.nn.Module] = set()
         self._calls: dict[torch.nn.Module, list[int]] = collections.defaultdict(list)
         self._callers: dict[torch.nn.Module, list[torch.nn.Module]] = {}
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Count what runs meanwhile. A transformer's layers are kept from fusing into one step."""
+        """Count what runs meanwhile. Nothing is compiled or fused, which would hide its steps."""
         fuses = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             with (
                 hooks.register_module_forward_pre_hook(self._enter),
                 hooks.register_module_forward_hook(self._leave, always_call=True),
+                torch.compiler.set_stance("force_eager"),
                 self,
             ):
                 yield
@@ -56,11 +63,16 @@ class Footprint(TorchDispatchMode):
 
     @property
     def repeated(self) -> list[torch.nn.Module]:
-        """The outermost of the large submodules that are called many times."""
+        """The outermost of the large submodules that are called many times.
+
+        One that writes into its input could not be computed again, and is left out.
+        """
         found = [
             module
             for module, sizes in self._calls.items()
-            if len(sizes) >= _MANY_CALLS and max(sizes) >= _LARGE_CALL * self._rows
+            if len(sizes) >= _MANY_CALLS
+            and max(sizes) >= _LARGE_CALL * self._rows
+            and module not in self._writers
         ]
         return [module for module in found if set(found).isdisjoint(self._callers[module])]
 
@@ -81,16 +93,23 @@ class Footprint(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
-        if not (func.is_view or func._schema.is_mutable):
+        if not (isinstance(func, OpOverload) and (func.is_view or func._schema.is_mutable)):
             self._bytes += sum(t.numel() * t.element_size() for t in leaves(torch.Tensor, results))
         return results
 
     def _enter(self, module: torch.nn.Module, inputs: Any) -> None:
-        self._callers[module] = [caller for caller, _ in self._open]
-        self._open.append((module, self._bytes))
+        self._callers[module] = [caller for caller, *_ in self._open]
+        self._open.append((module, self._bytes, _versions(inputs)))
 
     def _leave(self, module: torch.nn.Module, inputs: Any, outputs: Any) -> None:
-        self._calls[module].append(self._bytes - self._open.pop()[1])
+        _, before, versions = self._open.pop()
+        self._calls[module].append(self._bytes - before)
+        if versions != _versions(inputs):
+            self._writers.add(module)
+
+
+def _versions(inputs: Any) -> list[int]:
+    return [tensor._version for tensor in leaves(torch.Tensor, inputs) if not tensor.is_inference()]
 
 
 @contextlib.contextmanager
@@ -98,7 +117,7 @@ def recomputed(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Have these modules keep only their inputs, and be computed again in the backward pass."""
     own = {module: vars(module).get("forward") for module in modules}
     for module in own:
-        vars(module)["forward"] = functools.partial(checkpoint, module.forward, use_reentrant=False)
+        vars(module)["forward"] = functools.partial(_checkpointed, module, module.forward)
     try:
         yield
     finally:
@@ -106,3 +125,28 @@ def recomputed(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
             del vars(module)["forward"]
             if forward is not None:
                 vars(module)["forward"] = forward
+
+
+def _checkpointed(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The second call has the attributes and the draws of the first."""
+    contents = Contents(module)
+    generators = Generators(contents)
+    attributes = contents.saved()
+    states = generators.states()
+
+    @contextlib.contextmanager
+    def as_it_was() -> Iterator[None]:
+        later = generators.states()
+        with contents.preserved():
+            attributes.put_back()
+            generators.restore(states)
+            try:
+                yield
+            finally:
+                generators.restore(later)
+
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), as_it_was()
+
+    call = functools.partial(forward, **kwargs)
+    return checkpoint(call, *args, use_reentrant=False, context_fn=contexts)

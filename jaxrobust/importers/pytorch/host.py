@@ -135,14 +135,15 @@ class HostModule(BatchFunction):
     def first_call(self, x: np.ndarray, context: PyTree) -> Any:
         """Also measure its memory, and refuse it if it remembers its calls."""
         module = self._classifier.module
-        call = super().first_call
         footprint = Footprint(len(x))
         with self._classifier.for_inference(self.stochastic):
             before = State(module)
             with footprint.counting():
-                outputs = call(x, context)
+                outputs = super().first_call(x, context)
             varied = np.random.default_rng(0).random(x.shape).astype(x.dtype)
-            require_no_memory(module, before, lambda: np.array(call(varied, context)))
+            require_no_memory(
+                module, before, lambda: np.array(self.run((varied, context), 0, False)[0])
+            )
         self._footprints[row_signature(x, context)] = footprint
         return outputs
 

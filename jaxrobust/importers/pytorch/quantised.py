@@ -40,7 +40,7 @@ class Dequantised(TorchFunctionMode):
         namespace, _, name = getattr(func, "_qualified_op_name", "").partition("::")
         if namespace != "quantized":
             return func(*args, **kwargs)
-        plain = name.replace("_relu", "")
+        plain = name if name == "leaky_relu" else name.replace("_relu", "")
         operands = *args, *kwargs.values()
         if plain in _WITH_RANGE:
             result = self._quantised(_WITH_RANGE[plain](*operands[:-2]), *operands[-2:])
@@ -86,6 +86,8 @@ _WITH_RANGE: dict[str, Callable[..., Tensor]] = {
     "conv2d": functools.partial(_convolution, 2),
     "conv3d": functools.partial(_convolution, 3),
     "hardswish": functional.hardswish,
+    "layer_norm": functional.layer_norm,
+    "leaky_relu": lambda x, slope, inplace: functional.leaky_relu(x, slope),
     "linear": _linear,
     "mul": torch.mul,
 }
@@ -94,4 +96,5 @@ _WITHOUT_RANGE: dict[str, Callable[..., Tensor]] = {
     "add_scalar": torch.add,
     "linear_dynamic": _linear,
     "mul_scalar": torch.mul,
+    "relu6": lambda x, inplace=False: functional.relu6(x),
 }

@@ -2,51 +2,83 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from jaxrobust.errors import InputError
-from jaxrobust.importers.pytorch.contents import Contents
+from jaxrobust.importers.pytorch.contents import LARGEST_COPY, Contents
 
 _NAMES_SHOWN = 3
+_ROUNDING = 1e-6
 
 
 class State:
-    """A copy of the tensors and numbers that a module holds."""
+    """A copy of all that a module holds, but for large tensors and arrays that are no weights."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
-        self._contents = Contents(module)
-        weights = self._contents.weights
-        self._copies = {name: w.detach().to("cpu", copy=True) for name, w in weights.items()}
-        self._versions = {name: _version(weight) for name, weight in weights.items()}
-        self._gradients = {name: w.grad for name, w in weights.items() if w.is_leaf}
-        self._numbers = _numbers(self._contents)
-        self._put_back = self._contents.saved()
+        contents = self._contents = Contents(module)
+        loose = [t for t in contents.loose if t.layout == torch.strided and _is_plain(t)]
+        small = [tensor for tensor in loose if tensor.numel() <= LARGEST_COPY]
+        self._tensors = [_Copy.of(tensor) for tensor in (*contents.weights.values(), *small)]
+        self._saved = contents.saved()
 
     def changes(self) -> list[str]:
-        """The names of those that have been written to since."""
-        now = Contents(self._module)
-        tensors = [name for name, weight in now.weights.items() if self._differs(name, weight)]
-        numbers = _numbers(now)
-        return tensors + [name for name in numbers if numbers[name] != self._numbers.get(name)]
+        """The names of what has been written to since, or failing a name, its type."""
+        names = {id(weight): name for name, weight in self._contents.weights.items()}
+        for module, prefix in self._contents.prefixes.items():
+            names = {id(value): prefix + name for name, value in vars(module).items()} | names
+        changed = [copy.tensor for copy in self._tensors if copy.is_out_of_date()]
+        changed += [array for array, _ in self._saved.written()]
+        found = [names.get(id(each), f"a {type(each).__name__}") for each in changed]
+        for container, _ in self._saved.changed():
+            found += self._replaced(container) or [
+                names.get(id(container), f"a {type(container).__name__}")
+            ]
+        return list(dict.fromkeys(found))
 
     def restore(self) -> None:
         """Undo the changes."""
-        self._put_back()
-        for name, weight in self._contents.weights.items():
-            if self._differs(name, weight):
-                weight.data = self._copies[name].to(weight.device, copy=True)
-            if name in self._gradients:
-                weight.grad = self._gradients[name]
+        self._saved.put_back()
+        for copy in self._tensors:
+            copy.restore()
 
-    def _differs(self, name: str, weight: torch.Tensor) -> bool:
-        if id(weight) != id(self._contents.weights.get(name)):
-            return True
-        is_written = _version(weight) != self._versions[name]
-        return is_written or not torch.equal(weight.detach().cpu(), self._copies[name])
+    def _replaced(self, container: Any) -> list[str]:
+        """If it holds a module's attributes or buffers, the names of those that were replaced."""
+        items = next(items for each, items in self._saved.changed() if each is container)
+        for module, prefix in self._contents.prefixes.items():
+            if container is vars(module) or container is vars(module).get("_buffers"):
+                before = dict(zip(items[::2], items[1::2], strict=True))
+                return [
+                    prefix + name for name, now in container.items() if now is not before.get(name)
+                ]
+        return []
+
+
+class _Copy(NamedTuple):
+    """A tensor, with its values, how often it had been written to, and its gradient."""
+
+    tensor: torch.Tensor
+    values: torch.Tensor
+    version: int
+    gradient: torch.Tensor | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Copy":
+        gradient = tensor.grad if tensor.is_leaf else None
+        return cls(tensor, tensor.detach().to("cpu", copy=True), _version(tensor), gradient)
+
+    def is_out_of_date(self) -> bool:
+        """A write through `.data` leaves the version as it was."""
+        is_written = _version(self.tensor) != self.version
+        return is_written or not torch.equal(self.tensor.detach().cpu(), self.values)
+
+    def restore(self) -> None:
+        if self.is_out_of_date():
+            self.tensor.data = self.values.to(self.tensor.device, copy=True)
+        if self.tensor.is_leaf:
+            self.tensor.grad = self.gradient
 
 
 @contextlib.contextmanager
@@ -62,14 +94,15 @@ def restored(module: Any) -> Iterator[None]:
 def require_no_memory(module: Any, before: State, call: Callable[[], np.ndarray]) -> None:
     """Refuse a module that has changed, keeps changing, and answers otherwise each time.
 
-    A cache, a counter, or weights that are clipped in every call do no harm.
+    A cache, a counter, or weights that are clipped in every call do no harm. `call` must make the
+    same draws each time.
     """
     if not before.changes():
         return
     first = call()
     settled = State(module)
     second = call()
-    if not (names := settled.changes()) or np.array_equal(first, second, equal_nan=True):
+    if not (names := settled.changes()) or not _differ(first, second):
         return
     before.restore()
     more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
@@ -84,11 +117,11 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _numbers(contents: Contents) -> dict[str, str]:
-    """As text, so that a NaN equals itself."""
-    return {
-        prefix + name: repr(value)
-        for module, prefix in contents.prefixes.items()
-        for name, value in vars(module).items()
-        if type(value) in (int, float)
-    }
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and not (tensor.is_quantized or tensor.is_meta)
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """By more than a card's order of summation explains."""
+    a, b = (np.nan_to_num(each.astype(float), posinf=0, neginf=0) for each in (first, second))
+    return bool(np.abs(a - b).max() > _ROUNDING * np.abs(a).max())
