@@ -89,7 +89,8 @@ class AutoAttack:
         self.log_path = log_path
         self.report: EvaluationReport | None = None
         self.set_version(version)
-        self.attacks_to_run = list(attacks_to_run or self.attacks_to_run)
+        if attacks_to_run:
+            self.attacks_to_run = list(attacks_to_run)
         if log_path is not None:  # One that cannot be written must not fail at the end of a run.
             Path(log_path).touch()
 
@@ -143,7 +144,7 @@ class AutoAttack:
             raise InputError(f"version must be one of {list(_VERSIONS)}: got {version!r}.")
         ensemble = Ensemble.published(version, self.norm)
         self.version = version
-        self.attacks_to_run = ensemble.attacks_to_run
+        self.attacks_to_run = list(ensemble.attacks_to_run)
         self.apgd = ensemble.apgd
         self.apgd_targeted = ensemble.apgd_targeted
         self.fab = ensemble.fab
