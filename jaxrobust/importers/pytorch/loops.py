@@ -85,11 +85,11 @@ def _repeats(graph: Graph) -> Iterator[Rounds]:
 
 
 def _periods(tokens: np.ndarray) -> list[int]:
-    """The commonest distances from a step to the next of its kind."""
+    """The longest distances that recur from a step to the next of its kind."""
     order = np.argsort(tokens, kind="stable")
     gaps = np.diff(order)[np.diff(tokens[order]) == 0]
-    common = collections.Counter(gaps.tolist()).most_common()
-    likely = [gap for gap, count in common if count >= _FEWEST_ROUNDS - 1]
+    counts = collections.Counter(gaps.tolist())
+    likely = [gap for gap, count in counts.items() if count >= _FEWEST_ROUNDS - 1]
     return sorted(likely, reverse=True)[:_MOST_PERIODS]
 
 

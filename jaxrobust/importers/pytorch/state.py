@@ -1,7 +1,7 @@
 """A module whose answers depend on its earlier calls has no one figure, and is refused."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ class State:
 
     def __init__(self, module: Any) -> None:
         contents = self._contents = Contents(module)
-        loose = [t for t in contents.loose if t.layout == torch.strided and _is_plain(t)]
+        loose = filter(_is_plain, contents.loose)
         small = [tensor for tensor in loose if tensor.numel() <= LARGEST_COPY]
         self._tensors = [_Copy.of(tensor) for tensor in (*contents.weights.values(), *small)]
         self._saved = contents.saved()
@@ -32,8 +32,8 @@ class State:
         changed = [copy.tensor for copy in self._tensors if copy.is_out_of_date()]
         changed += [array for array, _ in self._saved.written()]
         found = [names.get(id(each), f"a {type(each).__name__}") for each in changed]
-        for container, _ in self._saved.changed():
-            found += self._replaced(container) or [
+        for container, items in self._saved.changed():
+            found += self._replaced(container, items) or [
                 names.get(id(container), f"a {type(container).__name__}")
             ]
         return list(dict.fromkeys(found))
@@ -44,9 +44,8 @@ class State:
         for copy in self._tensors:
             copy.restore()
 
-    def _replaced(self, container: Any) -> list[str]:
+    def _replaced(self, container: Any, items: Sequence[Any]) -> list[str]:
         """If it holds a module's attributes or buffers, the names of those that were replaced."""
-        items = next(items for each, items in self._saved.changed() if each is container)
         for module, prefix in self._contents.prefixes.items():
             if container is vars(module) or container is vars(module).get("_buffers"):
                 before = dict(zip(items[::2], items[1::2], strict=True))
@@ -118,7 +117,8 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and not (tensor.is_quantized or tensor.is_meta)
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_meta)
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
