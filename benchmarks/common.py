@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import joblib
 
 import jaxrobust as jrb
 from benchmarks.checkpoints import Checkpoint
@@ -28,6 +29,11 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 def load(checkpoint: Checkpoint, data: Path) -> tuple[jrb.Model, jrb.Threat]:
     model = jrb.from_function(checkpoint.apply, jax.device_put(checkpoint.weights(data)))
     return model, getattr(jrb, checkpoint.norm)(checkpoint.eps)
+
+
+def kept(make: Callable[..., T], *arguments: Any) -> T:
+    """What `make` gives. It is stored in the folder that BENCHMARK_CACHE names, if that is set."""
+    return joblib.Memory(os.environ.get("BENCHMARK_CACHE"), verbose=0).cache(make)(*arguments)
 
 
 def timed(function: Callable[[], T]) -> tuple[T, float]:

@@ -10,7 +10,8 @@ import pytest
 import jaxrobust as jrb
 from jaxrobust.attacks import Probe
 from jaxrobust.core.problem import read_problem
-from jaxrobust.stages.round import COHORT, guided
+from jaxrobust.stages.cohorts import COHORT
+from jaxrobust.stages.round import guided
 from tests.models import KEY, affine, boundary_distance, cnn, linear, linear_params, splitting_eps
 
 pytestmark = pytest.mark.integration

@@ -14,7 +14,7 @@ import jaxrobust as jrb
 from jaxrobust.core import search
 from jaxrobust.host.folder import Folder
 from jaxrobust.runtime.tiles import choose_tiling
-from jaxrobust.stages.round import COHORT
+from jaxrobust.stages.cohorts import COHORT
 from tests.models import KEY, affine, boundary_distance, cnn, linear, peer, splitting_eps
 
 pytestmark = pytest.mark.integration

@@ -228,9 +228,9 @@ def _search_passes(protocol: AdaptiveProtocol) -> tuple[float, int]:
     records_before = len(session.records)
     ended = _try(protocol, sample)
     records = session.records_so_far()[records_before:]
-    reached = (
-        len(stages) if ended else len([record for record in records if record.attack is not None])
-    )
+    names = {record.name for record in records}
+    begun = [at + 1 for at, stage in enumerate(stages) if names & dict(stage.named_attacks).keys()]
+    reached = len(stages) if ended else max(begun, default=0)
     # Only the last wave of a stage has idle slots, however many rows there are.
     passes = (
         session.cost.passes

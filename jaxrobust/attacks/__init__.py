@@ -15,6 +15,7 @@ from jaxrobust.attacks.pgd import PGD
 from jaxrobust.attacks.query import Answer, QueryAttack
 from jaxrobust.attacks.radius_search import RadiusSearch
 from jaxrobust.attacks.rays import RayS
+from jaxrobust.attacks.shor import Shor
 from jaxrobust.attacks.sigma_zero import SigmaZero
 from jaxrobust.attacks.spsa import SPSA
 from jaxrobust.attacks.square import Square
@@ -40,6 +41,7 @@ __all__ = [
     "RadiusSearch",
     "RandomNoise",
     "RayS",
+    "Shor",
     "SigmaZero",
     "Square",
     "TableSearch",

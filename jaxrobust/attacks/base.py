@@ -88,6 +88,11 @@ class Attack(eqx.Module):
         return False
 
     @property
+    def gradient_steps(self) -> AnyArray:
+        """Those of all its restarts towards one target, or 0 if it takes no gradient."""
+        return self.steps * self.restarts * self.uses_gradient
+
+    @property
     def gradient_draws(self) -> AnyArray | int:
         """The draws of a stochastic model that each gradient is averaged over."""
         return 1

@@ -14,7 +14,6 @@ from jaxrobust.checks.challenge import (
     Outcome,
     challenge,
     fallen,
-    height,
     judged,
     standing,
     tally,
@@ -34,7 +33,7 @@ from jaxrobust.checks.sample import FIRST_SAMPLE, Sample, draw_sample
 from jaxrobust.checks.sanity import SanityCheck
 from jaxrobust.checks.sides import MISLED
 from jaxrobust.checks.walk import boundary_loss, walk
-from jaxrobust.core.judge import Judgement
+from jaxrobust.core.judge import Judgement, height
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Record, effort_between
 from jaxrobust.core.rows import Rows

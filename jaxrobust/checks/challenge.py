@@ -22,8 +22,7 @@ from jaxrobust.checks.sample import places
 from jaxrobust.core.judge import Judgement
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.state import Effort, State
-from jaxrobust.objectives.losses import log_odds, margin
-from jaxrobust.objectives.rule import Aim, Rule, row_losses
+from jaxrobust.objectives.losses import log_odds
 from jaxrobust.runtime.loops import anywhere, repeat
 from jaxrobust.statistics import lower_bound
 
@@ -110,12 +109,6 @@ def fallen(before: State, after: State) -> Bool[Array, " rows"]:
     """The rows that were flipped between two states."""
     was, now = (state.best.failure * state.best.feasible for state in (before, after))
     return now > was + _CLEAR_GAP
-
-
-def height(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, " rows"]:
-    """A classifier's margin, which is zero on its boundary at any scale, or else the loss."""
-    found = row_losses(goal, margin, judged.outputs, aim) if goal.classifies else judged.loss
-    return found.astype(jnp.float32)
 
 
 def plain_pgd(problem: Problem, steps: int, restarts: int = 1, **settings: Any) -> PGD:

@@ -20,7 +20,6 @@ from jaxrobust.checks.challenge import (
     NO_SURVIVOR,
     Outcome,
     challenge,
-    height,
     improvable,
     judged,
     plain_pgd,
@@ -33,7 +32,7 @@ from jaxrobust.checks.check import Check, skipped
 from jaxrobust.checks.harm import STRICT_TOLERANCE, TOLERANCE, Comparison, excess, is_material
 from jaxrobust.checks.sample import FIRST_SAMPLE
 from jaxrobust.checks.sanity import SanityCheck
-from jaxrobust.core.judge import Judgement
+from jaxrobust.core.judge import Judgement, height
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.records import Record
 from jaxrobust.core.search import attack_rows
@@ -149,7 +148,7 @@ class MaskingLadder(SanityCheck):
 
         items = [(np.int32(rung), run) for rung, run in runs.items()]
         blank = problem.compute(untried, state)
-        after, outcomes = for_each(climb, state, items, blank, names)
+        after, outcomes = for_each(climb, state, items, [blank] * len(items), names)
         records = {
             rung: Record.of(
                 problem, name, run.attack, outcome.effort, outside_threat=rung == Rung.WIDER

@@ -14,8 +14,9 @@ from jaxrobust.arrays import AnyArray, widen
 from jaxrobust.core.kernel import Kernel, Query
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.rows import Rows, row_keys
+from jaxrobust.objectives.losses import margin
 from jaxrobust.objectives.objective import Objective
-from jaxrobust.objectives.rule import Decision
+from jaxrobust.objectives.rule import Aim, Decision, Rule, row_losses
 from jaxrobust.runtime.loops import Count, count_turns
 from jaxrobust.runtime.placement import Placement
 from jaxrobust.runtime.rows import Passes, map_rows
@@ -84,6 +85,12 @@ class Judgement(NamedTuple):
     def met(self) -> Bool[Array, " rows"]:
         """Whether the point is allowed, and fools the model."""
         return self.feasible & self.fooled
+
+
+def height(goal: Rule, judged: Judgement, aim: Aim) -> Float[Array, " rows"]:
+    """A classifier's margin, which is zero on its boundary at any scale, or else the loss."""
+    found = row_losses(goal, margin, judged.outputs, aim) if goal.classifies else judged.loss
+    return found.astype(jnp.float32)
 
 
 class _Terms(eqx.Module):

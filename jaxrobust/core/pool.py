@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrobust.arrays import AnyArray, put_rows, take_rows, where_rows
 from jaxrobust.core.queue import NO_JOB, Queue
@@ -36,13 +36,13 @@ class Jobs(NamedTuple):
     """A table with a column for each of a row's targets.
 
     Attributes:
-        wanted: Which entries to attack.
+        wanted: Which entries to attack, or how many times to attack each.
         targets: The class that each is steered towards, or -1 for none. Any flip counts.
         stop_margin: By how much a class must win for a job to end.
         start: The points that a warm search begins at.
     """
 
-    wanted: Bool[Array, "rows columns"]
+    wanted: Shaped[Array, "rows columns"]
     targets: Int[Array, "rows columns"] | None
     stop_margin: Float[Array, " rows"]
     start: Float[Array, "rows *features"] | None = None
@@ -115,7 +115,7 @@ def _run_part(
     placement: Placement, shared: tuple[Scorer, SearchTerms], work: _Work, real: Array
 ) -> tuple[Unjudged, Passes]:
     rows, jobs = work
-    jobs = jobs._replace(wanted=jobs.wanted & real[:, None])
+    jobs = jobs._replace(wanted=jobs.wanted * real[:, None])
     return _run(placement, shared, (rows, jobs)), no_passes()  # `Unjudged` has the passes.
 
 
@@ -195,7 +195,7 @@ def _begin(placement: Placement, terms: SearchTerms, work: _Work) -> _Carry:
     if (shape := terms.attack.history_shape) is not None:
         history = jnp.full((len(rows.x), *shape), jnp.nan, queue.best.rank.value.dtype)
     zero = jnp.zeros(1, jnp.int32)
-    pool = _Pool(slots, row, history, zero, zero + _NO_LIMIT, zero > 0, queue.has_jobs(terms))
+    pool = _Pool(slots, row, history, zero, zero + _NO_LIMIT, zero > 0, queue.has_jobs)
     return pool, queue
 
 
@@ -229,7 +229,7 @@ def _refill(placement: Placement, terms: SearchTerms, batch: tuple[_Work, _Carry
         return pool._replace(slots=slots, row=rows), queue
 
     pool, queue = lax.while_loop(lambda carry: _is_free(terms, *carry).any(), exchange, carry)
-    unfinished = jnp.any(pool.row < len(queue.tally)) | queue.has_jobs(terms)
+    unfinished = jnp.any(pool.row < len(queue.tally)) | queue.has_jobs
     return pool._replace(busy=jnp.any(pool.slots.running)[None], unfinished=unfinished), queue
 
 
@@ -260,7 +260,7 @@ def _is_free(terms: SearchTerms, pool: _Pool, queue: Queue) -> Bool[Array, " slo
     count = len(queue.tally)
     row = jnp.minimum(pool.row, count - 1)
     overtaken = terms.is_settled(queue.best)[row] & (queue.best.job[row] < pool.slots.best.job)
-    return jnp.where(pool.row < count, ~pool.slots.running | overtaken, queue.has_jobs(terms))
+    return jnp.where(pool.row < count, ~pool.slots.running | overtaken, queue.has_jobs)
 
 
 def _found(

@@ -7,7 +7,7 @@ jobs of a row succeed the lowest-numbered wins, whichever finished first.
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrobust.arrays import put_rows, take_rows
 from jaxrobust.core.best import Rank
@@ -25,6 +25,8 @@ class Queue(NamedTuple):
     Attributes:
         entries: The wanted entries of the table of jobs, as `column * rows + row`.
         size: How many there are.
+        restarts: How many jobs each entry has.
+        end: The size, times the most that any has.
         cursor: How many jobs have been handed out, or skipped.
         best: Each row's best point.
         tally: As in `Best`, over all of each row's jobs.
@@ -33,27 +35,34 @@ class Queue(NamedTuple):
 
     entries: Int[Array, " entries"]
     size: Int[Array, " 1"]
+    restarts: Int[Array, "rows columns"]
+    end: Int[Array, " 1"]
     cursor: Int[Array, " 1"]
     best: Best
     tally: Int[Array, "rows 3"]
     scores: Float[Array, "rows columns"]
 
     @classmethod
-    def of(cls, terms: SearchTerms, x: Array, wanted: Bool[Array, "rows columns"]) -> Self:
+    def of(cls, terms: SearchTerms, x: Array, wanted: Shaped[Array, "rows columns"]) -> Self:
         """A queue of the wanted jobs."""
         best = terms.nothing(x, jnp.full(len(x), NO_JOB, jnp.int32))
+        restarts = wanted.astype(jnp.int32) * terms.attack.restarts
+        size = jnp.sum(restarts > 0, dtype=jnp.int32)[None]
         return cls(
-            entries=positions(wanted.T.ravel(), wanted.size),
-            size=jnp.sum(wanted, dtype=jnp.int32)[None],
+            entries=positions(restarts.T.ravel() > 0, wanted.size),
+            size=size,
+            restarts=restarts,
+            end=size * restarts.max(),
             cursor=jnp.zeros(1, jnp.int32),
             best=best,
             tally=best.tally,
             scores=jnp.full(wanted.shape, -jnp.inf, jnp.float32),
         )
 
-    def has_jobs(self, terms: SearchTerms) -> Bool[Array, " 1"]:
+    @property
+    def has_jobs(self) -> Bool[Array, " 1"]:
         """Whether any job is still waiting."""
-        return self.cursor < self.size * terms.attack.restarts
+        return self.cursor < self.end
 
     def take(self, terms: SearchTerms, asking: Bool[Array, " k"]) -> tuple[Self, Array, Array]:
         """Hand out the next jobs, and skip those of rows that are settled.
@@ -62,8 +71,9 @@ class Queue(NamedTuple):
             The queue, the row of each job or one past the last if there was none, and its number.
         """
         ahead = self.cursor + jnp.arange(_LOOK_AHEAD * len(asking), dtype=jnp.int32)
-        exists = ahead < self.size * terms.attack.restarts
-        wanted = exists & ~terms.is_settled(self.best)[self._job_at(ahead)[0]]
+        row, job = self._job_at(ahead)
+        restart, column = jnp.divmod(job, self.restarts.shape[1])
+        wanted = (restart < self.restarts[row, column]) & ~terms.is_settled(self.best)[row]
         taken = jnp.where(asking, positions(wanted, len(asking)), len(ahead))
         filled = taken < len(ahead)
         place = self.cursor + taken

@@ -85,8 +85,7 @@ def add_findings(problem: Problem, state: State, found: Findings, attack: Attack
     """`State.add`. On the host, the monitor is told, and stops the run if time has run out."""
     # Only the choice of points is work enough to repay optimising.
     better, after = problem.compute(_add, without_points(state), without_points(found))
-    points = problem.placement.launch(_choose, (), (better, found.points, state.points), hot=True)
-    after = replace(after, points=points)
+    after = replace(after, points=choose_points(problem, better, found.points, state.points))
     if not under_transformation():
         current_monitor().publish_or_stop(problem, state, after, attack)
     return after
@@ -94,6 +93,11 @@ def add_findings(problem: Problem, state: State, found: Findings, attack: Attack
 
 def _add(state: State, found: Findings) -> tuple[Array, State]:
     return found.counts & state.order.prefers(found.judged, state.best), state.add(found)
+
+
+def choose_points(problem: Problem, flags: Array, new: Array, old: Array) -> Array:
+    """The new point of each flagged row, and the old one of every other."""
+    return problem.placement.launch(_choose, (), (flags, new, old), hot=True)
 
 
 def _choose(placement: Placement, shared: tuple[()], batch: tuple[Array, Array, Array]) -> Array:
@@ -121,9 +125,10 @@ def search(
         state: What is known so far.
         attack: Any attack.
         key: Decides the draws, together with each row's id.
-        rows: A flag for each row, or for each entry of `targets`.
+        rows: A flag for each row or for each entry of `targets`, or how many runs each gets.
         targets: The class to steer each row towards, or a line of them. -1 is none.
-        warm: Whether to start from each row's best point so far.
+        warm: Whether to start from each row's best point so far. For a gradient attack it may be
+            the share of that point's features to keep.
         until_success: Whether a row's search ends at its first success.
         threat: Another threat to search and judge in. A wider one's points are not kept.
         model: What a gradient attack runs on, in place of `problem.guide`.
@@ -131,7 +136,8 @@ def search(
     """
     threat = problem.threat if threat is None else threat
     scorer = scorer_for(problem, attack, model, goal)
-    terms = SearchTerms(attack, threat, key, _flag(until_success), _flag(warm), scorer.stochastic)
+    warm = _flag(warm).astype(np.float32)
+    terms = SearchTerms(attack, threat, key, _flag(until_success), warm, scorer.stochastic)
     wanted, targets = _table(problem, state, scorer, attack, rows, targets)
     jobs = Jobs(wanted, targets, state.search_margin, state.points)
     with current_monitor().ending_early():
@@ -173,7 +179,7 @@ def search_unjudged(
     """Run an attack's jobs, with the problem's own key and threat. Nothing is judged."""
     scorer = scorer_for(problem, attack)
     terms = SearchTerms(
-        attack, problem.threat, problem.key, _flag(until_success), np.False_, scorer.stochastic
+        attack, problem.threat, problem.key, _flag(until_success), np.float32(0), scorer.stochastic
     )
     return run_pool(problem.placement, scorer, terms, problem.rows, jobs)
 
@@ -306,11 +312,11 @@ def _table(
     if rows.ndim == 1:
         targets = targets.reshape(len(rows), -1)
         rows = jnp.broadcast_to(rows[:, None], targets.shape)
-    return jnp.asarray(rows), targets if goal.steerable else None
+    return jnp.asarray(rows, jnp.int32), targets if goal.steerable else None
 
 
 def _first_column(rows: Array, table: Array) -> tuple[Array, Array]:
-    return rows[:, None] & (jnp.arange(table.shape[1]) == 0), jnp.full_like(table, -1)
+    return jnp.zeros_like(table).at[:, 0].set(rows.astype(table.dtype)), jnp.full_like(table, -1)
 
 
 def _flag(value: Any) -> AnyArray:

@@ -75,7 +75,7 @@ class SearchTerms(eqx.Module):
         threat: It holds every row's own.
         key: Decides the draws, together with each row's id and each job's number.
         until_success: Whether a clear success ends its row's search.
-        warm: Whether jobs begin at given points.
+        warm: The share of a start's features that are those of a given point.
         stochastic: Whether the model is random.
     """
 
@@ -83,7 +83,7 @@ class SearchTerms(eqx.Module):
     threat: Threat
     key: PRNGKeyArray
     until_success: Bool[ArrayLike, ""]
-    warm: Bool[ArrayLike, ""]
+    warm: Float[ArrayLike, ""]
     stochastic: bool = eqx.field(static=True)
 
     def start(
@@ -94,8 +94,9 @@ class SearchTerms(eqx.Module):
             self.attack, self.threat, self.key, rows.x, rows.limits, rows.ids, job
         )
         if points is not None:
-            warm = self.attack.start_from(state, widen(points))
-            state = where_rows(running & self.warm, warm, state)
+            mixed = self.threat.map(self._mixed, rows.limits, rows.x, points, state.x, keys)
+            warm = self.attack.start_from(state, mixed)
+            state = where_rows(running & (self.warm > 0), warm, state)
         zero = jnp.zeros_like(job)
         state = cast_floats(state, widen(rows.x).dtype)
         return Slots(running, zero, zero, keys, rows, stop_margin, state, self.nothing(rows.x, job))
@@ -140,6 +141,17 @@ class SearchTerms(eqx.Module):
         rank = Rank(jnp.zeros(len(x), jnp.float32), loss)
         tally = jnp.zeros((len(x), 3), jnp.int32)
         return Best(x, rank, job, tally, -loss if self.attack.starts_outside else None)
+
+    def _mixed(
+        self, threat: Threat, clean: Point, given: Point, drawn: Point, key: PRNGKeyArray
+    ) -> Point:
+        """A warm start, which takes the features that it does not keep from the attack's own."""
+        given = widen(given)
+        if not self.attack.uses_gradient:
+            return given
+        kept = jax.random.bernoulli(key, self.warm, given.shape)
+        mixed = threat.project(jnp.where(kept, given, drawn), widen(clean))
+        return jnp.where(self.warm < 1, mixed, given)
 
     def _kept(self, slots: Slots, points: Array, scores: Scores) -> Best:
         attack = self.attack

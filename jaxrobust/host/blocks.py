@@ -15,7 +15,7 @@ from jaxrobust.core.search import begin
 from jaxrobust.core.state import State
 from jaxrobust.protocol.run import Step
 from jaxrobust.runtime.tiles import bucket
-from jaxrobust.stages.round import COHORT
+from jaxrobust.stages.cohorts import COHORT
 from jaxrobust.storage import files
 from jaxrobust.storage.tensors import Arrays
 

@@ -11,9 +11,12 @@ from jaxrobust.core.problem import Problem
 from jaxrobust.core.search import scorer_for
 from jaxrobust.host.progress import Standing
 from jaxrobust.runtime.monitor import Monitor
+from jaxrobust.stages.bandit import Bandit
 from jaxrobust.stages.round import Among, Round
 from jaxrobust.stages.stage import Stage, fit_stages
 
+_USUAL_SHARE = 0.5
+"""A bandit may stop at once, or spend all of its budget."""
 _CHALLENGED_ROWS = 32
 _CHALLENGE_PASSES = 400
 _CROSSING_PASSES = 30
@@ -37,13 +40,15 @@ def stage_passes(problem: Problem, stages: Sequence[Stage], rows: int, columns: 
     passes = []
     pairs = 0
     for stage in stages:
-        if not isinstance(stage, Round):
-            pairs = rows * max(getattr(getattr(stage, "attack", None), "rivals", 1), 1)
+        attack = stage.named_attacks[0][1]
+        if isinstance(stage, Bandit):
+            pairs = math.ceil(rows * _USUAL_SHARE * stage.budget / (attack.steps + 1))
+        elif not isinstance(stage, Round):
+            pairs = rows * max(getattr(attack, "rivals", 1), 1)
         elif stage.among == Among.PAYING:
             pairs = 0
         elif stage.among != Among.LAST_ROUND:
-            pairs = math.ceil(min(max(stage.each, stage.share), columns) * rows)
-        attack = getattr(stage, "attack", None)
+            pairs = math.floor(min(max(stage.each, stage.share), columns) * rows + 0.5)
         verdicts = min(pairs, rows) * problem.draws
         passes.append(0 if attack is None else attack_passes(problem, attack, pairs) + verdicts)
     return passes
@@ -90,9 +95,7 @@ class Forecast:
         figure = figure_so_far(problem, state)
         if not (self._stages and monitor.passes):
             return Standing(stage, figure=figure)
-        names = [each.name for each in self._stages]
-        if stage in names[self._at + 1 :] and stage != names[self._at]:
-            self._move_to(names.index(stage, self._at))
+        self._follow(stage)
         rows = int(state.open[self.block].sum())
         planned = stage_passes(problem, self._stages, rows, state.race.targets.shape[1])
         current, *later = [*planned, check_passes(problem, rows) * self.is_checked][self._at :]
@@ -100,6 +103,14 @@ class Forecast:
         left += sum(later) + self._later_blocks * sum(planned)
         seconds = min(left * monitor.searching / monitor.passes, max(monitor.left, 0))
         return Standing(stage, monitor.searching / (monitor.searching + seconds), seconds, figure)
+
+    def _follow(self, name: str) -> None:
+        """Move on to the first stage that has an attack of this name, unless it is under way."""
+        for at in range(self._at, len(self._stages)):
+            if name in dict(self._stages[at].named_attacks):
+                if at > self._at:
+                    self._move_to(at)
+                return
 
     def _move_to(self, stage: int) -> None:
         self._at = stage

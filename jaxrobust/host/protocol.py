@@ -1,6 +1,5 @@
 """The protocol on the host, which repairs a gradient before the search, or after a failed check."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from jaxrobust.protocol.protocol import Protocol, conclude
 from jaxrobust.protocol.run import StepWrapper
 from jaxrobust.stages.presets import smooth
 from jaxrobust.stages.round import guided
-from jaxrobust.stages.stage import Stage, run_stages
+from jaxrobust.stages.stage import run_stages
 
 TRIAL_ATTACK = smooth(30)
 """What repairs are tried with, on a sample."""
@@ -123,13 +122,13 @@ class AdaptiveProtocol(Protocol):
     def search(self) -> None:
         """Run the stages, and then follow up the repairs that did well in their trials."""
         session = self.run
-        stages: Sequence[Stage] = self.plan.stages
         self.choose_draws()
         if self._reporter is not None:
             self._reporter.gradient_checks = verdicts(self.adapter.gradient)
             self._reporter.fields |= self._adaptations()
-            stages = stages if self._is_second_search else self._reporter.inherit_points(stages)
-        session.search(stages)
+            if not self._is_second_search:
+                self._reporter.inherit_points()
+        session.search(self.plan.stages)
         if not session.problem.nearest:
             self.adapter.run_best_repairs(LONG_ATTACK)
         self.searched = session.state.flipped

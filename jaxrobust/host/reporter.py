@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import msgspec
@@ -93,12 +92,10 @@ class Reporter:
                 stop.add_note(f"{path} holds the run so far. Call again to go on.")
             raise
 
-    def inherit_points(self, stages: Sequence[Stage]) -> Sequence[Stage]:
-        """Start from a weaker preset's points, if the folder had any. Give the stages still due."""
+    def inherit_points(self) -> None:
+        """Start from a weaker preset's points, if the folder had any."""
         session = self.session
-        found = session.folder.journal.remember(
-            f"search: {self._name}", lambda: self._weaker_run(stages)
-        )
+        found = session.folder.journal.remember(f"search: {self._name}", self._weaker_run)
         if found:
             given = [found.get(name) for name in ("points", "gradient_distance", "gradient_harm")]
             with session.monitor.without_deadline():
@@ -109,7 +106,6 @@ class Reporter:
             self._weaker = as_text(found["search"])
             session.charge(sum((attempt.cost for attempt in self._earlier), Cost()))
         self._inherits = False
-        return stages[int(found.get("done", 0)) :]
 
     def finished(
         self, checks: Sequence[Check], budget: str, retry: Sequence[Stage] = ()
@@ -229,8 +225,8 @@ class Reporter:
             NOTES, {name: note for name, note in notes.items() if note is not None}
         )
 
-    def _weaker_run(self, stages: Sequence[Stage]) -> Arrays:
-        """The points and the attacks of the folder's report, and how many `stages` it has had."""
+    def _weaker_run(self) -> Arrays:
+        """The points and the attacks of the folder's report."""
         if not self._inherits or self.session.folder.path is None:
             return {}
         try:
@@ -242,21 +238,18 @@ class Reporter:
         if any(ours[part] != theirs.get(part) for part in ours if part != "settings"):
             return {}
         search = as_text(self._notes["search"])
-        presets = {describe(name, None): preset for name, preset in PRESETS.items()}
-        labels = tuple(f" ({name})" for name in presets)
+        labels = tuple(f" ({describe(name, None)})" for name in PRESETS)
         repeated = {attempt.name for attempt in attempts(self.session.records)}
         listed = [
             asdict(a if a.name.endswith(labels) else replace(a, name=f"{a.name} ({search})"))
             for a in report.attacks
             if a.name not in repeated
         ]
-        pairs = zip(stages, [] if report.unfinished else presets.get(search, []), strict=False)
-        done = [*(bool(eqx.tree_equal(*pair)) for pair in pairs), False].index(False)
         found = {
             "points": np.asarray(report.examples.x_adv),
             "attacks": as_bytes(json.dumps(listed)),
         }
-        return self._notes | found | {"done": np.asarray(done)}
+        return self._notes | found
 
 
 def _with_points(

@@ -28,7 +28,7 @@ from jaxrobust.host.steps import SavedSteps
 from jaxrobust.protocol.run import Run, Step, StepWrapper
 from jaxrobust.runtime.monitor import OutOfTimeError, announce, current_monitor
 from jaxrobust.runtime.position import leaves_named, named_leaves
-from jaxrobust.stages.stage import Stage, fit_stages, records_of, run_stages
+from jaxrobust.stages.stage import Stage, fit_stages, named_attacks, records_of, run_stages
 from jaxrobust.storage.tensors import digest
 from jaxrobust.threats.base import Threat
 
@@ -148,7 +148,8 @@ class Session(Run):
             return state, [record.effort for record in records]
 
         fitted = fit_stages(self.problem, stages)
-        efforts = self.on_every_row(purpose.name, step, like=[self.state.effort] * len(fitted))
+        like = [self.state.effort] * len(named_attacks(fitted))
+        efforts = self.on_every_row(purpose.name, step, like=like)
         self.note(records_of(self.problem, fitted, efforts))
         self.forecast.searched()
 

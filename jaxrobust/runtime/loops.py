@@ -72,7 +72,7 @@ def for_each(
     body: Callable[[C, Any], tuple[C, T]],
     carry: C,
     items: Sequence[Any],
-    blank: T,
+    blanks: Sequence[T],
     names: Sequence[str] = (),
 ) -> tuple[C, list[T]]:
     """Fold `body` over pytrees. Under a trace, neighbours that are alike are compiled once.
@@ -81,7 +81,7 @@ def for_each(
         body: Gives the next carry and an output.
         carry: The first carry.
         items: The pytrees.
-        blank: Shaped like an output.
+        blanks: Shaped like the outputs.
         names: What to announce before each item, if anything.
     """
     if under_transformation():
@@ -94,7 +94,7 @@ def for_each(
         carry, output = body(carry, items[turn])
         return carry, [*outputs[:turn], output, *outputs[turn + 1 :]]
 
-    start = carry, [blank] * len(items)
+    start = carry, list(blanks)
     if current_monitor().is_dry:
         for turn in {_likeness(item): turn for turn, item in enumerate(items)}.values():
             start = one(turn, start)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from jaxrobust.attacks import MIM, PGD, Attack, SigmaZero, Square, TableSearch
+from jaxrobust.attacks import MIM, PGD, Attack, Shor, SigmaZero, Square, TableSearch
 from jaxrobust.attacks.base import require_attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.search import MOST_TARGETS
@@ -15,19 +15,31 @@ from jaxrobust.objectives.parts import FEW_PARTS, Parts
 from jaxrobust.objectives.regression import Regression
 from jaxrobust.objectives.top_k import TopK
 from jaxrobust.stages import ensemble
+from jaxrobust.stages.bandit import Bandit, Setting
 from jaxrobust.stages.round import Among, Round
 from jaxrobust.stages.stage import RunAttack, Stage
-from jaxrobust.threats import L0, L1
+from jaxrobust.threats import L0, L1, L2, Linf
 
-# Long smoothed steps find the widest basin from any start, so restarting them adds little. Short
-# steps from a corner stay in the basin where they began, so restarts explore.
+# Long smoothed steps find the widest basin from any start. Short steps from a corner stay in the
+# basin where they began.
 smooth = partial(PGD, step_size=2, decay=1, momentum=0.5, smoothing=0.1)
-sharp, blurred = partial(smooth, smoothing=0.03), partial(smooth, smoothing=0.4)
 local = partial(smooth, step_size=0.3, start="boundary", smoothing=0.005)
-local_smooth = partial(local, smoothing=0.03)
+brisk = partial(smooth, momentum=0.1)
+cornered = partial(brisk, start="boundary", smoothing=0.03)
 
-_again = partial(Round, among=Among.LAST_ROUND)
-_BLACK_BOX_RUNS = 4
+_BLACK_BOX_RUNS = 5
+_FEW_FEATURES = 16
+
+
+def _restarts(steps: int) -> list[Setting]:
+    """Many short runs find more than a few long ones, and most of all from half a good point."""
+    return [
+        Setting("nearest classes", brisk(steps)),
+        Setting("hops", cornered(steps, step_size=0.5), warm=0.5),
+        Setting("small hops", cornered(steps, step_size=0.15, smoothing=0.005), warm=0.85),
+        Setting("restarts", cornered(steps)),
+        Setting("restarts, more smoothing", cornered(steps, smoothing=0.3)),
+    ]
 
 
 def _special_cases(steps: int) -> list[Stage]:
@@ -56,6 +68,18 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
         run("table: restarts", search(steps, restarts), each=0, share=0.5, reach=2),
         run("table: from the best row", local(steps), targets=0, warm=True),
     ]
+
+
+def _ridges(budget: float, patience: float) -> Stage:
+    """In few dimensions the highest loss is where kinks meet, and sign steps stall before it."""
+
+    def applies(problem: Problem) -> bool:
+        threat = problem.threat
+        is_smooth = isinstance(threat, Linf | L2) and not threat.is_discrete
+        is_small = 1 < math.prod(problem.rows.x.shape[1:]) <= _FEW_FEATURES
+        return is_smooth and is_small and not problem.model.stochastic
+
+    return Bandit("ridges", [Setting("along ridges", Shor())] * 2, budget, patience, applies)
 
 
 def _any_direction(restarts: int) -> Stage:
@@ -113,44 +137,35 @@ def _black_box(queries: int, share: float) -> list[Stage]:
     return [run(share=share), *more]
 
 
+_FIRST_LOOK: list[Stage] = [
+    Round("untargeted", brisk(5), targets=0, each=1),
+    # One step ranks the classes as well as a whole run does, and their logits alone do not.
+    Round("each likely class", brisk(1, start="clean"), targets=9, each=9),
+]
 PRESETS: dict[str, list[Stage]] = {
     "quick": [
-        Round("untargeted", smooth(10), targets=0, each=1),
-        Round("each likely class", smooth(5), targets=3, each=3),
-        Round("longer runs", smooth(20), share=0.5, reach=1),
+        *_FIRST_LOOK,
+        Bandit("restarts", _restarts(10)[:2], budget=30, patience=2_000),
         *_special_cases(100),
         *_tables(20, targets=9, restarts=1),
     ],
     "standard": [
-        Round("untargeted", smooth(10), targets=0, each=1),
-        Round("each likely class", smooth(2), targets=9, each=9),
-        Round("nearest classes", smooth(8), each=1, share=3, reach=2),
-        Round("longer runs", smooth(30), share=1.5, reach=2),
-        Round("longer runs, less smoothing", sharp(60), share=0.5, reach=2),
-        _again("longer runs, more smoothing", blurred(60)),
-        Round("longest runs", smooth(100), share=0.25, reach=2),
-        _again("longest runs, small steps", local_smooth(100)),
-        Round("restarts, small steps", local(60, 8), share=0.1, reach=2),
-        _again("restarts, small smoothed steps", local_smooth(60, 8)),
+        *_FIRST_LOOK,
+        Bandit("restarts", _restarts(15), budget=400, patience=40_000),
+        _ridges(budget=2_000, patience=1_000_000),
         *_other_rivals(100),
         _fine_steps(100),
         *_one_more_part(50, targets=9),
         *_special_cases(100),
         *_tables(50, targets=9, restarts=4),
-        *_black_box(500, 0.1),
+        *_black_box(250, 0.09),
         _any_direction(32),
     ],
     "thorough": [
         Round("untargeted", smooth(30), targets=0, each=1),
         Round("each likely class", smooth(30), targets=19, each=19),
-        Round("longer runs, less smoothing", sharp(100), each=1, share=4, reach=4),
-        _again("longer runs", smooth(100), each=1),
-        _again("longer runs, more smoothing", blurred(100), each=1),
-        Round("restarts", sharp(100, 16), share=2, reach=4),
-        _again("restarts, small steps", local(100, 16)),
-        _again("restarts, small smoothed steps", local_smooth(100, 16)),
-        Round("more restarts, small steps", local(100, 64), share=1.5, reach=4),
-        _again("more restarts, small smoothed steps", local_smooth(100, 64)),
+        Bandit("restarts", _restarts(30), budget=10_000, patience=30_000_000),
+        _ridges(budget=20_000, patience=100_000_000),
         *_other_rivals(500),
         _fine_steps(300),
         *_one_more_part(200, targets=19),

@@ -1,8 +1,4 @@
-"""The scheduler: race (row, target) pairs, and spend passes where a row may fall.
-
-Rows compete only within fixed cohorts of ids, and each job's draws come from its row, its column
-and its round. So neither the batch size nor the devices change the outcome.
-"""
+"""A round: one attack, for the (row, target) pairs that are nearest to falling."""
 
 import enum
 import math
@@ -11,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,11 +19,10 @@ from jaxrobust.core.rows import Rows
 from jaxrobust.core.search import attack_rows
 from jaxrobust.core.state import Findings, Race, State
 from jaxrobust.objectives.rule import Rule
+from jaxrobust.stages.cohorts import Cohorts
 from jaxrobust.stages.stage import Stage
 from jaxrobust.threats import L1, L2, Linf
 
-COHORT = 1024
-"""Rows whose ids have the same quotient by this share their effort."""
 KEEP = -1
 _SMALL_MOVE = 1 / 128
 """The share of a feature's range below which smoothing shrinks with the radius."""
@@ -55,7 +49,8 @@ class Round(Stage):
         targets: Begin a new race, among so many of the likeliest classes at each row's best point,
             or with 0 among untargeted searches. By default the last round's race goes on.
         each: Every row's best so many pairs take part. With a metric, every row has at least one.
-        share: With those, the most pairs that take part, for each row that is still open.
+        share: With those, the most pairs that take part, for each row that is still open. Their
+            number is rounded to the nearest.
         reach: A pair is out once it is further from falling than this many times the most that any
             pair's result moved in the last round. Where restarts agree, more will not close a gap.
         among: Which pairs to choose from.
@@ -88,8 +83,7 @@ class Round(Stage):
 
     def least_steps(self, columns: int) -> Any:
         """Those of the pairs that every row has in it."""
-        steps = self.attack.steps * self.attack.restarts * self.attack.uses_gradient
-        return steps * min(self.each, columns)
+        return self.attack.gradient_steps * min(self.each, columns)
 
     def __call__(self, problem: Problem, state: State, key: PRNGKeyArray) -> State:
         """Choose the pairs, attack them, and note how near each came."""
@@ -145,10 +139,10 @@ def _choose(
     reach: Any,
     among: Any,
 ) -> Race:
-    race, (n, columns) = _entrants(goal, rows, state, targets), state.race.scores.shape
-    # Each cohort is known by how many rows belong to lower ones.
-    cohort = jnp.searchsorted(jnp.sort(rows.ids // COHORT), rows.ids // COHORT)
-    paying = jax.ops.segment_max(race.fell, cohort, n)[cohort]
+    race = _entrants(goal, rows, state, targets)
+    n, columns = race.scores.shape
+    cohorts = Cohorts.of(rows.ids)
+    paying = cohorts.max(race.fell)
     open_ = jnp.where(among == Among.SURVIVORS, state.survivors, state.open)
     open_ &= paying | (among != Among.PAYING)
     running = open_[:, None] & ~jnp.isnan(race.scores)
@@ -157,16 +151,17 @@ def _choose(
     own, others = race.scores[:, :, None], race.scores[:, None, :]
     assured = jnp.sum((others > own) | ((others == own) & (order < order[:, None])), axis=2) < each
     if goal.classifies:  # A custom loss has no known value at success.
-        limit = reach * jax.ops.segment_max(race.moved, cohort, n)[cohort]
+        limit = reach * cohorts.max(race.moved)
         running &= assured | ~(-race.scores > limit[:, None])
 
     priority = jnp.where(running, -jnp.where(assured, jnp.inf, race.scores), jnp.nan)
-    keys = jnp.broadcast_arrays(cohort[:, None], priority, rows.ids[:, None])
+    keys = jnp.broadcast_arrays(cohorts.first[:, None], priority, rows.ids[:, None])
     places = jnp.arange(n * columns)
     ranked = lax.sort((*(key.ravel() for key in keys), places), num_keys=4)[-1]
-    place = places.at[ranked].set(places).reshape(n, columns) - columns * cohort[:, None]
-    quota = share * jax.ops.segment_sum(open_.astype(jnp.int32), cohort, n)[cohort]
-    chosen, again = running & (assured | (place < quota[:, None])), among == Among.LAST_ROUND
+    place = places.at[ranked].set(places).reshape(n, columns) - columns * cohorts.first[:, None]
+    quota = jnp.floor(share * cohorts.sum(open_) + 0.5)
+    chosen = running & (assured | (place < quota[:, None]))
+    again = among == Among.LAST_ROUND
     return race._replace(
         chosen=jnp.where(again, race.chosen & open_[:, None], chosen),
         moved=jnp.where(again, race.moved, 0),

@@ -39,6 +39,18 @@ class Stage(eqx.Module):
         """The gradient steps that it promises every survivor which has so many targets."""
         return 0
 
+    @property
+    def named_attacks(self) -> list[tuple[str, Attack | None]]:
+        """Its lines in a report."""
+        return [(self.name, getattr(self, "attack", None))]
+
+    def run_and_count(
+        self, problem: Problem, state: State, key: PRNGKeyArray
+    ) -> tuple[State, list[Effort]]:
+        """The state after this stage, and what each of its `named_attacks` spent."""
+        after = self(problem, state, key)
+        return after, [effort_between(problem, state, after)]
+
 
 def any_is_custom(steps: Iterable[Any]) -> bool:
     """Whether the user wrote any of these stages or checks. It may hold a value for each row."""
@@ -60,9 +72,15 @@ def fit_stages(problem: Problem, stages: Iterable[Stage]) -> list[Stage]:
     return [fitted for stage in stages if (fitted := stage.fitted(problem)) is not None]
 
 
+def named_attacks(fitted: Iterable[Stage]) -> list[tuple[str, Attack | None]]:
+    """Those of all the stages that `fit_stages` gave."""
+    return [line for stage in fitted for line in stage.named_attacks]
+
+
 def attacks_in(problem: Problem, stages: Iterable[Stage]) -> list[Attack]:
     """The attacks that the stages are known to run."""
-    return [stage.attack for stage in fit_stages(problem, stages) if hasattr(stage, "attack")]
+    lines = named_attacks(fit_stages(problem, stages))
+    return [attack for _, attack in lines if attack is not None]
 
 
 def run_stages(
@@ -71,23 +89,23 @@ def run_stages(
     """Run stages in turn. Each draws from its place in the list, and not from its name."""
     fitted = fit_stages(problem, stages)
 
-    def step(before: State, item: tuple[Any, Stage]) -> tuple[State, Effort]:
+    def step(before: State, item: tuple[Any, Stage]) -> tuple[State, list[Effort]]:
         number, stage = item
-        after = stage(problem, before, jax.random.fold_in(key, number))
-        return after, effort_between(problem, before, after)
+        return stage.run_and_count(problem, before, jax.random.fold_in(key, number))
 
     items = [(np.int32(number), _unnamed(stage)) for number, stage in enumerate(fitted)]
-    state, efforts = for_each(step, state, items, state.effort, [stage.name for stage in fitted])
-    return state, records_of(problem, fitted, efforts)
+    blanks = [[state.effort] * len(stage.named_attacks) for stage in fitted]
+    state, efforts = for_each(step, state, items, blanks, [stage.name for stage in fitted])
+    return state, records_of(problem, fitted, [effort for each in efforts for effort in each])
 
 
 def records_of(
     problem: Problem, fitted: Sequence[Stage], efforts: Sequence[Effort]
 ) -> list[Record]:
-    """A record for each stage that `fit_stages` gave, from what each spent."""
+    """A record for each of the stages' `named_attacks`, from what each spent."""
     return [
-        Record.of(problem, stage.name, getattr(stage, "attack", None), effort)
-        for stage, effort in zip(fitted, efforts, strict=True)
+        Record.of(problem, name, attack, effort)
+        for (name, attack), effort in zip(named_attacks(fitted), efforts, strict=True)
     ]
 
 
