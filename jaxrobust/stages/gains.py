@@ -20,7 +20,9 @@ from jaxrobust.core.state import State
 from jaxrobust.objectives.rule import Rule
 
 LEAST_GAIN = 0.01
-"""What a setting is taken to gain, at the least, until its own runs outweigh that."""
+"""The least size that a setting's gains are taken to have, until its own runs say otherwise."""
+_PRIOR_SIZE = 0.25
+_PRIOR_RATE = 0.125
 _OFFSET = 0.618
 """It gives a first run an exposure of 1."""
 _TINY = 1e-20
@@ -50,9 +52,9 @@ class Gains(NamedTuple):
         return self.squares / (2 * self.total + _TINY) + _TINY
 
     def as_prior(self) -> Self:
-        """One run that gains half as much as these, to stand for a setting that has had none."""
-        mean = jnp.maximum(self.mean / 2, LEAST_GAIN)
-        size = jnp.maximum(self.size / 2, LEAST_GAIN)
+        """One run that stands for a setting which has had none: it gains less, and less often."""
+        size = jnp.maximum(_PRIOR_SIZE * self.size, LEAST_GAIN)
+        mean = _PRIOR_RATE * size
         return type(self)(jnp.ones_like(mean), mean, 2 * mean * size)
 
     def gain_beyond(self, gap: Array, tail: Array) -> Array:
