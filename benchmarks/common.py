@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import joblib
@@ -18,6 +18,37 @@ import jaxrobust as jrb
 from benchmarks.checkpoints import Checkpoint
 
 T = TypeVar("T")
+
+
+class Result(NamedTuple):
+    """A search. Its curve has the passes so far and the survivors after each stage."""
+
+    curve: list[tuple[int, int]]
+    seconds: float
+    withheld: bool = False
+
+    @classmethod
+    def of(cls, report: jrb.EvaluationReport, seconds: float) -> "Result":
+        """Passes that belong to no stage, such as the gradient check's, count before the first."""
+        passes = report.cost.passes - sum(attempt.cost.passes for attempt in report.attacks)
+        survivors = report.counts.n_clean_correct
+        curve = [(passes, survivors)]
+        for attempt in report.attacks:
+            passes += attempt.cost.passes
+            survivors -= attempt.new_flips
+            curve.append((passes, survivors))
+        return cls([*curve, (passes, report.counts.n_survivors)], seconds, not report.reportable)
+
+    @property
+    def passes(self) -> int:
+        return self.curve[-1][0]
+
+    @property
+    def survivors(self) -> int:
+        return self.curve[-1][1]
+
+    def __str__(self) -> str:
+        return f"{self.survivors} (withheld)" if self.withheld else str(self.survivors)
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

@@ -5,7 +5,6 @@ real defence. For a random defence it is the expected accuracy, and AutoAttack i
 version. "Second" is what a different attack leaves of the defence-specific one's survivors.
 """
 
-import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -19,13 +18,13 @@ from pyautoattack import AutoAttack
 import jaxrobust as jrb
 from benchmarks import common
 from benchmarks.defence_zoo import Defence, defences
+from benchmarks.peer import BATCH, forward, in_torch
 
-ROWS, DRAWS = 100, 128
+DRAWS = 128
 TITLES = (
     *("Defence", "eps", "Clean", "PGD-40", "AutoAttack", "Specific", "Second"),
     *("`evaluate`", "Its time", "Specific, at 0.3"),
 )
-forward = jax.jit(lambda model, x, key: model.predict_rows(x, jax.random.split(key, len(x))))
 
 
 def accuracy(
@@ -60,43 +59,13 @@ def as_given(model: jrb.Model, x: np.ndarray) -> jrb.Model:
     return jrb.from_function(lambda model, x: model(jax.lax.stop_gradient(x)), model)
 
 
-@jax.jit
-def backward(model: jrb.Model, x: jax.Array, key: jax.Array, cotangent: jax.Array) -> jax.Array:
-    return jax.vjp(lambda x: forward(model, x, key), x)[1](cotangent)[0]
-
-
-def in_torch(model: jrb.Model) -> torch.nn.Module:
-    """The JAX model as a module on NCHW batches, with a new draw at every call."""
-    seeds = itertools.count()
-
-    def padded(rows: torch.Tensor) -> np.ndarray:
-        size = next(size for size in (8, 24, 48, 72, ROWS) if size >= len(rows))
-        array = rows.detach().numpy()
-        return np.concatenate([array, np.zeros((size - len(rows), *array.shape[1:]), array.dtype)])
-
-    class Call(torch.autograd.Function):
-        @staticmethod
-        def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
-            context.inputs = padded(x.permute(0, 2, 3, 1)), np.array([0, next(seeds)], np.uint32)
-            return torch.tensor(np.asarray(forward(model, *context.inputs))[: len(x)])
-
-        @staticmethod
-        def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
-            gradient = np.asarray(backward(model, *context.inputs, padded(cotangent)))
-            return torch.tensor(gradient[: len(cotangent)]).permute(0, 3, 1, 2).contiguous()
-
-    module = torch.nn.Module()
-    module.forward = Call.apply
-    return module.eval()
-
-
 def autoattack(defence: Defence, given: jrb.Model, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     version = "rand" if given.stochastic else "standard"
     attack = AutoAttack(
         in_torch(given), norm="Linf", eps=defence.eps, seed=0, version=version, device="cpu"
     )
     images, labels = torch.tensor(x).permute(0, 3, 1, 2).contiguous(), torch.tensor(y).long()
-    x_adv = attack.run_standard_evaluation(images, labels, batch_size=ROWS)[0]
+    x_adv = attack.run_standard_evaluation(images, labels, batch_size=BATCH)[0]
     return x_adv.permute(0, 2, 3, 1).numpy()
 
 

@@ -41,10 +41,10 @@ def resnet18(eps: float, data: Path, rows: int) -> tuple[Any, ...]:
 
 
 def vision_transformer(data: Path, rows: int) -> tuple[Any, ...]:
-    from benchmarks import transformer
+    from benchmarks import trained
 
     images = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(5000, 5000 + rows))
-    return transformer.trained(data, threat=jrb.Linf(0.1)), jrb.Linf(0.1), *images, None
+    return trained.trained(trained.Transformer(), data, 0.1), jrb.Linf(0.1), *images, None
 
 
 def defended(name: str, data: Path, rows: int) -> tuple[Any, ...]:

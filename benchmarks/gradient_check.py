@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxrobust as jrb
-from benchmarks import common, transformer
+from benchmarks import common, trained
 from benchmarks.checkpoints import CHECKPOINTS
 from examples import imagenet_resnet18 as resnet18
 from jaxrobust.transforms.precision import emulate_matmuls
@@ -66,7 +66,7 @@ def subjects(data: Path) -> Iterator[tuple[str, jrb.Model, np.ndarray, np.ndarra
         if name != "mnist_abs_binary_cnn":  # Its gradient really is zero.
             yield name, common.load(checkpoint, data)[0], *checkpoint.images(data, slice(200))
     mnist = CHECKPOINTS["mnist_abs_cnn"].images(data, slice(200))
-    yield "transformer", transformer.trained(data), *mnist
+    yield "transformer", trained.trained(trained.Transformer(), data), *mnist
     model = jrb.from_nnx(resnet18.pretrained())
     yield "resnet18.a1_in1k", model, *resnet18.photographs(data / "imagenet_64.npz")
 

@@ -18,7 +18,7 @@ DEPTHS = (1e-2, 1e-3)
 """How far the threshold is under the highest lead, as a share of that lead over the median."""
 KEYS = range(3)
 _BOXES = 32
-_LEADS = np.eye(5)[0] - np.eye(5)[1:]
+LEADS = np.eye(5)[0] - np.eye(5)[1:]
 
 
 def lead(outputs: Any) -> Any:
@@ -58,7 +58,7 @@ def make(widths: tuple[int, ...], boxes: int = _BOXES) -> tuple[Any, ...]:
     highest = []
     for low, high in zip(lower, upper, strict=True):
         median.append(np.median(lead(solver.network(layers, rng.uniform(low, high, (256, 5))))))
-        point = solver.Program(layers, low, high).highest(_LEADS, seconds=10)
+        point = solver.Program(layers, low, high).highest(LEADS, seconds=10)
         highest.append(lead(solver.network(layers, point[None]))[0])
     return layers, lower, upper, np.float32(median), np.float32(highest)
 
@@ -67,7 +67,7 @@ def problem(solved: tuple[Any, ...], depth: float) -> tuple[Any, ...]:
     """The model, the threat, the middle of each box, and its threshold."""
     layers, lower, upper, median, highest = solved
     threat = jrb.Linf(np.inf, bounds=(jrb.PerRow(lower), jrb.PerRow(upper)))
-    threshold = highest - np.float32(depth) * (highest - median)
+    threshold = np.float32(highest - depth * (highest - median))
     return jrb.from_function(solver.network, layers), threat, (lower + upper) / 2, threshold
 
 

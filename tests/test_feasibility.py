@@ -20,6 +20,7 @@ CASES = [
     (jrb.FMN(10), jrb.Linf),
     (jrb.FAB(10, 2), jrb.L2),
     (jrb.DDN(10), jrb.L2),
+    (jrb.Shor(10), jrb.L2),
     (jrb.SigmaZero(10), jrb.L0),
     (jrb.RadiusSearch(jrb.APGD(4), 3), jrb.L1),
     (jrb.TableSearch(4), jrb.L0),

@@ -65,8 +65,8 @@ def test_a_thousand_classes_are_not_all_tried_and_every_survivor_gets_the_stated
     model, x, y = linear(classes=1000)
     report = jrb.evaluate(model, jrb.Linf(0.003), x, y, key=KEY, checks=False)
     survivors = report.examples.points[~report.examples.success]
-    assert "at least 36 gradient steps" in report.threat_model.budget
-    assert survivors.min() >= 36
+    assert "at least 29 gradient steps" in report.threat_model.budget
+    assert survivors.min() >= 29
     assert report.cost.backwards < 600 * len(x)
     assert survivors.max() > 2 * survivors.min()
 

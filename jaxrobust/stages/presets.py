@@ -1,15 +1,18 @@
 """The presets of `evaluate` and `measure`. Each is a list of stages, to read and to extend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import optax
 
 from jaxrobust.attacks import MIM, PGD, Attack, Shor, SigmaZero, Square, TableSearch
 from jaxrobust.attacks.base import require_attack
 from jaxrobust.core.problem import Problem
 from jaxrobust.core.search import MOST_TARGETS
 from jaxrobust.errors import InputError
+from jaxrobust.objectives.custom import Goal
 from jaxrobust.objectives.losses import margin
 from jaxrobust.objectives.parts import FEW_PARTS, Parts
 from jaxrobust.objectives.regression import Regression
@@ -29,6 +32,7 @@ cornered = partial(brisk, start="boundary", smoothing=0.03)
 
 _BLACK_BOX_RUNS = 5
 _FEW_FEATURES = 16
+_ADAM = optax.adam(1.0, b1=0.8, b2=0.95)
 
 
 def _restarts(steps: int) -> list[Setting]:
@@ -70,16 +74,18 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
     ]
 
 
-def _ridges(budget: float, patience: float) -> Stage:
-    """In few dimensions the highest loss is where kinks meet, and sign steps stall before it."""
+def _ridges(budget: float, patience: float) -> list[Stage]:
+    """Sign steps stall on a kink, where the loss still rises along it.
 
-    def applies(problem: Problem) -> bool:
-        threat = problem.threat
-        is_smooth = isinstance(threat, Linf | L2) and not threat.is_discrete
-        is_small = 1 < math.prod(problem.rows.x.shape[1:]) <= _FEW_FEATURES
-        return is_smooth and is_small and not problem.model.stochastic
+    A network's own kinks matter only in few dimensions. Those of a user's loss, such as the least
+    of several margins, matter in any number.
+    """
 
-    return Bandit("ridges", [Setting("along ridges", Shor())] * 2, budget, patience, applies)
+    def bandit(attack: Attack, when: Callable[[Problem], bool]) -> Stage:
+        return Bandit("ridges", [Setting("along ridges", attack)] * 2, budget, patience, when)
+
+    adam = PGD(120, step_size=0.3, decay=1, optimiser=_ADAM)
+    return [bandit(Shor(120), _has_few_features), bandit(adam, _has_users_loss_in_a_box)]
 
 
 def _any_direction(restarts: int) -> Stage:
@@ -111,6 +117,17 @@ def _fine_steps(steps: int) -> Stage:
         return isinstance(problem.threat, L1) and not problem.goal.classifies
 
     return Round("L1: fine steps", smooth(steps), each=1, share=3, warm=True, when=applies)
+
+
+def _has_few_features(problem: Problem) -> bool:
+    is_convex = isinstance(problem.threat, Linf | L2) and not problem.threat.is_discrete
+    is_small = 1 < math.prod(problem.rows.x.shape[1:]) <= _FEW_FEATURES
+    return is_convex and is_small and not problem.model.stochastic
+
+
+def _has_users_loss_in_a_box(problem: Problem) -> bool:
+    suits = isinstance(problem.goal, Goal) and isinstance(problem.threat, Linf)
+    return suits and not (problem.model.stochastic or _has_few_features(problem))
 
 
 def _is_regression(problem: Problem) -> bool:
@@ -152,7 +169,7 @@ PRESETS: dict[str, list[Stage]] = {
     "standard": [
         *_FIRST_LOOK,
         Bandit("restarts", _restarts(15), budget=400, patience=40_000),
-        _ridges(budget=2_000, patience=1_000_000),
+        *_ridges(budget=2_000, patience=1_000_000),
         *_other_rivals(100),
         _fine_steps(100),
         *_one_more_part(50, targets=9),
@@ -165,7 +182,7 @@ PRESETS: dict[str, list[Stage]] = {
         Round("untargeted", smooth(30), targets=0, each=1),
         Round("each likely class", smooth(30), targets=19, each=19),
         Bandit("restarts", _restarts(30), budget=10_000, patience=30_000_000),
-        _ridges(budget=20_000, patience=100_000_000),
+        *_ridges(budget=20_000, patience=100_000_000),
         *_other_rivals(500),
         _fine_steps(300),
         *_one_more_part(200, targets=19),
