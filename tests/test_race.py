@@ -12,7 +12,7 @@ from jaxrobust.attacks import Probe
 from jaxrobust.core.problem import read_problem
 from jaxrobust.stages.cohorts import COHORT
 from jaxrobust.stages.round import guided
-from tests.models import KEY, affine, boundary_distance, cnn, linear, linear_params, splitting_eps
+from tests.models import KEY, affine, boundary_distance, cnn, linear, splitting_eps
 
 pytestmark = pytest.mark.integration
 
@@ -62,7 +62,7 @@ def test_the_standard_preset_is_exact_on_a_linear_model_in_other_norms(norm):
 
 
 def test_a_thousand_classes_are_not_all_tried_and_every_survivor_gets_the_stated_effort():
-    model, x, y = linear(classes=1000)
+    model, x, y = linear(classes=1000, shape=(48,))
     report = jrb.evaluate(model, jrb.Linf(0.003), x, y, key=KEY, checks=False)
     survivors = report.examples.points[~report.examples.success]
     assert "at least 29 gradient steps" in report.threat_model.budget
@@ -86,9 +86,9 @@ def test_a_cohort_has_the_same_outcome_beside_another_and_in_any_order():
 
 
 def test_the_black_box_stage_goes_on_where_gradients_give_nothing():
-    _, x, y = linear(rows=72)
-    blind = jrb.from_function(lambda w, x: affine(w, jax.lax.stop_gradient(x)), linear_params())
-    report = jrb.evaluate(blind, jrb.Linf(0.06), x, y, key=KEY, checks=False, adapt=False)
+    model, x, y = linear(rows=72, shape=(48,))
+    blind = jrb.from_function(lambda w, x: affine(w, jax.lax.stop_gradient(x)), model.weights)
+    report = jrb.evaluate(blind, jrb.Linf(0.03), x, y, key=KEY, checks=False, adapt=False)
     last = report.attacks[-1]
     assert (last.name, last.attack) == ("black box", "Square")
     assert last.new_flips > 0.1 * len(x)

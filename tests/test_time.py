@@ -217,7 +217,7 @@ def test_a_stronger_preset_goes_on_from_a_weaker_ones_flips(searched, tmp_path, 
     np.testing.assert_array_equal(report.examples.success, FLIPS)
     assert sum(attack.new_flips for attack in report.attacks) == FLIPS.sum()
     own = next(attack for attack in report.attacks if "quick" not in attack.name)
-    assert own.name == ("untargeted" if first.unfinished else "each likely class")
+    assert own.name == "untargeted"
     assert own.rows == len(X) - first.counts.n_flipped
     assert_same(evaluate(preset="standard", folder=tmp_path), report)
     with pytest.raises(jrb.InputError, match="another run"):
