@@ -2,6 +2,7 @@
 
 from jaxrobust import testing
 from jaxrobust.api.audit import audit
+from jaxrobust.api.certify import certify, output_bounds
 from jaxrobust.api.estimate import Estimate, estimate
 from jaxrobust.api.evaluate import evaluate
 from jaxrobust.api.masking_ladder import masking_ladder
@@ -10,6 +11,7 @@ from jaxrobust.api.minimum import minimum_perturbation
 from jaxrobust.api.perturb import perturb
 from jaxrobust.api.queries import evaluate_queries
 from jaxrobust.api.run import run
+from jaxrobust.api.smoothed import certify_smoothed
 from jaxrobust.api.sweep import sweep
 from jaxrobust.api.transfer import evaluate_transfer
 from jaxrobust.api.tune import tune
@@ -68,12 +70,14 @@ from jaxrobust.objectives import (
 from jaxrobust.queries.ledger import Ledger, QueryPolicy
 from jaxrobust.queries.oracle import Oracle
 from jaxrobust.reports.audit import AuditReport
+from jaxrobust.reports.certificates import Certificates
 from jaxrobust.reports.comparison import Comparison, compare
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.loading import load
 from jaxrobust.reports.minimum import MinimumPerturbationReport
 from jaxrobust.reports.queries import QueryReport, TransferReport
 from jaxrobust.reports.report import Report
+from jaxrobust.reports.smoothed import SmoothedCertificates
 from jaxrobust.reports.sweep import SweepReport
 from jaxrobust.reports.union import UnionReport
 from jaxrobust.runtime.devices import use_cpu_cores
@@ -100,6 +104,7 @@ __all__ = [
     "SPSA",
     "AttackResult",
     "AuditReport",
+    "Certificates",
     "Check",
     "Comparison",
     "CoordinateDifferences",
@@ -128,6 +133,7 @@ __all__ = [
     "Report",
     "Segmentation",
     "SigmaZero",
+    "SmoothedCertificates",
     "Square",
     "Status",
     "SweepReport",
@@ -142,6 +148,8 @@ __all__ = [
     "audit",
     "bpda",
     "central_differences",
+    "certify",
+    "certify_smoothed",
     "check_fidelity",
     "check_gradient",
     "compare",
@@ -171,6 +179,7 @@ __all__ = [
     "masking_ladder",
     "measure",
     "minimum_perturbation",
+    "output_bounds",
     "perturb",
     "repair",
     "run",

@@ -28,6 +28,7 @@ from jaxrobust.spelling import for_command_line
 from jaxrobust.stages.presets import PRESETS
 from jaxrobust.threats import L0, L1, L2, Linf
 from jaxrobust.transforms.repairs import find_obstacles
+from jaxrobust.vnnlib.solver import solve
 
 _PASSED, _FAILED_CHECK, _BAD_INPUT, _CRASHED, _INTERRUPTED = 0, 1, 2, 3, 130
 _NORMS = {norm.__name__.lower(): norm for norm in (Linf, L2, L1, L0)}
@@ -75,7 +76,7 @@ def _keep_compiled_programs() -> None:
 def _evaluate(options: argparse.Namespace) -> bool:
     if not options.overwrite:
         _require_new(_exports(options).values())
-    run = {name: getattr(options, name) for name in ("folder", "time_limit", "progress")}
+    run = {name: getattr(options, name) for name in ("folder", "time_limit", "progress", "certify")}
     return _present(evaluate(**_evaluation(options), **run), options)
 
 
@@ -115,6 +116,14 @@ def _verify(options: argparse.Namespace) -> bool:
     check = verify(report, read.model(options.model, options.output).model)
     print(check)
     return check.passed and report.reportable
+
+
+def _vnnlib(options: argparse.Namespace) -> bool:
+    answer = solve(options.network, options.property, timeout=options.timeout, seed=options.seed)
+    print(answer)
+    if answer.reason:
+        print(f"jaxrobust: {answer.reason}", file=sys.stderr)
+    return True
 
 
 def _demo(options: argparse.Namespace) -> bool:
@@ -179,6 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     command(_check, "list what hides the gradient, and check it", _add_model, _add_data)
     command(_show, "print or export a report, finished or not", _add_report, _add_exports)
     command(_verify, "replay a saved report's examples on a model", _add_report, _add_model)
+    command(_vnnlib, "decide a VNN-LIB property: sat, unsat, unknown or timeout", _add_property)
     command(_demo, "evaluate a sound model, and one with a hidden gradient")
     return parser
 
@@ -196,6 +206,14 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("report", type=Path, help="the report's folder")
+
+
+def _add_property(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("network", type=Path, help="an .onnx file")
+    add("property", type=Path, help="a .vnnlib file, which describes the unsafe inputs and outputs")
+    add("--timeout", type=read.number, default=300, metavar="SECONDS", help="default: 300")
+    add("--seed", type=int, default=0)
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
@@ -244,6 +262,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="by default, a bar on a terminal, and a line every half minute in a log",
     )
+    add("--certify", action="store_true", help="also prove a lower bound on robust accuracy")
 
 
 def _add_exports(parser: argparse.ArgumentParser) -> None:

@@ -22,5 +22,9 @@ class NotDifferentiableError(InputError):
         return f"{self.finding} {self.advice}"
 
 
+class CannotBoundError(InputError):
+    """A model or a threat has a part for which no sound bound is known."""
+
+
 class NotReportableError(RuntimeError):
     """A number was asked of a report whose checks do not support it."""

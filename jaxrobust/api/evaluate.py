@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+from jaxrobust.api.certify import require_certifiable, with_certificates
 from jaxrobust.api.request import Evaluation, Request, read_time_limit
 from jaxrobust.api.union import evaluate_union
 from jaxrobust.arrays import take_rows
@@ -78,6 +79,7 @@ def evaluate(
     context: Any = None,
     each_in_full: bool = False,
     time_limit: float | None = None,
+    certify: bool = False,
 ) -> EvaluationReport:
     """Score the clean set, attack the correct rows, verify each success, and check the search.
 
@@ -126,6 +128,8 @@ def evaluate(
         time_limit: The seconds after which to return what has been found. Such a report is
             `unfinished`, and not `reportable`. The clean rows are always scored. With a limit, the
             attacks come before the gradient check.
+        certify: Whether to run `certify` after the attacks, for the report's `certified_accuracy`.
+            If the model cannot be bounded, the report says why.
 
     Examples:
         >>> import jax, jaxrobust as jrb
@@ -136,6 +140,8 @@ def evaluate(
         (Counts(n_evaluated=4, n_clean_correct=3, n_flipped=1), 0.5)
     """
     monitor = Monitor(read_time_limit(time_limit))
+    if certify:
+        require_certifiable(goal, detector)
     with open_display(progress, len(threat) if isinstance(threat, Sequence) else 1) as display:
         request = Request.read(
             model,
@@ -163,7 +169,9 @@ def evaluate(
             bfloat16_search=bfloat16_search,
             context=context,
         )
-        under_one = functools.partial(_evaluate, deployed=deployed, display=display)
+        under_one = functools.partial(
+            _evaluate, deployed=deployed, display=display, certify=certify
+        )
         if isinstance(threat, Sequence):
             return evaluate_union(under_one, request, threat, folder, monitor, each_in_full)
         return under_one(request, threat, folder, monitor)
@@ -177,6 +185,7 @@ def _evaluate(
     *,
     deployed: Deployed | None,
     display: Display,
+    certify: bool,
 ) -> EvaluationReport:
     """Under one threat."""
     evaluation = request.under(threat)
@@ -195,17 +204,18 @@ def _evaluate(
         reporter.checks = [fidelity, *classifier.checks]
         if fidelity.verdict == Verdict.FAIL:
             return _not_attacked(reporter)
-        if (report := session.folder.finished_report()) is not None:
-            return (
-                report
-                if deployed is None
-                else replace(report, checks=report.checks | {"fidelity": fidelity})
-            )
-        try:
-            with reporter.following():
-                return reporter.close(_attack(evaluation, reporter))
-        except OutOfTimeError:
-            return reporter.out_of_time()
+        if (report := session.folder.finished_report()) is None:
+            try:
+                with reporter.following():
+                    report = reporter.close(_attack(evaluation, reporter))
+            except OutOfTimeError:
+                return reporter.out_of_time()
+        if certify and (report.certificates is None or report.certificates.out_of_time):
+            report = with_certificates(report, request.model, threat, session.problem.rows, monitor)
+            session.folder.keep(report)
+        if deployed is None:
+            return report
+        return replace(report, checks=report.checks | {"fidelity": fidelity})
 
 
 def _attack(evaluation: Evaluation, reporter: Reporter) -> EvaluationReport:

@@ -13,6 +13,7 @@ from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError, NotReportableError
 from jaxrobust.reports import robustbench
 from jaxrobust.reports.attempts import in_words, method
+from jaxrobust.reports.certificates import Certificates
 from jaxrobust.reports.classes import (
     ClassFigures,
     class_table,
@@ -86,6 +87,7 @@ class EvaluationReport(Report):
         detection: For a model with a detector.
         flipped_by_checks: For `evaluate`, the rows that survived the search, and fell to a check.
         by_autoattack: Whether the search was AutoAttack's standard ensemble, on the model alone.
+        certificates: What was proved of each row, if the evaluation had `certify=True`.
     """
 
     targeted: bool
@@ -96,6 +98,7 @@ class EvaluationReport(Report):
     _: KW_ONLY
     flipped_by_checks: np.ndarray | None = None
     by_autoattack: bool = False
+    certificates: Certificates | None = None
 
     kind = "evaluation"
 
@@ -130,6 +133,22 @@ class EvaluationReport(Report):
             )
         self.require_reportable("robust_accuracy")
         return self._surviving() / self.counts.n_evaluated
+
+    @property
+    def certified_accuracy(self) -> float:
+        """The share of all rows that are proved robust. It is a lower bound on the true figure.
+
+        It does not rest on the search, so it is given even where `robust_accuracy` is withheld.
+
+        Raises:
+            NotReportableError: Unless the evaluation had `certify=True`, and its attacks ended.
+        """
+        if self.certificates is None:
+            raise NotReportableError(
+                "No row was bounded. That takes evaluate(..., certify=True), with the time to "
+                "finish its attacks."
+            )
+        return self.certificates.accuracy
 
     @property
     def autoattack_accuracy(self) -> float:
@@ -250,6 +269,10 @@ class EvaluationReport(Report):
         scale = 100 / counts.n_evaluated if is_share else 1
         name = literal(label or "after each attack") + " (withheld)" * (not self.reportable)
         axes.step(passes, scale * left, ".-", where="post", label=name, clip_on=False)
+        if self._n_certified():
+            colour = axes.get_lines()[-1].get_color()
+            floor = literal(f"{label}, certified" if label else "certified")
+            axes.axhline(scale * self._n_certified(), color=colour, linestyle="--", label=floor)
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.xaxis.set_major_formatter("{x:,g}")
         axes.set(
@@ -282,6 +305,9 @@ class EvaluationReport(Report):
         axes.legend()
         return axes
 
+    def _n_certified(self) -> int:
+        return 0 if self.certificates is None else int(self.certificates.certified.sum())
+
     def _is_exact(self) -> bool:
         counts = self.counts
         return flips_are_final(self.examples) and counts.n_flipped == counts.n_eligible > 0
@@ -300,14 +326,36 @@ class EvaluationReport(Report):
         return (
             f"{name} accuracy {percent(self.robust_accuracy, self.interval)}, clean {clean}."
             + " It is a mean over the model's random draws." * random
-            + " A stronger attack may lower it: this is no certificate." * (not self._is_exact())
+            + self._caveat()
         )
+
+    def _caveat(self) -> str:
+        if self._is_exact():
+            return ""
+        if not self._n_certified():
+            return " A stronger attack may lower it: this is no certificate."
+        if self._n_certified() == self.counts.n_survivors:
+            return " Every survivor is certified, so on these rows it is exact."
+        return f" On these rows the truth is from {self.certified_accuracy:.2%} up to that."
+
+    def _certified(self) -> list[Field]:
+        if (found := self.certificates) is None:
+            return []
+        how = f": {found.by_method()}" if self._n_certified() else ""
+        undecided = counted(self.counts.n_survivors - self._n_certified(), "survivor")
+        said = f"{self._share(self._n_certified())} rows{how}. That leaves {undecided} undecided."
+        return [("Certified", f"{said} {found.note}".strip())]
+
+    def _columns(self) -> dict[str, Any]:
+        found = self.certificates
+        return {} if found is None else {"certified": found.certified.astype(int)}
 
     def _fields(self) -> list[Field]:
         standing = "not flipped so far" if self.unfinished else "survived"
         return [
             *self._results(self._headline),
             self._rows(f"{self.counts.n_survivors:,} {standing}"),
+            *self._certified(),
             *self._autoattack(),
             *self._weakest_class(),
             *self._detector(),

@@ -88,6 +88,8 @@ def _array(kind: type, value: Any) -> np.ndarray:
 def _require_one_length(report: Report) -> None:
     examples, inputs = report.examples, report.inputs
     columns = jax.tree.leaves((examples, inputs.x, inputs.y, inputs.row_ids, inputs.limits))
+    if (found := getattr(report, "certificates", None)) is not None:
+        columns += [found.margin, found.method]
     if len({len(_array(np.ndarray, column)) for column in columns}) > 1 or not len(inputs.x):
         raise ValueError("its arrays do not have one row for each example")
     context = jax.tree.leaves(inputs.context)

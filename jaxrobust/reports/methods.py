@@ -54,7 +54,7 @@ def paragraph(report: Report, form: str = "text") -> str:
     """The threat, the attacks, their budgets, the checks and the versions."""
     if form not in _FORMS:
         raise InputError(f"form must be one of {list(_FORMS)}: got {form!r}.")
-    parts = _threat, _search, _adaptations, _checks, _versions
+    parts = _threat, _search, _adaptations, _checks, _certificates, _versions
     return _FORMS[form](" ".join(sentence for part in parts for sentence in part(report)))
 
 
@@ -147,6 +147,16 @@ def _checks(report: Report) -> Iterator[str]:
         yield "The result is that of this search, and is no certificate."
     else:
         yield "The result is therefore withheld, and supports no claim of robustness."
+
+
+def _certificates(report: Report) -> Iterator[str]:
+    found = getattr(report, "certificates", None)
+    if found is not None and found.certified.any():
+        methods = _series(words for words, count in found.counts.items() if count)
+        yield (
+            f"Beside it, the certified accuracy was proved by bound propagation ({methods}), with "
+            "an allowance for rounding in float32."
+        )
 
 
 def _tested(check: Check) -> str:

@@ -14,6 +14,7 @@ from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.rule import Decision
+from jaxrobust.reports.certificates import under_every
 from jaxrobust.reports.document import Field, Table, counted, percent
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.figures import axes_or_new, legend, literal
@@ -256,6 +257,7 @@ def merge(
         adaptations=tuple(dict.fromkeys(a for report in parts for a in report.adaptations)),
         randomness=None,
         detection=None,
+        certificates=under_every([report and report.certificates for report in reports], attacked),
         reports=tuple(reports),
         attacked=attacked,
         worst_threat=worst_threat,

@@ -58,6 +58,14 @@ def convolution(step: Step, values: Values) -> list[Array] | None:
     return [(y[:, 0] if len(back) == 3 else y).transpose(back)]
 
 
+def without_winograd(step: Step, values: Values) -> list[Array] | None:
+    """The fastest form that only reorders each sum, and so keeps its bound on rounding."""
+    if step.name != "conv_general_dilated":
+        return None
+    inputs = step.inputs[1].aval.shape[step.params["dimension_numbers"].rhs_spec[1]]
+    return (convolution if inputs < _MANY_CHANNELS else channels_last)(step, values)
+
+
 def channels_last(step: Step, values: Values) -> list[Array] | None:
     """Transpose any convolution to channels last, and leave its arithmetic as it is."""
     if step.name != "conv_general_dilated":

@@ -44,6 +44,7 @@ class Outcome:
         higher_is_worse: For the model.
         missing: Why there is no figure, if there is none.
         ceiling: The most that a share can be.
+        certified: The rows that are proved robust, if any was bounded.
     """
 
     measure: str
@@ -53,6 +54,7 @@ class Outcome:
     higher_is_worse: bool = False
     missing: str = ""
     ceiling: float = 1.0
+    certified: np.ndarray | None = None
 
     def cell(self, model: str, threat: str) -> Cell:
         """The figure with its interval, unless it is missing."""
@@ -68,7 +70,8 @@ class Outcome:
         else:
             value = statistics.censored_quantile(values, 0.5)
             bounds = statistics.median_interval(values)
-        return Cell(model, threat, self.measure, value, bounds, n)
+        proved = None if self.certified is None else float(self.certified.mean())
+        return Cell(model, threat, self.measure, value, bounds, n, certified=proved)
 
     def minus(self, other: "Outcome") -> Difference | None:
         """The paired difference and its test, or `None` if either is missing."""
@@ -118,7 +121,8 @@ def attacked(report: Report) -> Outcome:
     every = np.ones_like(eligible)
     held = Outcome("robust accuracy", Summary.SHARE, eligible & ~flipped, every, missing=missing)
     if examples.failure_probability is None:
-        return held
+        found = getattr(report, "certificates", None)
+        return replace(held, certified=found and found.certified)
     # As in the report: the attacker can always leave the rows as they are.
     shares = examples.clean_accuracy
     ceiling = 1.0 if shares is None else float(np.mean(shares, dtype=np.float64))
@@ -137,12 +141,14 @@ def worst_case(outcomes: Sequence[Outcome]) -> Outcome:
     """Each row's worst value. It is missing if any of them is."""
     first = outcomes[0]
     worst = np.max if first.higher_is_worse else np.min
+    proved = [outcome.certified for outcome in outcomes if outcome.certified is not None]
     return replace(
         first,
         values=worst([outcome.values for outcome in outcomes], axis=0),
         rows=np.all([outcome.rows for outcome in outcomes], axis=0),
         missing=next((outcome.missing for outcome in outcomes if outcome.missing), ""),
         ceiling=min(outcome.ceiling for outcome in outcomes),
+        certified=np.all(proved, axis=0) if len(proved) == len(outcomes) else None,
     )
 
 

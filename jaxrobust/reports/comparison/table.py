@@ -29,6 +29,7 @@ class Cell:
         rows: How many rows it is over.
         missing: Why there is no figure: `"withheld"`, `"unfinished"`, `"undefined"` or
             `"not run in full"`.
+        certified: Beside a robust accuracy, the share of the rows that are certified, if known.
     """
 
     model: str
@@ -38,6 +39,7 @@ class Cell:
     interval: tuple[float, float] | None
     rows: int
     missing: str = ""
+    certified: float | None = None
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,7 @@ class Figures:
 
     def tables(self) -> list[Table]:
         """The figures and the tests, for a terminal, Markdown or a page."""
-        rows = [
-            [name, *(with_interval(c.value, c.interval, self.is_share(c)) or c.missing for c in r)]
-            for name, r in self.by_model.items()
-        ]
+        rows = [[name, *map(self._text_cell, cells)] for name, cells in self.by_model.items()]
         tests = [
             (
                 t.first,
@@ -148,7 +147,10 @@ class Figures:
                 | {"against": against if test else ""}
                 | {"p_value": test and test.p_value, "p_holm": test and test.p_holm}
             )
-        return {name: [row[name] for row in rows] for name in rows[0]}
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        if any(cell.certified is not None for cell in self.cells):
+            columns["certified"] = [cell.certified for cell in self.cells]
+        return columns
 
     def latex(self, against: str | None, caption: str | None, label: str | None) -> str:
         """A booktabs `tabular`, in a `table` if there is a caption or a label."""
@@ -160,6 +162,8 @@ class Figures:
         for name, cells in self.by_model.items():
             values, intervals = zip(*map(self._latex_cell, cells), strict=True)
             lines += [_row([latex_text(name), *values]) + "[-2pt]", _row(["", *intervals])]
+            if any(proved := [_certified(cell) for cell in cells]):
+                lines.append(_row(["", *(each and rf"{{\scriptsize {each}}}" for each in proved)]))
         lines += self._latex_tests(self._known(against))
         lines += [r"\bottomrule", r"\end{tabular}"]
         if caption is None and label is None:
@@ -170,6 +174,10 @@ class Figures:
         head = [r"\begin{table}", r"\centering", rf"\caption{{{words}}}"]
         head += [rf"\label{{{label}}}"] * (label is not None)
         return "\n".join([*head, r"\smallskip", *lines, r"\end{table}", ""])
+
+    def _text_cell(self, cell: Cell) -> str:
+        figure = with_interval(cell.value, cell.interval, self.is_share(cell)) or cell.missing
+        return ", ".join(filter(None, [figure, _certified(cell)]))
 
     def _caption(self) -> str:
         rows = self.cells[0].rows
@@ -224,6 +232,10 @@ def _row(cells: Sequence[str]) -> str:
 
 def _number(value: float, is_share: bool) -> str:
     return f"{100 * value:z.1f}" if is_share else f"{value:z.4g}"
+
+
+def _certified(cell: Cell) -> str:
+    return "" if cell.certified is None else f"certified {_number(cell.certified, True)}"
 
 
 def _latex_number(value: float, is_share: bool) -> str:

@@ -1,0 +1,1 @@
+"""Proofs that no attack can succeed: bound propagation, and randomised smoothing."""
