@@ -23,6 +23,7 @@ nav:
   - Other protocols:
       - adaptive.md
       - minimum.md
+      - certificates.md
       - queries.md
       - attacks.md
       - training.md

@@ -128,13 +128,13 @@ def assert_within(outputs, lower, upper):
     assert (outputs.max(1) <= upper).all()
 
 
-@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("network", [through_activations, through_others])
-def test_no_point_of_a_grid_escapes_through_any_operation(network, method):
+def test_no_point_of_a_grid_escapes_through_any_operation(network):
+    """CROWN's bounds are cut down to the intervals, so a fault in either shows."""
     model = jrb.from_function(lambda x: network(0, x))
     for seed, eps in enumerate([0.0, 1e-4, 0.02, 0.15, 1.0]):
         x, threat = rows(seed, 12, 3), jrb.Linf(eps)
-        lower, upper = jrb.output_bounds(model, threat, x, method=method)
+        lower, upper = jrb.output_bounds(model, threat, x)
         assert_within(outputs_within(model, threat, x), lower, upper)
         assert eps or np.max(upper - lower) < 0.01
 
@@ -233,11 +233,13 @@ def test_it_works_under_jit_vmap_and_grad(method):
         lower, upper = jrb.output_bounds(model, jrb.L2(eps), x, method=method)
         return jnp.sum(upper - lower)
 
-    step = 1e-3
+    step = np.float32([2e-3, 5e-5])  # CROWN's bounds jump where a unit changes its slope.
     moves = step * np.float32([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(width, (0, 1))))(*(moves + np.float32([1, 0.02])).T)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(width, (0, 1))))(
+        *(moves + np.float32([1, 0.02])).T
+    )
     differences = (values[1::2] - values[2::2]) / (2 * step)
-    np.testing.assert_allclose(np.array(slopes)[:, 0], differences, rtol=0.03)
+    np.testing.assert_allclose(np.array(slopes)[:, 0], differences, rtol=0.01)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -41,7 +41,7 @@ def true_margin(layers, x, label, eps):
     hidden = sum(len(bias) for _, bias in layers[:-1])
     variables = np.eye(len(x) + 2 * hidden)
     last, start, constraints = variables[: len(x)], len(x), []
-    most = np.abs(x) + eps
+    most = np.abs(np.float64(x)) + eps
     for weight, bias in layers[:-1]:
         most = most @ np.abs(weight) + np.abs(bias)
         unit, on = (variables[at : at + len(bias)] for at in (start, start + hidden))
@@ -54,7 +54,7 @@ def true_margin(layers, x, label, eps):
     options = {"integrality": np.arange(len(low)) >= start, "constraints": constraints}
     weight, bias = layers[-1]
     lead = (weight[:, label] - weight[:, 1 - label]) @ last
-    least = scipy.optimize.milp(lead, bounds=(low, high), options={"presolve": False}, **options).fun
+    least = scipy.optimize.milp(lead, bounds=(low, high), **options).fun
     return least + bias[label] - bias[1 - label]
 
 
@@ -228,7 +228,7 @@ def test_a_folder_gains_certificates_and_goes_on_after_a_time_limit(report, tmp_
 
 @pytest.mark.integration
 def test_a_union_certifies_the_rows_that_every_threat_does(report):
-    other = jrb.Linf(1.0, None, mask=np.arange(12) > 7)
+    other = jrb.Linf(3.0, None, mask=np.arange(12) == 11)
     union = evaluated(threat=[THREAT, other], checks=False)
     both = report.certificates.certified & jrb.certify(MODEL, other, X, Y).certified
     assert 0 < both.sum() < report.certificates.certified.sum()

@@ -150,9 +150,9 @@ class Curve:
             self._apply(point) - centre - slope * (point - given.centre)
             for point in self._points(given, parallel)
         ]
-        above = functools.reduce(jnp.maximum, gaps, jnp.zeros_like(slope))
-        below = functools.reduce(jnp.minimum, gaps, jnp.zeros_like(slope))
-        return jnp.stack([above, -below])
+        both = jnp.stack([jnp.stack([gap, -gap]) for gap in (*gaps, jnp.zeros_like(slope))])
+        # A chord's two ends tie but for rounding, where the derivative of `max` can miscount them.
+        return jnp.take_along_axis(both, both.argmax(0)[None], axis=0)[0]
 
     def _error(self, given: Range) -> Array:
         """Rounding in the result and in the argument. A smooth piece's error need not vanish."""

@@ -59,18 +59,21 @@ def prove(
         deadline: When to stop splitting, by `time.monotonic`.
     """
     margin, outputs, work = jax.device_get(_intervals(model, context, region, unsafe))
-    if margin > 0 or work > MOST_WORK:
-        return Proof(float(margin), ProofMethod.INTERVAL, outputs)
-    plain, optimised = map(float, jax.device_get(_crown(model, context, region, unsafe)))
-    if plain > 0:
-        return Proof(plain, ProofMethod.CROWN, outputs)
-    margin = max(float(margin), optimised)
-    if margin > 0 or np.count_nonzero(region.box.width) > FEW_DIMENSIONS:
-        return Proof(margin, ProofMethod.SLOPES, outputs)
-    if math.isfinite(boxes):
+    proof = Proof(float(margin), ProofMethod.INTERVAL, outputs)
+    if proof.margin > 0 or work > MOST_WORK:
+        return proof
+    can_split = np.count_nonzero(region.box.width) <= FEW_DIMENSIONS
+    is_unlimited = can_split and math.isinf(boxes)
+    if not is_unlimited:  # Splitting then proves as much, and one program less is compiled.
+        plain, optimised = map(float, jax.device_get(_crown(model, context, region, unsafe)))
+        if plain > 0:
+            return Proof(plain, ProofMethod.CROWN, outputs)
+        proof = Proof(max(proof.margin, optimised), ProofMethod.SLOPES, outputs)
         boxes = min(boxes, MOST_WORK / max(work, 1))
+    if proof.margin > 0 or not can_split:
+        return proof
     found = split(model, context, region, unsafe, boxes, deadline)
-    return Proof(found.margin or margin, ProofMethod.SPLITTING, outputs, found.point)
+    return Proof(found.margin or proof.margin, ProofMethod.SPLITTING, outputs, found.point)
 
 
 @with_fast_convolutions

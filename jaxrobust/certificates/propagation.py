@@ -82,8 +82,8 @@ class Enclosure:
     @property
     def holds(self) -> Bool[Array, ""]:
         """Whether no value can be NaN or come near to overflow. If not, no range means anything."""
-        ends = (end for each in self.ranges.values() for end in each)
-        return jnp.stack([jnp.all(jnp.abs(end) < LARGEST) for end in ends]).all()
+        magnitudes = [each.magnitude.ravel() for each in self.ranges.values()]
+        return jnp.all(jnp.concatenate(magnitudes) < LARGEST)
 
     def rise(self, value: Value, direction: Array, tuning: Tuning | None = None) -> Array:
         """The most that `direction . (value - its centre)` can be."""

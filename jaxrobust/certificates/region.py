@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxrobust.arrays import smallest_where
+from jaxrobust.arrays import AnyArray, smallest_where
 from jaxrobust.certificates.ranges import ROUNDOFF, UNDERFLOW, Range, inner, relative_error
 from jaxrobust.errors import CannotBoundError
 from jaxrobust.threats import L1, L2, Linf, Threat
@@ -26,9 +26,10 @@ class Region(eqx.Module):
     order: float = eqx.field(static=True, default=math.inf)
 
     @staticmethod
-    def between(low: Array, high: Array) -> "Region":
+    def between(low: AnyArray, high: AnyArray) -> "Region":
         """A box alone."""
-        return Region(Range(low, high, (low + high) / 2), jnp.zeros((), low.dtype))
+        box = Range(*map(jnp.asarray, (low, high, (low + high) / 2)))
+        return Region(box, jnp.zeros((), box.low.dtype))
 
     @staticmethod
     def of(threat: Threat, x: Array) -> "Region":

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -51,7 +52,7 @@ def certify_rows(
     require_plain(model)
     shared, limits = threat.split()
     scores = clean_scores(model, x, context)
-    clean = -np.asarray(rivals_lead(scores, y))
+    clean = -np.asarray(rivals_lead(jnp.asarray(scores), y))
     order = [row for row in np.argsort(-clean, kind="stable") if clean[row] > 0]
     start = earlier or Certificates.none(len(x))
     found = Certificates(start.margin.copy(), start.method.copy())

@@ -1,5 +1,7 @@
 """The outputs of the model as given: a module or a file itself, and not its translation."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
@@ -44,7 +46,7 @@ def require_agreement(bounded: np.ndarray, given: np.ndarray) -> None:
         )
 
 
-def _logits(model: Model, x: Array, keys: PRNGKeyArray | None) -> Array:
+def _logits(model: Model, x: Any, keys: PRNGKeyArray | None) -> Array:
     return widen(model.predict_rows(x, keys))
 
 

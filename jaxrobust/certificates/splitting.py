@@ -19,8 +19,6 @@ from jaxrobust.models.model import Model
 from jaxrobust.program.compat import Jitted
 
 _BOXES = 64
-_EVEN_SHARE = 0.1
-"""Each side counts for this share of the mean coefficient too, so that none is never split."""
 
 
 class Split(NamedTuple):
@@ -93,7 +91,8 @@ def _bound(model: Model, context: PyTree, boxes: Array, unsafe: Unsafe) -> tuple
         deciding = jnp.argmin(jnp.where(found.least == by_clause, by_clause, jnp.inf))
         direction = shaped_directions(enclosure, unsafe)[deciding]
         gain = jnp.abs(enclosure.pull(network.output, direction)[0])
-        gain = jnp.where(gain.max() > 0, gain + _EVEN_SHARE * gain.mean(), 1)
+        # A side with no coefficient may still widen the hidden ranges.
+        gain = jnp.where(gain.max() > 0, gain + gain.mean(), 1)
         side = jnp.argmax(gain * (box[1] - box[0]))
         return unsafe.margin(found.least), unsafe.margin(found.at_centre), side
 

@@ -240,6 +240,7 @@ def merge(
     threat_digest = digest([report.provenance.fingerprint["threat"] for report in parts])
     fingerprint = first.provenance.fingerprint | {"threat": threat_digest}
     times = [report.seconds for report in parts if report.seconds is not None]
+    proved = [None if report is None else report.certificates for report in reports]
     return UnionReport(
         threat_model=_any_of([_stated(threat, first) for threat in threats], first),
         examples=examples,
@@ -257,7 +258,7 @@ def merge(
         adaptations=tuple(dict.fromkeys(a for report in parts for a in report.adaptations)),
         randomness=None,
         detection=None,
-        certificates=under_every([report and report.certificates for report in reports], attacked),
+        certificates=under_every(proved, attacked),
         reports=tuple(reports),
         attacked=attacked,
         worst_threat=worst_threat,

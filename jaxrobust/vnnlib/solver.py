@@ -153,9 +153,8 @@ class _Solver:
         return None
 
     def _outputs(self, inputs: Any) -> np.ndarray:
-        return np.asarray(
-            self.runtime(np.asarray(inputs, np.float32).reshape(1, *self.shape))
-        ).ravel()
+        row = jnp.asarray(inputs, jnp.float32).reshape(1, *self.shape)
+        return np.asarray(self.runtime(row)).ravel()
 
     def _check_time(self) -> None:
         if time.monotonic() >= self.deadline:
