@@ -14,6 +14,7 @@ import pytest
 import scipy.optimize
 
 import jaxrobust as jrb
+from jaxrobust import cli
 from jaxrobust.certificates import proof, rows
 from tests import onnx_models
 
@@ -233,6 +234,15 @@ def test_a_union_certifies_the_rows_that_every_threat_does(report):
     both = report.certificates.certified & jrb.certify(MODEL, other, X, Y).certified
     assert 0 < both.sum() < report.certificates.certified.sum()
     np.testing.assert_array_equal(union.certificates.certified, both)
+
+
+@pytest.mark.integration
+def test_the_command_certifies_too(report, tmp_path, capsys):
+    np.savez(tmp_path / "data.npz", x=X, y=Y)
+    (tmp_path / "model.py").write_text("from tests.test_certify import MODEL")
+    files = f"{tmp_path / 'model.py'}:MODEL", str(tmp_path / "data.npz")
+    cli.main(["evaluate", *files, "--eps=0.2", "--unbounded", "--preset=quick", "--certify"])
+    assert f"Certified   {report.certificates.certified.sum()} of 24" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", [{"goal": jrb.Targeted(0)}, {"detector": lambda x: x[:, 0]}])

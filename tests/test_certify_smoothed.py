@@ -27,7 +27,6 @@ def simulated(rule, radii):
 
 @pytest.mark.parametrize("asked", [None, 1.0])
 def test_stopping_early_is_wrong_no_more_often_than_alpha(asked):
-    """A rule that used all of alpha at each look would be wrong twice as often."""
     radius, _ = simulated(StoppingRule(0.1, 6400, asked), np.full(3000, 0.999))
     assert 0.02 < np.mean(radius > 0.999) <= 0.1
 

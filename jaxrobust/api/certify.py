@@ -117,10 +117,9 @@ def with_certificates(
 ) -> EvaluationReport:
     """Add them to a finished report. Flipped rows are bounded too, as a test of the bounds."""
     start = time.monotonic()
-    model = require_model(model, x=rows.x, context=rows.first_context)
     try:
         found = certify_rows(
-            model,
+            require_model(model, x=rows.x, context=rows.first_context),
             threat,
             rows.x,
             np.asarray(rows.aim.y),
@@ -128,7 +127,7 @@ def with_certificates(
             earlier=report.certificates,
             deadline=start + monitor.left,
         )
-    except CannotBoundError as error:
+    except InputError as error:
         found = Certificates.none(len(rows.x), str(error))
     broken = report.examples.success | ~report.examples.clean_correct
     if (both := found.certified & broken).any():
@@ -138,7 +137,7 @@ def with_certificates(
             'jax_default_matmul_precision to "highest", and turn TF32 off in PyTorch. Otherwise '
             "this is a bug in jaxrobust: please report it."
         )
-    seconds = report.seconds and report.seconds + time.monotonic() - start
+    seconds = None if report.seconds is None else report.seconds + time.monotonic() - start
     return replace(report, certificates=found, seconds=seconds)
 
 

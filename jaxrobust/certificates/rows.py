@@ -88,7 +88,7 @@ def _only_intervals(found: Certificates) -> str:
 
 def _not_informative(found: Certificates, count: int) -> str:
     return (
-        f"No bound is informative: on the rows with the {count} widest clean margins, each was "
-        f"over {_HOPELESS} times too wide, so no other row was tried. "
+        f"No bound is informative. Each of the first {count}, on the rows with the widest clean "
+        f"margins, was over {_HOPELESS} times too wide, so no other row was tried. "
         + (_only_intervals(found) or _SMOOTHING)
     )

@@ -31,8 +31,8 @@ _WITHIN_REACH = 2
 
 def with_optimised_slopes(enclosure: Enclosure, unsafe: Unsafe, plain: Margins) -> Margins:
     """Better bounds for the conditions that are still open. The enclosure is narrowed too."""
-    is_near = _WITHIN_REACH * plain.at_centre - plain.fall
-    is_open = (unsafe.of_clause(plain.least) <= 0) & (is_near > 0) & (unsafe.margin(is_near) > 0)
+    hoped = _WITHIN_REACH * plain.at_centre - plain.fall
+    is_open = (unsafe.of_clause(plain.least) <= 0) & (hoped > 0) & (unsafe.margin(hoped) > 0)
     _narrow_last_activation(enclosure, jnp.where(is_open.any(), _HIDDEN_STEPS, 0))
 
     def optimised(condition: tuple[Array, ...]) -> Array:

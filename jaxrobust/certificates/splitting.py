@@ -22,7 +22,7 @@ _BOXES = 64
 
 
 class Split(NamedTuple):
-    """A lower bound on the margin that is positive, or else `None` and any unsafe point seen."""
+    """A positive lower bound on the margin, or else `None` and any unsafe point that was met."""
 
     margin: float | None
     point: np.ndarray | None = None
@@ -45,7 +45,7 @@ def split(
         bounded += len(boxes)
         centres = boxes.mean(1)
         at_centre = np.where(_meets_ball(centres, centres, region), at_centre, np.inf)
-        if not (at_centre > 0).all():  # No part that holds this centre can be proved.
+        if not (at_centre > 0).all():
             return Split(None, centres[np.argmin(at_centre)])
         proved = least > 0
         margin = min(margin, float(least[proved].min(initial=math.inf)))
@@ -94,7 +94,9 @@ def _bound(model: Model, context: PyTree, boxes: Array, unsafe: Unsafe) -> tuple
         # A side with no coefficient may still widen the hidden ranges.
         gain = jnp.where(gain.max() > 0, gain + gain.mean(), 1)
         side = jnp.argmax(gain * (box[1] - box[0]))
-        return unsafe.margin(found.least), unsafe.margin(found.at_centre), side
+        outputs = enclosure.ranges[network.output].centre.ravel()
+        at_centre = unsafe.limits - jnp.dot(unsafe.directions, outputs, precision="highest")
+        return unsafe.margin(found.least), unsafe.margin(at_centre), side
 
     together = max(at_once(network) // (2 * max(network.sizes)), 1)
     return lax.map(one, boxes, batch_size=min(1 << together.bit_length() - 1, len(boxes)))

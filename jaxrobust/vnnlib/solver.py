@@ -92,12 +92,22 @@ class _Solver:
             low, high, directions, limits = _stacked(batch, most)
             box = low.reshape(rows, *self.shape), high.reshape(rows, *self.shape)
             starts = self.random.random((rows, *self.shape), np.float32)
-            options: Any = {"context": box, "goal": _GOAL, "key": self.key, "until": "budget"}
-            found = run(APGD(), model, Linf(1.0), starts, (directions, limits), **options)
-            found = jax.device_get(found)
+            found = run(
+                APGD(),
+                model,
+                Linf(1.0),
+                starts,
+                (directions, limits),
+                key=self.key,
+                context=box,
+                goal=_GOAL,
+                until="budget",
+            )
+            shares = np.asarray(found.x_adv).reshape(rows, -1)
             losses = np.nan_to_num(found.loss, nan=-np.inf)
             for index, case in enumerate(some):
-                share = found.x_adv[index :: len(some)][losses[index :: len(some)].argmax()].ravel()
+                own = slice(index, None, len(some))
+                share = shares[own][losses[own].argmax()]
                 if answer := self._replayed(case.low * (1 - share) + case.high * share, [case]):
                     return answer
         return None
