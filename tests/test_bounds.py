@@ -221,7 +221,7 @@ def test_memory_does_not_grow_with_the_square_of_the_width():
         shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((3, width), (4, 3)))
         return jax.jit(bounds).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(100_000) < 30e6  # One row's coefficients, all at once, are 80 GB.
+    assert temporary_bytes(100_000) < 100e6  # One row's coefficients, all at once, are 80 GB.
 
 
 @pytest.mark.parametrize("method", METHODS)

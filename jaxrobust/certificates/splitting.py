@@ -95,7 +95,8 @@ def _bound(model: Model, context: PyTree, boxes: Array, unsafe: Unsafe) -> tuple
         gain = jnp.where(gain.max() > 0, gain + gain.mean(), 1)
         side = jnp.argmax(gain * (box[1] - box[0]))
         outputs = enclosure.ranges[network.output].centre.ravel()
-        at_centre = unsafe.limits - jnp.dot(unsafe.directions, outputs, precision="highest")
+        products = jnp.dot(unsafe.directions, outputs, precision="highest")
+        at_centre = jnp.subtract(unsafe.limits, products)
         return unsafe.margin(found.least), unsafe.margin(at_centre), side
 
     together = max(at_once(network) // (2 * max(network.sizes)), 1)
