@@ -14,6 +14,7 @@ from jaxrobust.core.records import Cost
 from jaxrobust.core.result import AttackResult
 from jaxrobust.errors import InputError
 from jaxrobust.objectives.rule import Decision
+from jaxrobust.reports.certificates import under_every
 from jaxrobust.reports.document import Field, Table, counted, percent
 from jaxrobust.reports.evaluation import EvaluationReport
 from jaxrobust.reports.figures import axes_or_new, legend, literal
@@ -239,6 +240,7 @@ def merge(
     threat_digest = digest([report.provenance.fingerprint["threat"] for report in parts])
     fingerprint = first.provenance.fingerprint | {"threat": threat_digest}
     times = [report.seconds for report in parts if report.seconds is not None]
+    proved = [None if report is None else report.certificates for report in reports]
     return UnionReport(
         threat_model=_any_of([_stated(threat, first) for threat in threats], first),
         examples=examples,
@@ -256,6 +258,7 @@ def merge(
         adaptations=tuple(dict.fromkeys(a for report in parts for a in report.adaptations)),
         randomness=None,
         detection=None,
+        certificates=under_every(proved, attacked),
         reports=tuple(reports),
         attacked=attacked,
         worst_threat=worst_threat,
