@@ -74,6 +74,17 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
     ]
 
 
+def _through_surrogates(budget: float, patience: float) -> Stage:
+    """A surrogate that sharpens at the edges of coarse steps needs long runs of small steps."""
+    attack = smooth(100, step_size=0.3, momentum=0.7)
+    settings = [
+        Setting("long runs", attack),
+        Setting("long runs", attack),
+        Setting("long hops", attack, warm=0.5),
+    ]
+    return Bandit("long runs", settings, budget, patience, _has_surrogate)
+
+
 def _ridges(budget: float, patience: float) -> list[Stage]:
     """Sign steps stall on a kink, where the loss still rises along it.
 
@@ -117,6 +128,10 @@ def _fine_steps(steps: int) -> Stage:
         return isinstance(problem.threat, L1) and not problem.goal.classifies
 
     return Round("L1: fine steps", smooth(steps), each=1, share=3, warm=True, when=applies)
+
+
+def _has_surrogate(problem: Problem) -> bool:
+    return problem.repaired is not None or problem.survey(problem.guide).bpda_stages > 0
 
 
 def _has_few_features(problem: Problem) -> bool:
@@ -169,6 +184,7 @@ PRESETS: dict[str, list[Stage]] = {
     "standard": [
         *_FIRST_LOOK,
         Bandit("restarts", _restarts(15), budget=400, patience=40_000),
+        _through_surrogates(budget=400, patience=100_000),
         *_ridges(budget=2_000, patience=1_000_000),
         *_other_rivals(100),
         _fine_steps(100),
@@ -182,6 +198,7 @@ PRESETS: dict[str, list[Stage]] = {
         Round("untargeted", smooth(30), targets=0, each=1),
         Round("each likely class", smooth(30), targets=19, each=19),
         Bandit("restarts", _restarts(30), budget=10_000, patience=30_000_000),
+        _through_surrogates(budget=5_000, patience=30_000_000),
         *_ridges(budget=20_000, patience=100_000_000),
         *_other_rivals(500),
         _fine_steps(300),
