@@ -74,15 +74,15 @@ def _tables(steps: int, targets: int, restarts: int) -> list[Stage]:
     ]
 
 
-def _through_surrogates(budget: float, patience: float) -> Stage:
-    """A surrogate that sharpens at the edges of coarse steps needs long runs of small steps."""
+def _long_runs(budget: float, patience: float) -> Stage:
+    """For a surrogate that sharpens at the edges of coarse steps, or a count of many parts."""
     attack = smooth(100, step_size=0.3, momentum=0.7)
     settings = [
         Setting("long runs", attack),
         Setting("long runs", attack),
         Setting("long hops", attack, warm=0.5),
     ]
-    return Bandit("long runs", settings, budget, patience, _has_surrogate)
+    return Bandit("long runs", settings, budget, patience, _needs_long_runs)
 
 
 def _ridges(budget: float, patience: float) -> list[Stage]:
@@ -130,8 +130,10 @@ def _fine_steps(steps: int) -> Stage:
     return Round("L1: fine steps", smooth(steps), each=1, share=3, warm=True, when=applies)
 
 
-def _has_surrogate(problem: Problem) -> bool:
-    return problem.repaired is not None or problem.survey(problem.guide).bpda_stages > 0
+def _needs_long_runs(problem: Problem) -> bool:
+    has_surrogate = problem.repaired is not None or problem.survey(problem.guide).bpda_stages > 0
+    counts_parts = isinstance(problem.goal, Parts) and problem.goal.has_metric
+    return has_surrogate or (counts_parts and not _counts_few_parts(problem))
 
 
 def _has_few_features(problem: Problem) -> bool:
@@ -184,7 +186,7 @@ PRESETS: dict[str, list[Stage]] = {
     "standard": [
         *_FIRST_LOOK,
         Bandit("restarts", _restarts(15), budget=400, patience=40_000),
-        _through_surrogates(budget=400, patience=100_000),
+        _long_runs(budget=400, patience=100_000),
         *_ridges(budget=2_000, patience=1_000_000),
         *_other_rivals(100),
         _fine_steps(100),
@@ -198,7 +200,7 @@ PRESETS: dict[str, list[Stage]] = {
         Round("untargeted", smooth(30), targets=0, each=1),
         Round("each likely class", smooth(30), targets=19, each=19),
         Bandit("restarts", _restarts(30), budget=10_000, patience=30_000_000),
-        _through_surrogates(budget=5_000, patience=30_000_000),
+        _long_runs(budget=5_000, patience=30_000_000),
         *_ridges(budget=20_000, patience=100_000_000),
         *_other_rivals(500),
         _fine_steps(300),
