@@ -19,10 +19,10 @@ _LATER_TAIL = 2.0
 """A first run gains what many steps add to one. A later one may jump to another basin."""
 _MOST_RUNS = 8
 """A pair has no more in one turn, since warm runs build only on those of earlier turns."""
-_TURN_STEPS = 4
+_RUNS_A_ROW = 1 / 4
+_FEWEST_RUNS = 2
 _TURN_SHARE = 1 / 16
-_FEWEST_TURN_STEPS = 32
-"""A turn has so many steps a row, or this share of all before it, and no fewer than these."""
+"""A turn has at least so many runs, so that few slots are idle, and this share of all before it."""
 _HALVINGS = 16
 
 
@@ -134,8 +134,8 @@ def next_turn(limits: Limits, goal: Rule, rows: Rows, state: State, ledger: Ledg
 
     entered = cohorts.sum(ledger.entered)
     spent = cohorts.sum(jnp.sum(ledger.runs * steps, axis=(1, 2)))
-    size = jnp.maximum(_TURN_STEPS * entered, _TURN_SHARE * spent).clip(min=_FEWEST_TURN_STEPS)
-    runs = size / steps[setting]
+    least = jnp.maximum(_RUNS_A_ROW * entered, _FEWEST_RUNS)
+    runs = jnp.maximum(least, _TURN_SHARE * spent / steps[setting])
     goes_on = (left.max(1) > runs) & (spent < limits.budget * entered)
     own = jnp.s_[jnp.arange(len(setting)), :, setting]
     jobs = _likeliest(cohorts, worth[own], ledger.runs[own], most[setting, None], runs)
