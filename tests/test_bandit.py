@@ -8,7 +8,7 @@ import pytest
 
 import jaxrobust as jrb
 from benchmarks import safety, solver
-from jaxrobust.stages import PRESETS, Bandit, Round, Setting
+from jaxrobust.stages import PRESETS, Among, Bandit, Round, Setting
 from jaxrobust.stages.cohorts import COHORT
 from jaxrobust.stages.gains import Gains, exposure
 from tests.models import KEY, boundary_distance, linear, splitting_eps
@@ -93,8 +93,10 @@ def test_it_stops_soon_where_further_runs_gain_nothing():
 def test_a_round_takes_the_nearest_number_of_pairs_to_its_share():
     model, x, y = linear()
     preset = [Round(str(share), jrb.PGD(2), targets=0, share=share) for share in (0.01, 0.1, 0.5)]
+    preset.append(Round("again", jrb.PGD(2), among=Among.LAST_ROUND))
     report = jrb.evaluate(model, jrb.Linf(1e-4), x, y, key=KEY, preset=preset, checks=False)
-    assert {attempt.name: attempt.rows for attempt in report.attacks} == {"0.1": 3, "0.5": 16}
+    rows = {attempt.name: attempt.rows for attempt in report.attacks}
+    assert rows == {"0.1": 3, "0.5": 16, "again": 16}
 
 
 @pytest.fixture(scope="module")

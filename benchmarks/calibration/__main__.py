@@ -8,6 +8,7 @@ as it comes.
 import argparse
 import collections
 import importlib
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -57,10 +58,12 @@ def _figures(case: Case, report: jrb.EvaluationReport) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", default=SETS, help=f"some of {', '.join(SETS)}")
-    names = parser.parse_args().sets
+    parser.add_argument("--every", type=int, default=1, help="take only every nth model")
+    arguments = parser.parse_args()
     counts: dict[tuple[str, str], collections.Counter[str]] = {}
-    for name in names:
-        for seed, case in enumerate(importlib.import_module(f"{__package__}.{name}").cases()):
+    for name in arguments.sets:
+        cases = enumerate(importlib.import_module(f"{__package__}.{name}").cases())
+        for number, (seed, case) in enumerate(itertools.islice(cases, 0, None, arguments.every)):
             reportable, above, report = judge(case, seed)
             kind = counts.setdefault(
                 (name, "misleading" if case.misleading else "sound"), collections.Counter()
@@ -68,7 +71,7 @@ def main() -> None:
             kind.update(models=1, reportable=reportable, above=above, wrong=reportable and above)
             if (reportable and above) or not (reportable or case.misleading):
                 print(f"{case.name}: {_figures(case, report)}. {report.verdict}")
-            if seed % 12 == 11:  # Each program holds many memory maps.
+            if number % 12 == 11:  # Each program holds many memory maps.
                 jax.clear_caches()
     titles = "Models", "Reportable", "Search above the truth", "Reportable above the truth"
     common.print_header("Set", "Kind", *titles)
