@@ -111,7 +111,8 @@ def estimate(
         y: As in `evaluate`.
         key: As in `evaluate`.
         **options: Any other arguments of `evaluate`. The estimate is of a whole run from its start,
-            so `folder` and `time_limit` have no effect, and `deployed` is never called.
+            so `folder` and `time_limit` have no effect, and `deployed` is never called. The time
+            that `certify` takes is not counted.
 
     Examples:
         >>> import jax, numpy as np, jaxrobust as jrb
@@ -126,7 +127,7 @@ def estimate(
     bound.apply_defaults()
     given: dict[str, Any] = bound.arguments | {"folder": None}
     read_time_limit(given.pop("time_limit"))
-    del given["deployed"]
+    del given["deployed"], given["certify"]
     each_in_full = given.pop("each_in_full")
     with open_display(given.pop("progress")) as display:
         request = Request.read(**given)

@@ -179,7 +179,12 @@ def search_unjudged(
     """Run an attack's jobs, with the problem's own key and threat. Nothing is judged."""
     scorer = scorer_for(problem, attack)
     terms = SearchTerms(
-        attack, problem.threat, problem.key, _flag(until_success), np.float32(0), scorer.stochastic
+        attack,
+        problem.threat,
+        problem.key,
+        _flag(until_success),
+        np.zeros((), np.float32),
+        scorer.stochastic,
     )
     return run_pool(problem.placement, scorer, terms, problem.rows, jobs)
 

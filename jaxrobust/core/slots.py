@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxrobust.arrays import cast_floats, where_rows, widen
+from jaxrobust.arrays import AnyArray, cast_floats, where_rows, widen
 from jaxrobust.attacks.base import Attack, Probe
 from jaxrobust.core.best import Rank
 from jaxrobust.core.kernel import Query
@@ -83,7 +83,7 @@ class SearchTerms(eqx.Module):
     threat: Threat
     key: PRNGKeyArray
     until_success: Bool[ArrayLike, ""]
-    warm: Float[ArrayLike, ""]
+    warm: Float[AnyArray, ""]
     stochastic: bool = eqx.field(static=True)
 
     def start(

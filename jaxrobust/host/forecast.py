@@ -42,7 +42,8 @@ def stage_passes(problem: Problem, stages: Sequence[Stage], rows: int, columns: 
     for stage in stages:
         attack = stage.named_attacks[0][1]
         if isinstance(stage, Bandit):
-            pairs = math.ceil(rows * _USUAL_SHARE * stage.budget / (attack.steps + 1))
+            steps = int(stage.settings[0].attack.steps) + 1
+            pairs = math.ceil(rows * _USUAL_SHARE * stage.budget / steps)
         elif not isinstance(stage, Round):
             pairs = rows * max(getattr(attack, "rivals", 1), 1)
         elif stage.among == Among.PAYING:
